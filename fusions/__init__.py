@@ -1,0 +1,1 @@
+"""Graph passes that put the library's ops into a model."""

@@ -1,0 +1,77 @@
+"""What one linear-attention layer computes, whatever graph or checkpoint it came from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+Ops = Literal["mixer", "contrib"]
+Device = Literal["cpu", "cuda"]
+StateLayout = Literal["vk", "kv"]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int = 4
+
+    @property
+    def key_channels(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_channels(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_channels + self.value_channels
+
+    def capsule_size(self, capacity: int) -> int:
+        return capacity * (self.value_heads + self.key_channels + self.value_channels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A layer between its projections. The fields are `GatedDeltaMixer`'s inputs and attributes.
+
+    `projection`, the weights and the past states have their type and shape set; the weights are
+    constants.
+    """
+
+    geometry: Geometry
+    projection: ir.Value
+    conv_weight: ir.Value
+    a_log: ir.Value
+    dt_bias: ir.Value
+    norm_weight: ir.Value
+    conv_bias: ir.Value | None = None
+    past_conv: ir.Value | None = None
+    past_recurrent: ir.Value | None = None
+    gates: ir.Value | None = None
+    z: ir.Value | None = None
+    lengths: ir.Value | None = None
+    cu_seqlens: ir.Value | None = None
+    capture_count: ir.Value | None = None
+    qk_epsilon: float = 1e-6
+    qk_min_norm: float = 0.0
+    scale: float = 0.0
+    norm_epsilon: float = 1e-6
+    norm_activation: Literal["silu", "sigmoid"] = "silu"
+    state_layout: StateLayout = "vk"
+    conv_state_length: int = 0
+    state_update_capacity: int = 0
+
+
+@dataclass(frozen=True)
+class LayerOutputs:
+    """The updates are None when the layer's capacity is 0."""
+
+    output: ir.Value
+    present_conv: ir.Value
+    present_recurrent: ir.Value
+    conv_update: ir.Value | None = None
+    recurrent_update: ir.Value | None = None

@@ -1,0 +1,27 @@
+// The CPU kernels. They throw std::exception subclasses, and only from the calling thread.
+#pragma once
+
+#include "params.h"
+
+namespace ortgdn::cpu {
+
+// The caller's thread pool.
+class Pool {
+ public:
+  // Runs task(data, i) for each i below count, and returns when all have finished.
+  virtual void ParallelFor(size_t count, void (*task)(void* data, size_t i), void* data) const = 0;
+
+ protected:
+  ~Pool() = default;
+};
+
+// The instruction set that the kernels use on this machine.
+const char* PathName();
+
+void Run(const ConvParams& params, const Pool& pool);
+void Run(const DeltaParams& params, const Pool& pool);
+void Run(const NormParams& params, const Pool& pool);
+void Run(const MixerParams& params, const Pool& pool);
+void Run(const CommitParams& params, const Pool& pool);
+
+}  // namespace ortgdn::cpu

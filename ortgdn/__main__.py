@@ -1,0 +1,3 @@
+from ortgdn.cli import main
+
+main()

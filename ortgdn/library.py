@@ -1,0 +1,83 @@
+"""Finding, describing and registering the custom-op library."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import onnxruntime as ort
+
+from ortgdn.errors import OrtgdnError
+
+OLDEST_RUNTIME = (1, 22)
+_FILE_NAMES = ("libortgdn.so", "libortgdn.dylib")
+_registered: "weakref.WeakSet[ort.SessionOptions]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class BuildInfo:
+    cpu_path: str
+    """The instruction set that the CPU kernels use on this machine."""
+    cuda_architectures: tuple[str, ...]
+    """Empty in a build without CUDA."""
+    cuda_problem: str | None
+    """Why the CUDA kernels cannot run here, or None when they can."""
+
+
+def library_path() -> str:
+    """The custom-op library's file: `ORTGDN_LIBRARY` if that is set, else the installed one."""
+    if override := os.environ.get("ORTGDN_LIBRARY"):
+        if not Path(override).is_file():
+            raise OrtgdnError(f"ORTGDN_LIBRARY names {override}, which is not a file")
+        return override
+    # Not beside __file__: in a checkout, the source tree shadows the installed package.
+    for distribution in importlib.metadata.distributions(name="ortgdn"):
+        for name in _FILE_NAMES:
+            path = Path(str(distribution.locate_file(f"ortgdn/{name}")))
+            if path.is_file():
+                return str(path)
+    raise OrtgdnError("the ortgdn library is not built: run `pip install .` in the checkout")
+
+
+@functools.cache
+def build_info() -> BuildInfo:
+    """What the library was built with, and what of that can run on this machine."""
+    library = ctypes.CDLL(library_path())
+
+    def text(name: str) -> str:
+        function = library[name]
+        function.restype = ctypes.c_char_p
+        return str(function().decode())
+
+    return BuildInfo(
+        cpu_path=text("OrtgdnCpuPath"),
+        cuda_architectures=tuple(text("OrtgdnCudaArchitectures").split()),
+        cuda_problem=text("OrtgdnCudaProblem") or None,
+    )
+
+
+def register(
+    options: ort.SessionOptions, device: Literal["cpu", "cuda"] | None = None
+) -> ort.SessionOptions:
+    """Make sessions created with `options` run on the library's kernels. Returns `options`.
+
+    Where the runtime could use an accelerator that this build cannot, the library registers nothing,
+    so that no node is pulled off that accelerator. `device="cpu"` promises a CPU session and lifts
+    that caution; `device="cuda"` turns it into an error.
+    """
+    version = tuple(int(part) for part in ort.__version__.split(".")[:2])
+    if version < OLDEST_RUNTIME:
+        oldest = ".".join(map(str, OLDEST_RUNTIME))
+        raise OrtgdnError(f"ONNX Runtime {ort.__version__} is too old: install {oldest} or newer")
+    if device == "cuda" and (problem := build_info().cuda_problem):
+        raise OrtgdnError(f"cannot use CUDA: {problem}")
+    if options not in _registered:
+        if device == "cpu":
+            options.add_session_config_entry("ortgdn.cpu_only", "1")
+        options.register_custom_ops_library(library_path())
+        _registered.add(options)
+    return options

@@ -1,0 +1,60 @@
+"""Creating ONNX Runtime sessions on a chosen device, never silently on another."""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Literal
+
+import onnxruntime as ort
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.library import build_info, register
+
+Device = Literal["cpu", "cuda"]
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+
+def cuda_problem() -> str | None:
+    """Why CUDA sessions cannot run here, or None when they can."""
+    if CUDA_PROVIDER not in ort.get_available_providers():
+        return "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place"
+    return build_info().cuda_problem
+
+
+def default_device() -> Device:
+    return "cpu" if cuda_problem() else "cuda"
+
+
+@functools.cache
+def _prepare_cuda() -> None:
+    if problem := cuda_problem():
+        raise OrtgdnError(f"cannot use CUDA: {problem}")
+    ort.preload_dlls()
+
+
+def create_session(
+    model: str | os.PathLike[str] | bytes,
+    device: Device = "cpu",
+    *,
+    library: bool = True,
+    options: ort.SessionOptions | None = None,
+    cuda_options: Mapping[str, str] | None = None,
+) -> ort.InferenceSession:
+    """Load a model on `device`, with the library's kernels or, if not `library`, the stock ones."""
+    if options is None:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # errors reach the caller as exceptions
+    provider: str | tuple[str, dict[str, str]] = "CPUExecutionProvider"
+    if device == "cuda":
+        _prepare_cuda()
+        # TF32, the provider's default, would cost float models three decimal digits.
+        provider = (CUDA_PROVIDER, {"use_tf32": "0", **(cuda_options or {})})
+    if library:
+        register(options, device)
+    session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
+    if device == "cuda" and CUDA_PROVIDER not in session.get_providers():
+        raise OrtgdnError(
+            "cannot use CUDA: the provider did not start; install NVIDIA's libraries with "
+            "`pip install '.[cuda]'`"
+        )
+    return session
