@@ -1,0 +1,31 @@
+"""The definition of every op, in NumPy and float64.
+
+Arguments carry the names that `ortgdn.schemas` gives the inputs and attributes. Each function
+returns all of its op's outputs in float64, with zeros where the contract leaves a value
+unspecified. Inputs are taken to be valid: checking them is the kernels' job.
+"""
+
+from ortgdn.reference.commit import state_commit
+from ortgdn.reference.conv import (
+    causal_conv_with_state,
+    replay_conv_update,
+    varlen_causal_conv_with_state,
+)
+from ortgdn.reference.delta import gated_delta_net, replay_capsule, split_capsule
+from ortgdn.reference.evaluator import FUNCTIONS, onnx_ops
+from ortgdn.reference.mixer import gated_delta_mixer
+from ortgdn.reference.norm import gated_rms_norm
+
+__all__ = [
+    "FUNCTIONS",
+    "causal_conv_with_state",
+    "gated_delta_mixer",
+    "gated_delta_net",
+    "gated_rms_norm",
+    "onnx_ops",
+    "replay_capsule",
+    "replay_conv_update",
+    "split_capsule",
+    "state_commit",
+    "varlen_causal_conv_with_state",
+]

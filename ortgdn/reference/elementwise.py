@@ -1,0 +1,39 @@
+"""Array types and the scalar functions that the ops share."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Float64 = NDArray[np.float64]
+
+
+def widen(x: Array) -> Float64:
+    """A float64 copy."""
+    return x.astype(np.float64)
+
+
+def softplus(x: Float64) -> Float64:
+    return np.logaddexp(0.0, x)
+
+
+def sigmoid(x: Float64) -> Float64:
+    return np.exp(-softplus(-x))
+
+
+def activate(x: Float64, activation: str) -> Float64:
+    match activation:
+        case "none":
+            return x
+        case "sigmoid":
+            return sigmoid(x)
+        case "silu" | "swish":
+            return x * sigmoid(x)
+    raise ValueError(f"unknown activation {activation!r}")
+
+
+def l2_normalize(x: Float64, epsilon: float, min_norm: float = 0.0) -> Float64:
+    norm = np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + epsilon)
+    unit: Float64 = x / np.maximum(norm, min_norm)
+    return unit

@@ -1,0 +1,58 @@
+"""The references as ops of `onnx.reference.ReferenceEvaluator`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from onnx.reference.op_run import OpRun
+
+from ortgdn import schemas
+from ortgdn.reference.commit import state_commit
+from ortgdn.reference.conv import causal_conv_with_state, varlen_causal_conv_with_state
+from ortgdn.reference.delta import gated_delta_net
+from ortgdn.reference.elementwise import Array
+from ortgdn.reference.mixer import gated_delta_mixer
+from ortgdn.reference.norm import gated_rms_norm
+
+FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    "CausalConvWithState": causal_conv_with_state,
+    "GatedDeltaMixer": gated_delta_mixer,
+    "GatedDeltaNet": gated_delta_net,
+    "GatedRMSNorm": gated_rms_norm,
+    "StateCommit": state_commit,
+    "VarlenCausalConvWithState": varlen_causal_conv_with_state,
+}
+"""Each op's reference, by the op's name."""
+
+
+class _ReferenceOp(OpRun):
+    op: ClassVar[schemas.Op]
+
+    def _run(self, *inputs: Array | None, **attributes: Any) -> tuple[Array, ...]:
+        results = FUNCTIONS[self.op.name](*inputs, **attributes)
+        if not isinstance(results, tuple):
+            results = (results,)
+        types = _output_types(self.op, inputs)
+        outputs = tuple(result.astype(dtype) for result, dtype in zip(results, types, strict=True))
+        return outputs[: len(self.output)]
+
+
+def _output_types(op: schemas.Op, inputs: Sequence[Array | None]) -> list[np.dtype[Any]]:
+    if op.name == "StateCommit":
+        return [x.dtype for i, x in enumerate(inputs[2:]) if x is not None and i % 4 < 2]
+    bound = {
+        port.type: x.dtype for port, x in zip(op.inputs, inputs, strict=False) if x is not None
+    }
+    return [bound.get(port.type, np.dtype(np.float32)) for port in op.outputs]
+
+
+@functools.cache
+def _op_class(name: str) -> type[OpRun]:
+    op = schemas.ops()[name]
+    return type(name, (_ReferenceOp,), {"op": op, "op_domain": op.domain})
+
+
+def onnx_ops() -> list[type[OpRun]]:
+    """The classes to pass as `ReferenceEvaluator(model, new_ops=...)`."""
+    return [_op_class(name) for name in FUNCTIONS]
