@@ -9,6 +9,12 @@ Ops = Literal["mixer", "contrib"]
 Device = Literal["cpu", "cuda"]
 StateLayout = Literal["vk", "kv"]
 
+CONTRIB_DOMAIN = "com.microsoft"
+MIXER_DOMAIN = "ai.ortgdn"
+MIXER = "GatedDeltaMixer"
+STOCK_QK_EPSILON = 1e-12
+"""The epsilon of `GatedDeltaNet`'s own q/k norm."""
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -29,6 +35,12 @@ class Geometry:
     @property
     def conv_channels(self) -> int:
         return 2 * self.key_channels + self.value_channels
+
+    def state_shape(self, layout: StateLayout) -> tuple[int, int, int]:
+        """One request's recurrent state."""
+        if layout == "vk":
+            return self.value_heads, self.value_size, self.key_size
+        return self.value_heads, self.key_size, self.value_size
 
     def capsule_size(self, capacity: int) -> int:
         return capacity * (self.value_heads + self.key_channels + self.value_channels)
@@ -55,6 +67,7 @@ class Layer:
     z: ir.Value | None = None
     lengths: ir.Value | None = None
     cu_seqlens: ir.Value | None = None
+    state_slots: ir.Value | None = None
     capture_count: ir.Value | None = None
     qk_epsilon: float = 1e-6
     qk_min_norm: float = 0.0
@@ -64,6 +77,11 @@ class Layer:
     state_layout: StateLayout = "vk"
     conv_state_length: int = 0
     state_update_capacity: int = 0
+
+    @property
+    def history(self) -> int:
+        """The width of the conv state."""
+        return self.conv_state_length or self.geometry.conv_width - 1
 
 
 @dataclass(frozen=True)
@@ -75,3 +93,7 @@ class LayerOutputs:
     present_recurrent: ir.Value
     conv_update: ir.Value | None = None
     recurrent_update: ir.Value | None = None
+
+    def present(self) -> list[ir.Value]:
+        """The outputs that exist, in the mixer's order."""
+        return [value for value in vars(self).values() if value is not None]

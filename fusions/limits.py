@@ -1,0 +1,37 @@
+"""The largest graphs that are read, so that a hostile file is refused before it costs much."""
+
+from collections.abc import Iterable
+
+import onnx
+
+from ortgdn.errors import OrtgdnError
+
+MAX_NODES = 2_000_000
+"""Counted with every function call expanded."""
+MAX_NESTING = 16
+"""Subgraphs and function calls inside one another."""
+
+
+def check_limits(model: onnx.ModelProto) -> None:
+    """Refuse a model with too many nodes or too deep a nesting, recursive functions included."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    remaining = MAX_NODES
+
+    def visit(nodes: Iterable[onnx.NodeProto], count: int, depth: int) -> None:
+        nonlocal remaining
+        remaining -= count
+        if remaining < 0:
+            raise OrtgdnError(f"the model has over {MAX_NODES:,} nodes, more than ortgdn reads")
+        if depth > MAX_NESTING:
+            raise OrtgdnError(
+                f"the model nests subgraphs or functions over {MAX_NESTING} deep, "
+                "more than ortgdn reads"
+            )
+        for node in nodes:
+            for attribute in node.attribute:
+                for graph in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
+                    visit(graph.node, len(graph.node), depth + 1)
+            if function := functions.get((node.domain, node.op_type, node.overload)):
+                visit(function.node, len(function.node), depth + 1)
+
+    visit(model.graph.node, len(model.graph.node), 0)

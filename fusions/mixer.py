@@ -1,0 +1,89 @@
+"""A layer as one `GatedDeltaMixer` node, with the function that stands in for the library."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import onnx_ir as ir
+
+from ortgdn.fusions.builder import Builder
+from ortgdn.fusions.contrib import output_types, write_contrib
+from ortgdn.fusions.layer import CONTRIB_DOMAIN, MIXER, MIXER_DOMAIN, Device, Layer, LayerOutputs
+
+INPUTS = (
+    "projection",
+    "conv_weight",
+    "conv_bias",
+    "a_log",
+    "dt_bias",
+    "norm_weight",
+    "past_conv",
+    "past_recurrent",
+    "gates",
+    "z",
+    "lengths",
+    "cu_seqlens",
+    "state_slots",
+    "capture_count",
+)
+_FIRST_IR_WITH_OVERLOADS = 10
+
+
+def write_mixer(build: Builder, layer: Layer, model: ir.Model, device: Device) -> LayerOutputs:
+    """Add the node to `build` and its fallback function to `model`.
+
+    Layers whose fallbacks differ get different overloads of the function.
+    """
+    node = build.node(
+        MIXER,
+        *(getattr(layer, name) for name in INPUTS),
+        outputs=len(output_types(layer)),
+        domain=MIXER_DOMAIN,
+        **_attributes(layer),
+    )
+    function = _fallback(layer, model.opset_imports[""], device)
+    digest = hashlib.sha256(ir.to_proto(function).SerializeToString(deterministic=True))
+    node.overload = function.overload = digest.hexdigest()[:12]
+    model.functions.setdefault(function.identifier(), function)
+    model.opset_imports.setdefault(MIXER_DOMAIN, 1)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OVERLOADS)
+    return LayerOutputs(*node.outputs)
+
+
+def _attributes(layer: Layer) -> dict[str, Any]:
+    return {
+        "num_key_heads": layer.geometry.key_heads,
+        "num_value_heads": layer.geometry.value_heads,
+        "key_head_size": layer.geometry.key_size,
+        "value_head_size": layer.geometry.value_size,
+        "qk_epsilon": float(layer.qk_epsilon),
+        "qk_min_norm": float(layer.qk_min_norm),
+        "scale": float(layer.scale),
+        "norm_epsilon": float(layer.norm_epsilon),
+        "norm_activation": layer.norm_activation,
+        "state_layout": layer.state_layout,
+        "conv_state_length": layer.conv_state_length,
+        "state_update_capacity": layer.state_update_capacity,
+    }
+
+
+def _fallback(layer: Layer, opset: int, device: Device) -> ir.Function:
+    parameters = {name: ir.Value(name=name) for name in INPUTS}
+    given: dict[str, Any] = {}
+    for name, parameter in parameters.items():
+        if (value := getattr(layer, name)) is not None:
+            parameter.type, parameter.shape = value.type, value.shape
+            given[name] = parameter
+    build = Builder("mixer")
+    outputs = write_contrib(build, dataclasses.replace(layer, **given), device).present()
+    # Without declared types the function suits every layer that has the same nodes.
+    for value in (*parameters.values(), *(out for node in build.nodes for out in node.outputs)):
+        value.type = value.shape = None
+    graph = ir.Graph(
+        list(parameters.values()),
+        outputs,
+        nodes=build.nodes,
+        opset_imports={"": opset, CONTRIB_DOMAIN: 1},
+    )
+    attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in _attributes(layer)]
+    return ir.Function(MIXER_DOMAIN, MIXER, graph=graph, attributes=attributes)

@@ -1,0 +1,256 @@
+"""Reading ONNX files that nobody vouches for, and writing them without risk to what is there."""
+
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.fusions.limits import check_limits
+
+_PROTOBUF_LIMIT = 2**31
+_INLINE_MODEL_BYTES = 2**30
+_INLINE_TENSOR_BYTES = 1024
+_PAGE = 4096
+_LFS_POINTER = b"version https://git-lfs"
+_SOURCE = "ortgdn.source"
+
+_Slot = tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The model file that `path` means: itself, or a folder's `model.onnx` or only model."""
+    path = Path(path)
+    if not path.is_dir():
+        if not path.is_file():
+            raise OrtgdnError(f"{path} is not a file: give an .onnx file or its folder")
+        return path
+    found = sorted(file for file in path.glob("*.onnx") if file.is_file())
+    if path / "model.onnx" in found:
+        return path / "model.onnx"
+    if len(found) != 1:
+        names = ", ".join(file.name for file in found) or "no .onnx file"
+        raise OrtgdnError(f"{path} holds {names}: name the model file")
+    return found[0]
+
+
+def load(path: str | os.PathLike[str]) -> ir.Model:
+    """Read a model from a file or its folder. External weights are checked and stay on disk."""
+    file = locate(path)
+    proto = _parse(file)
+    check_limits(proto)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise OrtgdnError(f"{file} is not a valid ONNX model ({cause}): export it again") from error
+    data_file = functools.cache(functools.partial(_data_file, file))
+    for tensor, replace in _tensor_slots(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            data, offset = data_file(str(tensor.location)), tensor.offset or 0
+            if offset < 0 or tensor.length not in (None, tensor.nbytes):
+                raise OrtgdnError(
+                    f"{file} gives {tensor.name} a place in {data.name} that does not fit its "
+                    "shape: export the model again"
+                )
+            if offset + tensor.nbytes > data.stat().st_size:
+                raise OrtgdnError(f"{data} ends before tensor {tensor.name}: download it again")
+            replace(_external(tensor, data, offset))
+    model.meta[_SOURCE] = file.absolute()
+    return model
+
+
+def _refuse_lfs_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise OrtgdnError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch the file")
+
+
+def _parse(file: Path) -> onnx.ModelProto:
+    size = file.stat().st_size
+    if size == 0:
+        raise OrtgdnError(f"{file} is empty: download or export it again")
+    if size >= _PROTOBUF_LIMIT:
+        raise OrtgdnError(f"{file} is over 2 GiB, so it is no ONNX file: give the .onnx file")
+    _refuse_lfs_pointer(file)
+    damaged = OrtgdnError(f"{file} is truncated or not an ONNX model: download or export it again")
+    try:
+        proto = onnx.ModelProto.FromString(file.read_bytes())
+    except DecodeError as error:
+        raise damaged from error
+    if not proto.graph.output or not proto.opset_import:
+        raise damaged
+    return proto
+
+
+def _data_file(model_file: Path, location: str) -> Path:
+    """The real file behind an external-data location, which may not leave the model's folder."""
+    outside = OrtgdnError(
+        f"{model_file} keeps weights in {location!r}, outside its folder: "
+        "use a copy whose data lies beside it"
+    )
+    if "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
+        raise outside
+    data = Path(os.path.realpath(model_file.parent / location))
+    # In the Hugging Face cache, a model and its data are links into one folder of blobs.
+    store = model_file.resolve().parent
+    in_cache = store.name == "blobs" and data.parent == store
+    if not in_cache and not data.is_relative_to(model_file.parent.resolve()):
+        raise outside
+    if not data.is_file():
+        raise OrtgdnError(f"{model_file} needs its data file {location!r}: put it beside the model")
+    _refuse_lfs_pointer(data)
+    return data
+
+
+def _external(tensor: ir.TensorProtocol, location: Path, offset: int) -> ir.ExternalTensor:
+    shape = ir.Shape(tensor.shape.dims)
+    return ir.ExternalTensor(
+        location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or ""
+    )
+
+
+def _tensor_slots(model: ir.Model) -> Iterator[_Slot]:
+    """Each initializer and tensor attribute, with a function that puts another in its place."""
+
+    def set_attribute(node: ir.Node, name: str, tensor: ir.TensorProtocol) -> None:
+        node.attributes[name] = ir.AttrTensor(name, tensor)
+
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (root, *root.subgraphs()):
+            for value in graph.initializers.values():
+                if value.const_value is not None:
+                    yield value.const_value, functools.partial(setattr, value, "const_value")
+            for node in graph:
+                for name, attribute in list(node.attributes.items()):
+                    if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                        yield attribute.as_tensor(), functools.partial(set_attribute, node, name)
+
+
+def save(
+    model: ir.Model, path: str | os.PathLike[str], *, progress: Callable[[int], None] | None = None
+) -> None:
+    """Write a model, one tensor at a time, and replace what is at `path` only when all is written.
+
+    Weights go to `<path>.data` unless they are small and all in memory. `progress` is called with
+    the size of each tensor written there.
+    """
+    path = Path(path)
+    if path.is_dir():
+        path /= "model.onnx"
+    if not path.parent.is_dir():
+        raise OrtgdnError(f"the folder {path.parent} does not exist: create it first")
+    slots = _slots_to_store(model)
+    data = _data_path(model, path, slots)
+    staging = Path(tempfile.mkdtemp(prefix=".ortgdn-", dir=path.parent))
+    try:
+        with (staging / data.name).open("wb") as stream:
+            offsets = [_append(stream, tensor, progress) for tensor, _ in slots]
+            _sync(stream)
+        with (staging / path.name).open("wb") as stream:
+            stream.write(_serialize(model, slots, Path(data.name), offsets))
+            _sync(stream)
+        overwritten = [_is_stored_in(tensor, data) for tensor, _ in slots]
+        _publish(staging, [data, path] if slots else [path])
+    except OSError as error:
+        raise OrtgdnError(f"cannot write {path} ({error}); nothing was changed") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    for (tensor, replace), offset, moved in zip(slots, offsets, overwritten, strict=True):
+        if moved:
+            replace(_external(tensor, data.resolve(), offset))
+
+
+def _slots_to_store(model: ir.Model) -> list[_Slot]:
+    slots = [slot for slot in _tensor_slots(model) if slot[0].dtype != ir.DataType.STRING]
+    in_memory = not any(isinstance(t, ir.ExternalTensor | ir.LazyTensor) for t, _ in slots)
+    if in_memory and sum(tensor.nbytes for tensor, _ in slots) < _INLINE_MODEL_BYTES:
+        return []
+    weights = {id(value.const_value) for g in model.graphs() for value in g.initializers.values()}
+    return [
+        (tensor, replace)
+        for tensor, replace in slots
+        if isinstance(tensor, ir.ExternalTensor)
+        or (id(tensor) in weights and tensor.nbytes >= _INLINE_TENSOR_BYTES)
+    ]
+
+
+def _is_stored_in(tensor: ir.TensorProtocol, file: Path) -> bool:
+    return isinstance(tensor, ir.ExternalTensor) and file.exists() and file.samefile(tensor.path)
+
+
+def _data_path(model: ir.Model, path: Path, slots: list[_Slot]) -> Path:
+    """`<path>.data`, unless that is the data of another model from which this one was read."""
+    source = model.meta.get(_SOURCE)
+    in_place = source is not None and source.parent.resolve() / source.name == (
+        path.parent.resolve() / path.name
+    )
+    data = path.with_name(f"{path.name}.data")
+    if not in_place and any(_is_stored_in(tensor, data) for tensor, _ in slots):
+        return path.with_name(f"{path.name}.1.data")
+    return data
+
+
+def _append(
+    stream: BinaryIO, tensor: ir.TensorProtocol, progress: Callable[[int], None] | None
+) -> int:
+    alignment = _PAGE if tensor.nbytes >= 16 * _PAGE else 64  # the runtime maps weights from disk
+    stream.write(bytes(-stream.tell() % alignment))
+    offset = stream.tell()
+    if isinstance(tensor, ir.ExternalTensor | ir.LazyTensor | ir.Tensor):
+        tensor.tofile(stream)
+    else:
+        stream.write(tensor.tobytes())
+    if stream.tell() - offset != tensor.nbytes:
+        raise OrtgdnError(f"the data of tensor {tensor.name} does not fit its shape")
+    if progress:
+        progress(tensor.nbytes)
+    return offset
+
+
+def _sync(stream: BinaryIO) -> None:
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+def _serialize(model: ir.Model, slots: list[_Slot], location: Path, offsets: list[int]) -> bytes:
+    try:
+        for (tensor, replace), offset in zip(slots, offsets, strict=True):
+            replace(_external(tensor, location, offset))
+        return ir.to_proto(model).SerializeToString()
+    finally:
+        for tensor, replace in slots:
+            replace(tensor)
+
+
+def _publish(staging: Path, targets: list[Path]) -> None:
+    """Move the staged files to `targets`, the model last, or else put everything back.
+
+    The old model leaves first, so that at no moment does a model stand beside another's data.
+    """
+    earlier = staging / "earlier"
+    earlier.mkdir()
+    moves = [(file, earlier / file.name) for file in reversed(targets) if os.path.lexists(file)]
+    if len(targets) == 1:
+        moves.clear()
+    if folders := [file for file in targets if file.is_dir()]:
+        raise IsADirectoryError(f"{folders[0]} is a folder")
+    moves += [(staging / file.name, file) for file in targets]
+    try:
+        for source, target in moves:
+            source.replace(target)
+    except BaseException:
+        if (staging / targets[-1].name).exists():
+            for source, target in reversed(moves):
+                if os.path.lexists(target) and not os.path.lexists(source):
+                    target.replace(source)
+        raise
