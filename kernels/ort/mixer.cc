@@ -1,0 +1,139 @@
+#include "ort/ops.h"
+
+namespace ortgdn {
+namespace {
+
+using Op = schema::GatedDeltaMixer;
+
+Batch ReadBatch(const Call& call, const Shape& tokens, const Tensor& past_conv,
+                const Tensor& past_recurrent) {
+  const Tensor offsets = call.Input(Op::kCuSeqlens), lengths = call.Input(Op::kLengths);
+  const Tensor slots = call.Input(Op::kStateSlots);
+  offsets.RequireIf(tokens.size() == 1, "projection has one token axis");
+  Require(!offsets || !lengths, "lengths must not be given with cu_seqlens");
+  Require(!slots || (past_conv && past_recurrent),
+          "state_slots needs past_conv and past_recurrent");
+  past_conv.RequireRank(3, 3, "[N, C, L]");
+
+  Batch batch =
+      offsets ? call.RaggedBatch(offsets, tokens[0]) : call.UniformBatch(tokens[0], tokens[1]);
+  call.AddLengths(batch, lengths);
+  if (slots) call.AddSlots(batch, slots, past_conv.shape[0]);
+  return batch;
+}
+
+// Finds qkv, z, b and a, in the projection or in inputs of their own.
+void ReadProjections(MixerParams& p, const Call& call, const Tensor& projection,
+                     const Shape& tokens) {
+  const Tensor z = call.Input(Op::kZ), gates = call.Input(Op::kGates);
+  const int64_t heads = p.delta.heads.value_heads, values = p.delta.heads.ValueWidth();
+  z.RequireShape(Extend(tokens, {values}), "[tokens..., Hv * Dv]");
+  gates.RequireShape(Extend(tokens, {2 * heads}), "[tokens..., 2 * Hv]");
+  const int64_t width = projection.shape.back(), gates_at = p.conv.channels + (z ? 0 : values);
+  const int64_t needed = gates_at + (gates ? 0 : 2 * heads);
+  Require(width >= needed, "projection must be at least ", needed, " wide, not ", projection.shape);
+
+  p.conv.input = projection.Columns(0, width);
+  p.norm.gate = z ? z.Columns(0, values) : projection.Columns(p.conv.channels, width);
+  p.delta.beta = gates ? gates.Columns(0, 2 * heads) : projection.Columns(gates_at, width);
+  p.delta.decay =
+      gates ? gates.Columns(heads, 2 * heads) : projection.Columns(gates_at + heads, width);
+}
+
+DeltaParams ReadRecurrence(const Op& op, const Call& call, DType type) {
+  DeltaParams p{};
+  p.type = p.gate_type = type;
+  p.heads = MakeHeads(op.num_key_heads, op.num_value_heads, op.key_head_size, op.value_head_size);
+  p.scale = OutputScale(op.scale, p.heads);
+  Require(op.qk_epsilon >= 0 && op.qk_min_norm >= 0,
+          "qk_epsilon and qk_min_norm must not be negative");
+  p.normalize = p.beta_sigmoid = true;
+  p.qk_epsilon = op.qk_epsilon;
+  p.qk_min_norm = op.qk_min_norm;
+  p.gate_activation = GateActivation::kSoftplus;
+  const Tensor a_log = call.Input(op.kALog), dt_bias = call.Input(op.kDtBias);
+  a_log.RequireShape({p.heads.value_heads}, "[Hv]");
+  dt_bias.RequireShape({p.heads.value_heads}, "[Hv]");
+  p.a_log = a_log.As<float>();
+  p.dt_bias = dt_bias.As<float>();
+  p.state_key_major = op.state_layout == "kv";
+  return p;
+}
+
+NormParams ReadNorm(const Op& op, const Call& call, const DeltaParams& delta) {
+  const Tensor weight = call.Input(op.kNormWeight);
+  weight.RequireShape({delta.heads.value_size}, "[Dv]");
+  NormParams p{};
+  p.type = delta.type;
+  p.tokens = delta.batch.tokens;
+  p.heads = delta.heads.value_heads;
+  p.size = delta.heads.value_size;
+  p.weight = weight.data;
+  p.epsilon = op.norm_epsilon;
+  p.sigmoid = op.norm_activation == "sigmoid";
+  return p;
+}
+
+void BindStates(MixerParams& p, const Call& call, const Tensor& past_conv,
+                const Tensor& past_recurrent) {
+  const Batch& batch = p.delta.batch;
+  const Shape conv_shape{batch.state_rows, p.conv.channels, p.conv.state_length};
+  const Shape shape = StateShape(p.delta.heads, batch.state_rows, p.delta.state_key_major);
+  past_conv.RequireShape(conv_shape, "[N, C, L]");
+  past_recurrent.RequireShape(shape,
+                              p.delta.state_key_major ? "[N, Hv, Dk, Dv]" : "[N, Hv, Dv, Dk]");
+  const Tensor conv = call.StateOutput(Op::kPresentConv, conv_shape, past_conv);
+  const Tensor recurrent = call.StateOutput(Op::kPresentRecurrent, shape, past_recurrent);
+  p.delta.state_type = past_recurrent ? past_recurrent.Type()
+                       : recurrent    ? recurrent.Type()
+                                      : DType::kFloat32;
+  p.conv.past = past_conv.data;
+  p.conv.present = conv.data;
+  p.delta.past = past_recurrent.data;
+  p.delta.present = recurrent.data;
+  if (!call.Input(Op::kStateSlots)) return;
+  call.Carry(past_conv, conv);
+  call.Carry(past_recurrent, recurrent);
+  if (conv) p.conv.past = conv.data;
+  if (recurrent) p.delta.past = recurrent.data;
+}
+
+void BindUpdates(MixerParams& p, const Op& op, const Call& call) {
+  const Batch& batch = p.delta.batch;
+  const Tensor counts = call.Input(op.kCaptureCount);
+  Require(!counts || op.state_update_capacity,
+          "capture_count needs a positive state_update_capacity");
+  p.conv.capture = p.delta.capture = MakeCapture(op.state_update_capacity, counts, batch);
+  const int capacity = p.conv.capture.capacity;
+  const CapsuleLayout capsule(p.delta.heads, capacity, false);
+  const Tensor conv = call.Output(op.kConvUpdate, {batch.requests, capacity, p.conv.channels});
+  const Tensor recurrent = call.Output(op.kRecurrentUpdate, {batch.requests, capsule.size});
+  if (conv.Count()) p.conv.update = conv.data;
+  if (recurrent.Count()) p.delta.update = recurrent.As<float>();
+}
+
+}  // namespace
+
+void Compute(const Op& op, const Call& call) {
+  const Tensor projection = call.Input(op.kProjection);
+  const Tensor past_conv = call.Input(op.kPastConv), past_recurrent = call.Input(op.kPastRecurrent);
+  projection.RequireRank(2, 3, "[B, S, width] or [tokens, width]");
+  const Shape tokens(projection.shape.begin(), projection.shape.end() - 1);
+
+  MixerParams p{};
+  p.delta = ReadRecurrence(op, call, projection.Type());
+  const int64_t values = p.delta.heads.ValueWidth();
+  p.conv = ConvFilter(call.Input(op.kConvWeight), call.Input(op.kConvBias),
+                      2 * p.delta.heads.KeyWidth() + values, 1);
+  SetStateLength(p.conv, op.conv_state_length, "conv_state_length");
+  p.conv.silu = true;
+  p.conv.batch = p.delta.batch = ReadBatch(call, tokens, past_conv, past_recurrent);
+  p.norm = ReadNorm(op, call, p.delta);
+  ReadProjections(p, call, projection, tokens);
+  BindUpdates(p, op, call);
+  BindStates(p, call, past_conv, past_recurrent);
+  p.norm.output = call.Output(op.kOutput, Extend(tokens, {values})).data;
+  if (p.delta.batch.requests) call.Run(p);
+}
+
+}  // namespace ortgdn

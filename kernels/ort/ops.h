@@ -1,0 +1,25 @@
+// Each op validates its tensors, allocates its outputs and runs the provider's kernel.
+#pragma once
+
+#include "op_table.h"
+#include "ort/call.h"
+
+namespace ortgdn {
+
+void Compute(const schema::CausalConvWithState& op, const Call& call);
+void Compute(const schema::VarlenCausalConvWithState& op, const Call& call);
+void Compute(const schema::GatedDeltaNet& op, const Call& call);
+void Compute(const schema::GatedRMSNorm& op, const Call& call);
+void Compute(const schema::GatedDeltaMixer& op, const Call& call);
+void Compute(const schema::StateCommit& op, const Call& call);
+
+// The filter's part of a conv's parameters, with the shortest state that it needs.
+ConvParams ConvFilter(const Tensor& weight, const Tensor& bias, int64_t channels, int64_t dilation);
+// Lengthens the state to what the attribute `name` asks for, if not 0.
+void SetStateLength(ConvParams& conv, int64_t length, const char* name);
+
+Heads MakeHeads(int64_t key_heads, int64_t value_heads, int64_t key_size, int64_t value_size);
+Shape StateShape(const Heads& heads, int64_t rows, bool key_major);
+float OutputScale(float attribute, const Heads& heads);
+
+}  // namespace ortgdn

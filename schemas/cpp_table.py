@@ -1,0 +1,81 @@
+"""Writes the C++ op table: `python -m schemas.cpp_table OUT.h`, run by the build."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import Attribute, Op, Port, ops
+
+_ELEMENTS = {"float": "kFloat", "float16": "kFloat16", "bfloat16": "kBFloat16", "int32": "kInt32"}
+_ATTRIBUTE_TYPES = {"int": "int64_t", "float": "float", "string": "std::string"}
+
+
+def type_bindings(op: Op) -> list[dict[str, str]]:
+    """Every way to give each type variable an element type."""
+    bindings: list[dict[str, str]] = [{}]
+    for variable, allowed in op.types.items():
+        bindings = [
+            {**binding, variable: element}
+            for binding in bindings
+            for element in dict.fromkeys(binding.get(entry, entry) for entry in allowed)
+        ]
+    return bindings
+
+
+def _constant(name: str) -> str:
+    return "k" + name.title().replace("_", "")
+
+
+def _port(port: Port) -> str:
+    arity = "kVariadic" if port.variadic else "kOptional" if port.optional else "kRequired"
+    return f'{{"{port.name}", abi::{arity}, {str(port.on_host).lower()}}}'
+
+
+def _signatures(op: Op) -> Iterator[str]:
+    """ORT wants one kernel for each signature, and no type for a mixed variadic port."""
+    for binding in type_bindings(op):
+        elements = (
+            "kUndefined" if port.variadic else _ELEMENTS[binding[port.type]]
+            for port in op.inputs + op.outputs
+        )
+        yield "{" + ", ".join(f"abi::{element}" for element in elements) + "}"
+
+
+def _read(attribute: Attribute) -> str:
+    name, default = attribute.name, attribute.default
+    if attribute.type == "string":
+        choices = ", ".join(f'"{choice}"' for choice in attribute.choices or [])
+        return f'node.Choice("{name}", "{default}", {{{choices}}})'
+    if attribute.type == "float":
+        return f'node.Float("{name}", {default}f)'
+    least = "INT32_MIN" if attribute.min is None else attribute.min
+    most = "INT32_MAX" if attribute.max is None else attribute.max
+    return f'node.Int("{name}", {"std::nullopt" if default is None else default}, {least}, {most})'
+
+
+def _struct(op: Op) -> Iterator[str]:
+    yield f"struct {op.name} {{"
+    for kind, ports in (("Input", op.inputs), ("Output", op.outputs)):
+        yield f"  enum {kind}Index {{ {', '.join(_constant(port.name) for port in ports)} }};"
+    for attribute in op.attributes:
+        yield f"  {_ATTRIBUTE_TYPES[attribute.type]} {attribute.name};"
+    reads = ",\n        ".join(f"{each.name}({_read(each)})" for each in op.attributes)
+    yield f"  explicit {op.name}(const Node& node)\n      : {reads} {{}}"
+    yield "  static Schema Describe() {"
+    yield f'    return {{"{op.domain}", "{op.name}",'
+    for entries in (map(_port, op.inputs), map(_port, op.outputs), dict.fromkeys(_signatures(op))):
+        yield f"            {{{', '.join(entries)}}},"
+    yield "    };\n  }\n};\n"
+
+
+def header() -> str:
+    lines = ["// Generated from schemas/*.toml.", "#pragma once", '#include "ort/node.h"']
+    lines.append("namespace ortgdn::schema {\n")
+    for op in ops().values():
+        lines.extend(_struct(op))
+    lines.append(f"using All = std::tuple<{', '.join(ops())}>;\n}}\n")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(header(), encoding="utf-8")
