@@ -1,0 +1,93 @@
+#include "cpu/channel_conv.h"
+
+namespace ortgdn::cpu {
+
+ChannelConv::ChannelConv(const ConvParams& params, int64_t request_index, int64_t first_channel,
+                         int channels, int most_rows)
+    : p_(params),
+      request_index_(request_index),
+      request_(params.batch[request_index]),
+      first_channel_(first_channel),
+      channels_(channels),
+      taps_(params.width + 1, channels),
+      past_(params.state_length, channels),
+      gathered_(std::max({int64_t{Reach(params)} + most_rows, int64_t{params.state_length},
+                          int64_t{params.capture.capacity}}),
+                channels) {
+  const Source weight{p_.weight, p_.type, p_.width}, bias{p_.bias, p_.type, 0};
+  simd_.transpose(weight.At(first_channel, 0), taps_.At(0), channels, p_.width);
+  if (p_.bias) simd_.copy(bias.At(0, first_channel), taps_.At(p_.width), 1, channels);
+}
+
+void ChannelConv::ReadPast() {
+  if (!p_.past || request_.slot < 0) return;
+  const Source past = StateRow(const_cast<void*>(p_.past), request_.slot);
+  if (p_.state_channels_last) {
+    simd_.copy(past, past_.At(0), p_.state_length, channels_);
+  } else {
+    simd_.transpose(past, past_.At(0), channels_, p_.state_length);
+  }
+}
+
+void ChannelConv::Convolve(int64_t first_token, int rows, Target output) {
+  const Filter filter{taps_.Row(0), taps_.Stride(), p_.width, p_.dilation, p_.silu};
+  const int64_t reach = Reach(p_);
+  simd_.convolve(filter, Inputs(first_token - reach, reach + rows), output, rows, channels_);
+}
+
+void ChannelConv::WriteStates() {
+  if (p_.present && request_.slot >= 0) {
+    const int slots = std::max(p_.window, 1);
+    for (int back = 0; back < slots; ++back) {
+      const int64_t row = (slots - 1 - back) * p_.batch.state_rows + request_.slot;
+      if (back == 0 || back < request_.length) {
+        WriteState(row, request_.length - back);
+      } else if (p_.state_channels_last) {
+        Zero(StateRow(p_.present, row), p_.state_length, channels_);
+      } else {
+        Zero(StateRow(p_.present, row), 1, int64_t{channels_} * p_.state_length);
+      }
+    }
+  }
+  if (p_.update) {
+    const int capacity = p_.capture.capacity;
+    const int count = p_.capture.Count(request_index_, request_.length);
+    const Target update =
+        Target{p_.update, p_.type, p_.channels}.At(request_index_ * capacity, first_channel_);
+    simd_.copy(Inputs(0, count), update, count, channels_);
+    if (count < capacity) Zero(update.At(count, 0), capacity - count, channels_);
+  }
+}
+
+Source ChannelConv::Inputs(int64_t first_token, int64_t rows) {
+  const int64_t old_rows = std::clamp<int64_t>(-first_token, 0, rows);
+  const int64_t first_new = std::max<int64_t>(first_token, 0), new_rows = rows - old_rows;
+  if (p_.channels_first) {
+    const Source input{p_.input.data, p_.type, request_.rows};
+    simd_.transpose(input.At(request_index_ * p_.channels + first_channel_, first_new),
+                    gathered_.At(old_rows), channels_, new_rows);
+  } else {
+    const Source input = TokenMajorInput(first_new);
+    if (!old_rows) return input;
+    simd_.copy(input, gathered_.At(old_rows), new_rows, channels_);
+  }
+  if (old_rows) {
+    simd_.copy(past_.At(p_.state_length + first_token), gathered_.At(0), old_rows, channels_);
+  }
+  return gathered_.At(0);
+}
+
+Target ChannelConv::StateRow(void* states, int64_t row) const {
+  if (p_.state_channels_last) {
+    return Target{states, p_.type, p_.channels}.At(row * p_.state_length, first_channel_);
+  }
+  return Target{states, p_.type, p_.state_length}.At(row * p_.channels + first_channel_, 0);
+}
+
+void ChannelConv::WriteState(int64_t row, int64_t tokens) {
+  const auto write = p_.state_channels_last ? simd_.copy : simd_.transpose;
+  write(Inputs(tokens - p_.state_length, p_.state_length), StateRow(p_.present, row),
+        p_.state_length, channels_);
+}
+
+}  // namespace ortgdn::cpu

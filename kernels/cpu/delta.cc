@@ -1,0 +1,47 @@
+// GatedDeltaNet: the recurrence between tensors.
+#include "cpu/recurrence.h"
+
+namespace ortgdn::cpu {
+namespace {
+
+class DeltaJob final : public Recurrence {
+ public:
+  DeltaJob(const DeltaParams& params, int64_t index)
+      : Recurrence(params, index),
+        queries_(View(p_.query, p_.type).At(request_.start, key_head_ * key_size_)),
+        keys_(View(p_.key, p_.type).At(request_.start, key_head_ * key_size_)),
+        values_(View(p_.value, p_.type).At(request_.start, key_head_ * group_width_)),
+        output_(Target{p_.output, p_.type, p_.heads.ValueWidth()}.At(request_.start,
+                                                                     key_head_ * group_width_)) {}
+
+ private:
+  void Produce(int first_token, int tokens, Target queries, Target keys, Target values) override {
+    simd_.copy(queries_.At(first_token, 0), queries, tokens, key_size_);
+    simd_.copy(keys_.At(first_token, 0), keys, tokens, key_size_);
+    simd_.copy(values_.At(first_token, 0), values, tokens, group_width_);
+  }
+
+  void Consume(int first_token, int tokens, Source outputs) override {
+    simd_.copy(outputs, output_.At(first_token, 0), tokens, group_width_);
+  }
+
+  void Announce(int first_token, int tokens) override {
+    Expect(queries_.At(first_token, 0), tokens, key_size_);
+    Expect(keys_.At(first_token, 0), tokens, key_size_);
+    Expect(values_.At(first_token, 0), tokens, group_width_);
+    Expect(output_.At(first_token, 0), tokens, group_width_);
+  }
+
+  const int key_size_ = p_.heads.key_size;
+  const Source queries_, keys_, values_;
+  const Target output_;
+};
+
+}  // namespace
+
+void Run(const DeltaParams& p, const Pool& pool) {
+  RunInTurns(pool, p.batch.requests * p.heads.key_heads,
+             [&](int64_t index) { return std::make_unique<DeltaJob>(p, index); });
+}
+
+}  // namespace ortgdn::cpu

@@ -1,0 +1,29 @@
+// The decays and update rates of one chunk, for the value heads of one key head.
+#pragma once
+
+#include "cpu/primitives.h"
+#include "cpu/scratch.h"
+
+namespace ortgdn::cpu {
+
+class Gates {
+ public:
+  Gates(const DeltaParams& params, int first_head, int most_tokens);
+
+  // Reads and activates the gates of some token rows.
+  void Read(int64_t first_row, int tokens);
+  // exp(g), as [tokens, DecayWidth()].
+  const Scratch& Decays() const { return decays_; }
+  int DecayWidth() const { return p_.heads.Group() * decays_per_head_; }
+  // `member` counts heads within the group. A per-key decay is left for the caller to apply.
+  ChunkWeights Weights(int member, int tokens, const Gram& gram) const;
+
+ private:
+  float LogDecay(float raw, int column) const;
+
+  const DeltaParams& p_;
+  const int first_head_, decays_per_head_;
+  Scratch decays_, betas_;
+};
+
+}  // namespace ortgdn::cpu

@@ -1,0 +1,125 @@
+// A float vector of the instruction set's width, on the compiler's vector extensions.
+//
+// Code under simd/ must call no inline function from outside its own namespace, the standard
+// library's included, unless that is always inlined: the linker keeps one copy of such a function,
+// and could hand the AVX-512 copy to a machine without AVX-512.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+namespace ortgdn::cpu::ORTGDN_PATH {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kLanes = 4, kRegisters = 32;
+#else
+inline constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+#define ORTGDN_INLINE inline __attribute__((always_inline))
+#define ORTGDN_UNROLL _Pragma("GCC unroll 16")
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <typename To, typename From>
+ORTGDN_INLINE To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <typename T>
+ORTGDN_INLINE T Min(T a, T b) {
+  return b < a ? b : a;  // a NaN in `a` stays
+}
+
+template <typename T>
+ORTGDN_INLINE T Max(T a, T b) {
+  return b > a ? b : a;
+}
+
+ORTGDN_INLINE Vec Splat(float x) { return x - Vec{}; }
+
+template <typename V = Vec>
+ORTGDN_INLINE V Load(const void* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <typename V>
+ORTGDN_INLINE void Store(void* to, V v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+// Views a and b as alternating blocks of kBlock lanes, and interleaves their even or odd blocks.
+template <int kBlock, bool kOdd, int... kLane>
+ORTGDN_INLINE Vec Interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#define ORTGDN_PICK (kLane & kBlock ? kLanes + kLane - kBlock : kLane) + kOdd* kBlock
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (ORTGDN_PICK)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(ORTGDN_PICK)...});
+#endif
+#undef ORTGDN_PICK
+}
+
+template <int kBlock, bool kOdd>
+ORTGDN_INLINE Vec Interleave(Vec a, Vec b) {
+  return Interleave<kBlock, kOdd>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kBlock = 1>
+ORTGDN_INLINE void TransposeSquare(Vec (&rows)[kLanes]) {
+  if constexpr (kBlock < kLanes) {
+    ORTGDN_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & kBlock) continue;
+      const Vec a = rows[i], b = rows[i + kBlock];
+      rows[i] = Interleave<kBlock, false>(a, b);
+      rows[i + kBlock] = Interleave<kBlock, true>(a, b);
+    }
+    TransposeSquare<2 * kBlock>(rows);
+  }
+}
+
+// Adds neighbouring blocks: a's sums land in the even blocks, and b's in the odd ones.
+template <int kBlock>
+ORTGDN_INLINE Vec Fold(Vec a, Vec b) {
+  return Interleave<kBlock, false>(a, b) + Interleave<kBlock, true>(a, b);
+}
+
+// The sum of all blocks, in every block.
+template <int kBlock>
+ORTGDN_INLINE Vec SumBlocks(Vec v) {
+  if constexpr (kBlock < kLanes) return SumBlocks<2 * kBlock>(Fold<kBlock>(v, v));
+  return v;
+}
+
+ORTGDN_INLINE float Sum(Vec v) { return SumBlocks<1>(v)[0]; }
+
+// The sums of four vectors, in lanes 0 to 3.
+ORTGDN_INLINE Vec Sums(Vec a, Vec b, Vec c, Vec d) {
+  return SumBlocks<4>(Fold<2>(Fold<1>(a, b), Fold<1>(c, d)));
+}
+
+// 1 + exp(-x), by exp(y) = 2^n exp(y - n ln 2) and a Taylor series for the rest.
+ORTGDN_INLINE Vec InverseSigmoid(Vec x) {
+  constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
+  constexpr float kRound = 0x1.8p23f + 127;  // leaves n's exponent field in the low bits
+  const Vec y = Max(Min(-x, Splat(88)), Splat(-87));
+  const Vec rounded = y * kLog2E + kRound;
+  const Vec r = y - (rounded - kRound) * kLn2;
+  const Vec series =
+      1 +
+      r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  return 1 + series * BitCast<Vec>(BitCast<Bits>(rounded) << 23);
+}
+
+}  // namespace ortgdn::cpu::ORTGDN_PATH
