@@ -33,12 +33,13 @@ class _ReferenceOp(OpRun):
         results = FUNCTIONS[self.op.name](*inputs, **attributes)
         if not isinstance(results, tuple):
             results = (results,)
-        types = _output_types(self.op, inputs)
+        types = output_types(self.op, inputs)
         outputs = tuple(result.astype(dtype) for result, dtype in zip(results, types, strict=True))
         return outputs[: len(self.output)]
 
 
-def _output_types(op: schemas.Op, inputs: Sequence[Array | None]) -> list[np.dtype[Any]]:
+def output_types(op: schemas.Op, inputs: Sequence[Array | None]) -> list[np.dtype[Any]]:
+    """The element type of each output that `op` gives for these inputs."""
     if op.name == "StateCommit":
         return [x.dtype for i, x in enumerate(inputs[2:]) if x is not None and i % 4 < 2]
     bound = {

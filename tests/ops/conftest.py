@@ -1,0 +1,28 @@
+import pytest
+
+from support.op_runner import Runner
+
+PORTABLE_CUDA = Runner("cuda", environment=(("ORTGDN_CUDA_PATH", "sm80"),))
+
+
+def pytest_make_parametrize_id(val):
+    """Name cases by their values, not by their positions."""
+    return None if callable(val) else str(val).replace(" ", "").replace("'", "")[:90]
+
+
+@pytest.fixture(scope="session")
+def runner(device):
+    return Runner(device)
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(Runner("cpu"), id="cpu"),
+        pytest.param(Runner("cuda"), id="cuda", marks=pytest.mark.gpu),
+        pytest.param(PORTABLE_CUDA, id="cuda_sm80", marks=pytest.mark.gpu),
+    ],
+)
+def each_path(request):
+    """As `runner`, and once more on the CUDA kernels that every GPU can run."""
+    return request.param

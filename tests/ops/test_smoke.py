@@ -1,0 +1,53 @@
+"""Every kind of kernel once: a set that is small enough to run under a sanitizer."""
+
+import pytest
+
+from support.op_case import BF16, F16, F32
+from support.op_inputs import (
+    MIXED,
+    ODD,
+    TUNED,
+    commit_case,
+    conv_case,
+    delta_case,
+    mixer_case,
+    norm_case,
+    qwen_case,
+    varlen_case,
+)
+
+CAPTURE = {"state_update_capacity": 7}
+QWEN_CONV = {"activation": "silu", "channels_last": 1, "state_channels_last": 0}
+
+CASES = {
+    "conv_decode": lambda: conv_case(BF16, (2, 1), 256, **QWEN_CONV),
+    "conv_verify": lambda: conv_case(F16, (2, 8), 256, state_length=4, **QWEN_CONV, **CAPTURE),
+    "conv_prefill": lambda: conv_case(BF16, (2, 200), 256, **QWEN_CONV),
+    "conv_generic": lambda: conv_case(F32, (2, 21), 37, 3, dilation=2, state_window=3),
+    "conv_ragged": lambda: varlen_case(F16, MIXED, 256, activation="silu", **CAPTURE),
+    "norm": lambda: norm_case(BF16, (5, 3 * 128), 128),
+    "norm_generic": lambda: norm_case(F32, (5, 3 * 13), 13, activation="sigmoid"),
+    "delta_decode": lambda: qwen_case(BF16, (2, 1), TUNED),
+    "delta_verify": lambda: qwen_case(BF16, (2, 8), TUNED, **CAPTURE),
+    "delta_prefill": lambda: qwen_case(BF16, (1, 200), TUNED),
+    "delta_prefill_float": lambda: qwen_case(F32, (1, 200), TUNED),
+    "delta_ragged": lambda: qwen_case(F16, MIXED, TUNED, packed=False, **CAPTURE),
+    "delta_generic": lambda: delta_case(F16, (2, 21), ODD, per_key=True, **CAPTURE),
+    "mixer_decode": lambda: mixer_case(BF16, (2, 1), TUNED),
+    "mixer_verify": lambda: mixer_case(BF16, (2, 8), TUNED, **CAPTURE),
+    "mixer_prefill": lambda: mixer_case(BF16, (1, 200), TUNED),
+    "mixer_ragged": lambda: mixer_case(
+        F16, [70, 0, 1, 8], TUNED, slots=[4, 0, -1, 2], pool_rows=5, **CAPTURE
+    ),
+    "mixer_key_major": lambda: mixer_case(F32, (2, 3), TUNED, state_dtype=F16, state_layout="kv"),
+    "mixer_generic": lambda: mixer_case(F32, (2, 21), ODD, padding=0, **CAPTURE),
+    "commit": lambda: commit_case(BF16, [0, 2, 4], TUNED),
+    "commit_generic": lambda: commit_case(
+        F32, [1, 4], ODD, state_dtype=BF16, slots=[2, 0], pool_rows=3, state_layout="kv"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(each_path, name):
+    each_path.check(CASES[name](), in_place=True)
