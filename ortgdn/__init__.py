@@ -1,7 +1,24 @@
 """Fast kernels, graph fusion and export for Qwen hybrid models on ONNX Runtime."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ortgdn.errors import OrtgdnError
+from ortgdn.export import export
 from ortgdn.library import build_info, library_path, register
 
+if TYPE_CHECKING:
+    from ortgdn.generate.generator import Generator
+
 __version__ = "0.1.0"
-__all__ = ["OrtgdnError", "build_info", "library_path", "register"]
+__all__ = ["Generator", "OrtgdnError", "build_info", "export", "library_path", "register"]
+
+_LAZY = {"Generator": "ortgdn.generate.generator"}
+"""Names whose modules take long to import."""
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'ortgdn' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)

@@ -7,9 +7,13 @@ import onnxruntime as ort
 import typer
 
 import ortgdn
+from ortgdn.cli import demo, export, generate
 from ortgdn.cli.output import err, out, plain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("demo")(demo.command)
+app.command("export")(export.command)
+app.command("generate")(generate.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,77 @@
+"""`ortgdn export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import progress
+
+from ortgdn.cli.output import JsonFlag, err, out, plain, print_json
+from ortgdn.export import export
+from ortgdn.export.options import Dtype, Logits, Ops, Quantize
+from ortgdn.runtime import Device
+
+
+def command(
+    source: Annotated[str, typer.Argument(help="A checkpoint folder or a Hugging Face model id.")],
+    out_dir: Annotated[Path, typer.Argument(help="The folder to write.")],
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(help="Type of the weights.", show_default="bf16 on CUDA, or fp32"),
+    ] = None,
+    device: Annotated[
+        Device | None, typer.Option(help="Where the model will run.", show_default="cuda if usable")
+    ] = None,
+    quantize: Annotated[Quantize | None, typer.Option(help="Quantise the weights.")] = None,
+    logits: Annotated[Logits, typer.Option(help="The tokens that get logits.")] = "last",
+    draft_tokens: Annotated[
+        int, typer.Option(help="Draft tokens that one step can verify, from 0 to 7.")
+    ] = 0,
+    ops: Annotated[Ops, typer.Option(help="The form of the linear-attention layers.")] = "mixer",
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit on the hub.")
+    ] = None,
+    cache_dir: Annotated[Path | None, typer.Option(help="Where downloads are kept.")] = None,
+    check: Annotated[bool, typer.Option(help="Run the model briefly before keeping it.")] = True,
+    as_json: JsonFlag = False,
+) -> None:
+    """Export a Qwen hybrid checkpoint for ONNX Runtime and onnxruntime-genai."""
+    columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn())
+    bar = progress.Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    task = bar.add_task("Writing weights")
+
+    def show(written: int, total: int) -> None:
+        bar.start()  # not before, so as not to draw over the bars of a download
+        bar.update(task, completed=written, total=total)
+
+    try:
+        report = export(
+            source,
+            out_dir,
+            revision=revision,
+            cache_dir=cache_dir,
+            check=check,
+            progress=show,
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            logits=logits,
+            draft_tokens=draft_tokens,
+            ops=ops,
+        )
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    if as_json:
+        print_json(report)
+        return
+    options = report.options
+    lines = [
+        f"Exported {report.model_type} to {report.folder} in {report.seconds:.1f} s: "
+        f"{options.quantize or options.dtype} for {options.device}, {report.nodes} nodes, "
+        f"{report.weight_bytes / 1e6:,.1f} MB."
+    ]
+    if report.check_error is not None:
+        lines.append(f"Self-check passed (relative logit difference {report.check_error:.1e}).")
+    lines += [f"note: {note}" for note in report.notes]
+    out.print(plain("\n".join(lines)), soft_wrap=True)

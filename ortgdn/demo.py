@@ -1,0 +1,110 @@
+"""A small random hybrid, run unfused on stock ONNX Runtime and fused on the library."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+import ortgdn
+from ortgdn import modelfile
+from ortgdn.export.checkpoint import Checkpoint
+from ortgdn.export.config import read_config
+from ortgdn.export.decoder import build_decoder
+from ortgdn.export.options import ExportOptions
+from ortgdn.export.sidecars import write_sidecars
+from ortgdn.export.synthetic import write_random_checkpoint
+from ortgdn.export.unfused import write_unfused
+from ortgdn.folder import ModelFolder
+from ortgdn.generate.decoder import Decoder
+from ortgdn.generate.lanes import Lanes, Logits
+from ortgdn.runtime import Device
+
+_SMALL = {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 1024,
+}
+_PROMPT_TOKENS, _PREFILL_RUNS, _DECODE_RUNS = 512, 7, 40
+
+
+@dataclass(frozen=True)
+class Timing:
+    step: str
+    unfused_ms: float
+    fused_ms: float
+    speedup: float
+
+
+@dataclass(frozen=True)
+class DemoReport:
+    device: Device
+    dtype: str
+    nodes_before: int
+    nodes_after: int
+    nodes_removed: int
+    largest_logit_difference: float
+    largest_logit: float
+    timings: list[Timing]
+
+
+def run_demo(device: Device) -> DemoReport:
+    options = ExportOptions(device=device, dtype="fp16" if device == "cuda" else "fp32")
+    with tempfile.TemporaryDirectory(prefix="ortgdn-demo-") as name:
+        source = write_random_checkpoint(Path(name) / "checkpoint", **_SMALL)
+        config = read_config(source)
+
+        def load(model: ir.Model, kind: str, library: bool) -> Lanes:
+            folder = Path(name) / kind
+            folder.mkdir()
+            write_sidecars(source, folder, config, options)
+            modelfile.save(model, folder)
+            decoder = Decoder(ModelFolder.open(folder), device, library=library, cuda_graphs=False)
+            return Lanes(decoder, 1, _PROMPT_TOKENS + _DECODE_RUNS)
+
+        model = build_decoder(Checkpoint(source, config.fp8_block), config, options, write_unfused)
+        before, unfused = len(model.graph), load(model, "unfused", library=False)
+        model = ortgdn.fuse(modelfile.load(Path(name) / "unfused"), device=device)
+        after, fused = len(model.graph), load(model, "fused", library=True)
+
+        prompt = np.random.default_rng(0).integers(config.vocab_size, size=_PROMPT_TOKENS).tolist()
+        pair = unfused, fused
+        prefill, first = _compare(
+            f"prefill, {_PROMPT_TOKENS} tokens", pair, _PREFILL_RUNS, lambda m: m.prefill(0, prompt)
+        )
+        step, later = _compare("decode, 1 token", pair, _DECODE_RUNS, lambda m: m.advance({0: [1]}))
+    expected, actual = np.concatenate([first, later], axis=1)
+    return DemoReport(
+        device=device,
+        dtype=options.dtype,
+        nodes_before=before,
+        nodes_after=after,
+        nodes_removed=before - after,
+        largest_logit_difference=float(np.abs(actual - expected).max()),
+        largest_logit=float(np.abs(expected).max()),
+        timings=[prefill, step],
+    )
+
+
+def _compare(
+    step: str, pair: Sequence[Lanes], runs: int, run: Callable[[Lanes], Logits]
+) -> tuple[Timing, list[list[np.ndarray]]]:
+    """Median times of the two models, taking turns, and the logits of all their runs."""
+    times: list[list[float]] = [[], []]
+    logits: list[list[np.ndarray]] = [[], []]
+    for _ in range(runs):
+        for which, lanes in enumerate(pair):
+            start = time.perf_counter()
+            result = run(lanes)
+            times[which].append((time.perf_counter() - start) * 1e3)
+            logits[which].append(result.values()[0])
+    unfused, fused = map(statistics.median, times)
+    return Timing(step, unfused, fused, unfused / fused), logits

@@ -1,0 +1,33 @@
+"""Turning a Hugging Face checkpoint into an ONNX model folder."""
+
+import os
+from collections.abc import Callable
+from typing import Unpack
+
+from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
+
+__all__ = ["ExportReport", "export"]
+
+
+def export(
+    source: str | os.PathLike[str],
+    out_dir: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    check: bool = True,
+    progress: Callable[[int, int], None] | None = None,
+    **choices: Unpack[ExportChoices],
+) -> ExportReport:
+    """Export `source`, a folder or a Hugging Face model id, to the folder `out_dir`.
+
+    `out_dir` changes only once everything is written and, if `check`, has passed a short run.
+    `progress` is called with the bytes of weights written and their total.
+    """
+    # Imported here so that `import ortgdn` does not wait for onnx and huggingface_hub.
+    from ortgdn.export.pipeline import export_checkpoint
+    from ortgdn.export.source import locate_checkpoint
+
+    options = ExportOptions.resolve(choices)
+    folder = locate_checkpoint(source, revision, cache_dir)
+    return export_checkpoint(folder, out_dir, options, check=check, progress=progress)

@@ -1,0 +1,70 @@
+"""What an export can be asked for, and what it reports."""
+
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.folder import MOST_DRAFT_TOKENS
+from ortgdn.runtime import Device, default_device
+
+Dtype = Literal["fp32", "fp16", "bf16"]
+Quantize = Literal["int4", "int8"]
+Logits = Literal["last", "all"]
+Ops = Literal["mixer", "contrib"]
+
+
+class ExportChoices(TypedDict, total=False):
+    """The keyword arguments of `export`. One that is absent or None takes its default."""
+
+    device: Device | None
+    dtype: Dtype | None
+    quantize: Quantize | None
+    logits: Logits
+    draft_tokens: int
+    ops: Ops
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    device: Device = "cpu"
+    dtype: Dtype = "fp32"
+    quantize: Quantize | None = None
+    logits: Logits = "last"
+    draft_tokens: int = 0
+    ops: Ops = "mixer"
+
+    def __post_init__(self) -> None:
+        allowed: dict[str, tuple[object, ...]] = {
+            "device": typing.get_args(Device),
+            "dtype": typing.get_args(Dtype),
+            "quantize": (*typing.get_args(Quantize), None),
+            "logits": typing.get_args(Logits),
+            "draft_tokens": tuple(range(MOST_DRAFT_TOKENS + 1)),
+            "ops": typing.get_args(Ops),
+        }
+        for name, values in allowed.items():
+            if (value := getattr(self, name)) not in values:
+                raise OrtgdnError(f"{name} is {value!r}: use one of {', '.join(map(str, values))}")
+
+    @classmethod
+    def resolve(cls, choices: ExportChoices) -> "ExportOptions":
+        """Fill in the defaults that suit this machine."""
+        given: dict[str, Any] = {key: value for key, value in choices.items() if value is not None}
+        device = given.pop("device", None) or default_device()
+        given.setdefault("dtype", "bf16" if device == "cuda" else "fp32")
+        return cls(device=device, **given)
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    folder: Path
+    model_type: str
+    options: ExportOptions
+    nodes: int
+    weight_bytes: int
+    seconds: float
+    check_error: float | None
+    """The self-check's relative logit difference, or None if it did not run."""
+    notes: list[str]

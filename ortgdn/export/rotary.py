@@ -1,0 +1,99 @@
+"""Rotary position embeddings, in the form that GroupQueryAttention takes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortgdn.export.matrix import Array, Matrix
+from ortgdn.folder import SPARE_POSITIONS
+from ortgdn.jsonfile import Settings
+
+_LONGEST_CONTEXT = 2**22
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Text has one position on all three of M-RoPE's axes, which makes that plain RoPE.
+
+    The runtime rotates a multiple of 8 channel pairs. Where a model has fewer, the rest are
+    channels that it does not rotate, turned by zero degrees.
+    """
+
+    head_size: int
+    frequencies: Array
+    gain: float
+    context_length: int
+
+    @property
+    def _extra_pairs(self) -> int:
+        return -len(self.frequencies) % 8
+
+    def channel_order(self) -> Array:
+        """The model's channel for each channel of a query or key head in the graph."""
+        pairs, extra = len(self.frequencies), self._extra_pairs
+        first, second, spare, rest = np.split(
+            np.arange(self.head_size), [pairs, 2 * pairs, 2 * pairs + extra]
+        )
+        return np.concatenate([first, spare, second, rest])
+
+    def table(self, function: Callable[[Array], Array]) -> Matrix:
+        """The cosines or sines at each position, from float32 angles as in transformers."""
+        frequencies = np.pad(self.frequencies, (0, self._extra_pairs))
+        gains = np.where(np.arange(len(frequencies)) < len(self.frequencies), self.gain, 1)
+        return Matrix(
+            self.context_length + SPARE_POSITIONS,
+            len(frequencies),
+            lambda positions, dtype: (
+                function(np.outer(positions.astype(np.float32), frequencies)) * gains
+            ).astype(dtype),
+        )
+
+
+def read_rotary(text: Settings, head_size: int) -> Rotary:
+    # Older configs keep these at the top level or under `rope_scaling`.
+    older = {key: text.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    given = text.section("rope_parameters").values | text.section("rope_scaling").values
+    rope = Settings(older | {"rope_type": given.get("type")} | given, text.file)
+
+    channels = int(head_size * min(rope.number("partial_rotary_factor", 0.25), 2))
+    if channels % 2 or not 0 < channels <= head_size:
+        raise rope.invalid("partial_rotary_factor", "a share of head_dim that is an even number")
+    theta = rope.number("rope_theta", 10000.0)
+    if not 1 < theta < 1e30:
+        raise rope.invalid("rope_theta", "between 1 and 1e30")
+    frequencies = 1 / np.float32(theta) ** (np.arange(0, channels, 2, dtype=np.float32) / channels)
+    context = text.integer("max_position_embeddings", 32768, most=_LONGEST_CONTEXT)
+    rotary = Rotary(head_size, frequencies, 1.0, context)
+    if rope.choice("rope_type", "default", "yarn") == "yarn":
+        return _stretched(rotary, rope, theta)
+    return rotary
+
+
+def _stretched(rotary: Rotary, rope: Settings, theta: float) -> Rotary:
+    """YaRN slows the pairs that turn rarely within the trained context, and spares the rest."""
+    for key in ("mscale", "mscale_all_dim"):
+        if key in rope:
+            raise rope.invalid(key, "absent; give attention_factor instead")
+    trained = rope.integer("original_max_position_embeddings", rotary.context_length)
+    factor = rope.number("factor", rotary.context_length / trained)
+    if not 1 <= factor <= _LONGEST_CONTEXT / trained:
+        raise rope.invalid("factor", f"from 1 to {_LONGEST_CONTEXT // trained}")
+    pairs = len(rotary.frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained / (2 * math.pi * times), theta)
+
+    low = pair_that_turns(rope.number("beta_fast", 32))
+    high = pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - low) / (high - low or 1e-3), 0, 1)
+    return Rotary(
+        rotary.head_size,
+        (rotary.frequencies * (1 - slowed + slowed / factor)).astype(np.float32),
+        rope.number("attention_factor", 1 + 0.1 * math.log(factor)),
+        max(rotary.context_length, int(trained * factor)),
+    )

@@ -1,0 +1,45 @@
+"""Finding a checkpoint on disk or fetching it from the Hugging Face Hub."""
+
+import os
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.export.checkpoint import SINGLE_FILE, shard_names
+from ortgdn.export.config import CONFIG_FILE, read_config
+from ortgdn.export.sidecars import COPIED_FILES
+
+
+def locate_checkpoint(
+    source: str | os.PathLike[str], revision: str | None, cache_dir: str | os.PathLike[str] | None
+) -> Path:
+    """The folder that `source` means: itself, the one that holds it, or a download of that id."""
+    path = Path(source)
+    if path.exists():
+        if revision is not None:
+            raise OrtgdnError(f"{path} is on disk, so it has no revisions: drop the revision")
+        return path if path.is_dir() else path.parent
+
+    def download(*names: str, revision: str | None) -> Path:
+        cache = None if cache_dir is None else Path(cache_dir)
+        return Path(
+            huggingface_hub.snapshot_download(
+                str(source), revision=revision, cache_dir=cache, allow_patterns=list(names)
+            )
+        )
+
+    try:
+        folder = download(CONFIG_FILE, f"{SINGLE_FILE}.index.json", revision=revision)
+        read_config(folder)  # refuses another architecture before its weights are fetched
+        # The snapshot's name is its commit, which keeps both downloads to one version.
+        return download(*shard_names(folder), *COPIED_FILES, revision=folder.name)
+    except errors.HFValidationError as error:
+        raise OrtgdnError(f"{source} is neither a folder nor a Hugging Face model id") from error
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise OrtgdnError(
+            f"{source} is not a folder, and fetching it from Hugging Face failed ({cause}): "
+            "check the name, the revision, the connection and `hf auth login`"
+        ) from error

@@ -1,0 +1,60 @@
+"""A linear-attention layer as other exporters write it, for the demo to fuse."""
+
+import onnx_ir as ir
+
+from ortgdn.export.graph import BATCH, FLOAT, Graph
+from ortgdn.fusions.builder import typed
+from ortgdn.fusions.layer import CONTRIB_DOMAIN, Layer, LayerOutputs
+
+
+def write_unfused(graph: Graph, layer: Layer) -> LayerOutputs:
+    """Stock `LinearAttention` among standard nodes. It knows nothing of padding or capture."""
+    geometry, dtype = layer.geometry, graph.dtype
+    heads, keys, values = geometry.value_heads, geometry.key_channels, geometry.value_channels
+    qkv, z, b, a = graph.split(layer.projection, [geometry.conv_channels, values, heads, heads])
+
+    def transposed(x: ir.Value) -> ir.Value:
+        return graph.op("Transpose", x, perm=[0, 2, 1])
+
+    def unit_length(x: ir.Value) -> ir.Value:
+        x = graph.reshape(x, [0, 0, geometry.key_heads, geometry.key_size])
+        squares = graph.op("ReduceSum", graph.op("Mul", x, x), graph.constant([-1]))
+        norm = graph.op("Sqrt", graph.op("Add", squares, graph.constant(layer.qk_epsilon, dtype)))
+        return graph.reshape(graph.op("Div", x, norm), [0, 0, keys])
+
+    convolved, present_conv = graph.node(
+        "CausalConvWithState",
+        transposed(qkv),
+        layer.conv_weight,
+        None,
+        layer.past_conv,
+        outputs=2,
+        domain=CONTRIB_DOMAIN,
+        activation="silu",
+    ).outputs
+    q, k, v = graph.split(transposed(convolved), [keys, keys, values])
+    step = graph.op("Softplus", graph.op("Add", graph.cast(a, dtype, FLOAT), layer.dt_bias))
+    decay = graph.op("Mul", graph.op("Neg", graph.op("Exp", layer.a_log)), step)
+    state_dims = [BATCH, *geometry.state_shape("kv")]
+    assert layer.past_conv is not None
+    assert layer.past_recurrent is not None
+    mixed, present_recurrent = graph.node(
+        "LinearAttention",
+        graph.op("Mul", unit_length(q), graph.constant(geometry.key_size**-0.5, dtype)),
+        unit_length(k),
+        v,
+        typed(layer.past_recurrent, dtype, state_dims),
+        graph.cast(decay, FLOAT, dtype),
+        graph.op("Sigmoid", b),
+        outputs=2,
+        domain=CONTRIB_DOMAIN,
+        q_num_heads=geometry.key_heads,
+        kv_num_heads=heads,
+        update_rule="gated_delta",
+        scale=1.0,
+    ).outputs
+    by_head = graph.reshape(mixed, [0, 0, heads, geometry.value_size])
+    normalised = graph.reshape(graph.rms_norm(by_head, layer.norm_weight), [0, 0, values])
+    output = graph.op("Mul", normalised, graph.op("Mul", z, graph.op("Sigmoid", z)))
+    present_conv.type, present_conv.shape = layer.past_conv.type, layer.past_conv.shape
+    return LayerOutputs(output, present_conv, typed(present_recurrent, dtype, state_dims))

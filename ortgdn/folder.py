@@ -1,0 +1,82 @@
+"""The layout of an exported folder, which the exporter writes and the generator reads."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.jsonfile import Settings
+from ortgdn.runtime import Device
+
+MODEL_FILE = "model.onnx"
+GENAI_CONFIG = "genai_config.json"
+MANIFEST = "ortgdn.json"
+FORMAT = 1
+"""Rises when an older release would misread a folder. Every earlier format stays readable."""
+
+MOST_DRAFT_TOKENS = 7
+SPARE_POSITIONS = 16
+"""Rotary positions past the context length, for the padding of a last verify step."""
+
+PAST_NAMES = {
+    "key": "past_key_values.%d.key",
+    "value": "past_key_values.%d.value",
+    "conv": "past.%d.conv",
+    "recurrent": "past.%d.recurrent",
+}
+PRESENT_NAMES = {kind: f"present.%d.{kind}" for kind in PAST_NAMES}
+UPDATE_NAMES = {
+    "conv": "state_update.%d.conv_value",
+    "recurrent": "state_update.%d.recurrent_capsule",
+}
+VERIFY_LOGITS = "verify_logits"
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """A decoder in onnxruntime-genai's layout, from `ortgdn export` or another builder."""
+
+    path: Path
+    model: Path
+    layers: int
+    head_size: int
+    vocab_size: int
+    context_length: int
+    stop_tokens: tuple[int, ...]
+    device: Device | None = None
+    """The device that `ortgdn export` made the folder for; None if it is another builder's."""
+    ops: str | None = None
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "ModelFolder":
+        """`path` is the folder or the model file in it."""
+        path = Path(path)
+        if path.is_file():
+            path = path.parent
+        if not (path / GENAI_CONFIG).is_file():
+            raise OrtgdnError(
+                f"{path} is not an exported model (it has no {GENAI_CONFIG}): "
+                "make one with `ortgdn export`"
+            )
+        model = Settings.read(path / GENAI_CONFIG).section("model")
+        decoder = model.section("decoder")
+        file_name = decoder.text("filename", MODEL_FILE)
+        if Path(file_name).name != file_name:
+            raise decoder.invalid("filename", "the name of a file in the folder")
+        folder = cls(
+            path=path,
+            model=path / file_name,
+            layers=decoder.integer("num_hidden_layers", most=1024),
+            head_size=decoder.integer("head_size"),
+            vocab_size=model.integer("vocab_size"),
+            context_length=model.integer("context_length"),
+            stop_tokens=tuple(model.integers("eos_token_id")),
+        )
+        if not (path / MANIFEST).exists():
+            return folder
+        manifest = Settings.read(path / MANIFEST)
+        if manifest.integer("format") > FORMAT:
+            raise OrtgdnError(f"{path} comes from a newer release of ortgdn: upgrade to read it")
+        device: Device = "cuda" if manifest.choice("device", "cpu", "cuda") == "cuda" else "cpu"
+        return dataclasses.replace(folder, device=device, ops=manifest.text("ops"))

@@ -1,0 +1,1 @@
+"""Generating text from an exported folder: lanes, sampling and speculative decoding."""

@@ -1,0 +1,112 @@
+"""A loaded decoder: its sessions and what its graph takes and gives."""
+
+import functools
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ortgdn import modelfile
+from ortgdn.errors import OrtgdnError
+from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, UPDATE_NAMES, VERIFY_LOGITS, ModelFolder
+from ortgdn.fusions.builder import dims_of, dtype_of, typed
+from ortgdn.generate.device import Session
+from ortgdn.generate.side_graphs import argmax_model, commit_model
+from ortgdn.runtime import Device, cuda_problem
+
+_OLDEST_RUNTIME = (1, 32)
+
+
+@dataclass(frozen=True)
+class State:
+    """The names of one tensor that the decoder carries from step to step."""
+
+    past: str
+    present: str
+    update: str | None
+
+
+class Decoder:
+    def __init__(
+        self,
+        folder: ModelFolder,
+        device: Device,
+        *,
+        library: bool = True,
+        cuda_graphs: bool = True,
+        threads: int = 0,
+    ) -> None:
+        if tuple(map(int, ort.__version__.split(".")[:2])) < _OLDEST_RUNTIME:
+            raise OrtgdnError(
+                f"ONNX Runtime {ort.__version__} is too old for this model's attention: "
+                "install 1.32 or newer"
+            )
+        if device == "cuda" and (problem := cuda_problem()):
+            raise OrtgdnError(f"cannot use CUDA: {problem}")
+        if folder.device not in (None, device):
+            raise OrtgdnError(
+                f"{folder.path} was exported for {folder.device}, not {device}: "
+                f"export it again with --device {device}"
+            )
+        if folder.ops is not None:
+            # Without the mixer kernel, padding is masked by nodes that copy from the host.
+            cuda_graphs &= library and folder.ops == "mixer"
+        self.folder, self.device, self._threads = folder, device, threads
+
+        graph = modelfile.load(folder.model).graph  # refuses damaged files and escaping paths
+        self._values = {str(value.name): value for value in (*graph.inputs, *graph.outputs)}
+        self.caches = self._states("key", "value")
+        self.recurrent = self._states("conv", "recurrent")
+        if not self.recurrent or not {"input_ids", "logits"} <= self._values.keys():
+            raise OrtgdnError(
+                f"{folder.model} lacks the inputs and outputs of a hybrid decoder: export it again"
+            )
+        self.logits = VERIFY_LOGITS if VERIFY_LOGITS in self._values else "logits"
+        update = self.recurrent[0].update
+        self.verify_tokens = self.row_shape(update)[0] if update else 1
+        """The most tokens whose effect on the state can be committed afterwards."""
+        if self.row_shape("logits")[-1] != folder.vocab_size:
+            raise OrtgdnError(
+                f"{folder.model} and its config differ in vocab_size: export it again"
+            )
+
+        self.session = Session(
+            str(folder.model), device, library=library, cuda_graphs=cuda_graphs, threads=threads
+        )
+        argmax = argmax_model(self.dtype("logits"))
+        self.argmax = Session(argmax, device, library=False, cuda_graphs=False, threads=1)
+
+    @functools.cached_property
+    def commit(self) -> Session:
+        """Applies captured updates; its inputs and outputs are named like the decoder's."""
+
+        def like(name: str | None) -> ir.Value:
+            assert name is not None, "the decoder captures no updates"
+            return typed(ir.Value(name=name), self.dtype(name), [None, *self.row_shape(name)])
+
+        layers = zip(self.recurrent[::2], self.recurrent[1::2], strict=True)
+        names = [name for c, r in layers for name in (c.past, r.past, c.update, r.update)]
+        model = commit_model([*map(like, names)], [like(s.present) for s in self.recurrent])
+        return Session(model, self.device, library=True, cuda_graphs=True, threads=self._threads)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def dtype(self, name: str) -> ir.DataType:
+        return dtype_of(self._values[name])
+
+    def row_shape(self, name: str, free: int = 0) -> tuple[int, ...]:
+        """A tensor's shape after its first axis, with `free` for each size that is not fixed."""
+        return tuple(
+            dim if isinstance(dim, int) else free for dim in dims_of(self._values[name])[1:]
+        )
+
+    def _states(self, *kinds: str) -> list[State]:
+        states = []
+        for layer in range(self.folder.layers):
+            for kind in kinds:
+                update = UPDATE_NAMES[kind] % layer if kind in UPDATE_NAMES else ""
+                past, present = PAST_NAMES[kind] % layer, PRESENT_NAMES[kind] % layer
+                if past in self:
+                    states.append(State(past, present, update if update in self else None))
+        return states

@@ -1,0 +1,98 @@
+"""Lanes and drafters never change what greedy decoding gives."""
+
+import pytest
+
+import ortgdn
+from ortgdn.generate.sampling import Draft
+from support.checkpoints import greedy_cases
+from support.decoders import BareDecoder
+
+PROMPTS = ["a", "abcabcabcabc", "The quick brown fox " * 3, "xyz", "0123456789"]
+
+
+@pytest.mark.parametrize("draft", [None, "ngram", "draft"])
+def test_trained_model_gives_transformers_tokens(trained, test_data, draft):
+    cases = greedy_cases(test_data)
+    count = len(cases[0]["tokens"])
+    drafter = trained / draft if draft == "draft" else draft
+    generator = ortgdn.Generator(trained / "target", draft=drafter, lanes=2)
+    together = generator.generate([case["prompt"] for case in cases], max_new_tokens=count)
+    assert [result.tokens for result in together.results] == [case["tokens"] for case in cases]
+    for case in cases:
+        alone = generator.generate(case["prompt"], max_new_tokens=count)
+        assert alone.results[0].tokens == case["tokens"]
+        assert alone.target_calls < 0.8 * count if draft else alone.target_calls == count
+
+
+@pytest.fixture(scope="module")
+def expected(small):
+    """Each prompt's continuation, one token at a time on stock kernels."""
+    decoder = BareDecoder(small / "target", library=False)
+    encode = ortgdn.Generator(small / "target").tokenizer.encode
+    return [decoder.greedy(encode(prompt), 40) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 8])
+@pytest.mark.parametrize("draft", [None, "ngram", "drafter"])
+def test_lanes_finish_at_their_own_stop_tokens(small, expected, draft, lanes):
+    stops = {expected[0][5], expected[2][21]}
+    wanted = [
+        tokens[: next((i + 1 for i, token in enumerate(tokens) if token in stops), None)]
+        for tokens in expected
+    ]
+    assert len({len(tokens) for tokens in wanted}) > 2
+    drafter = small / draft if draft == "drafter" else draft
+    generator = ortgdn.Generator(small / "target", draft=drafter, lanes=lanes, prefill_chunk=7)
+    results = generator.generate(PROMPTS, max_new_tokens=40, stop_tokens=stops).results
+    assert [result.tokens for result in results] == wanted
+    for result in results:
+        stopped = result.tokens[-1] in stops
+        assert result.finish_reason == ("stop" if stopped else "length")
+        assert result.text == generator.tokenizer.decode(result.tokens[: -1 if stopped else None])
+
+
+def test_lanes_share_each_step(small):
+    generation = ortgdn.Generator(small / "target").generate(
+        PROMPTS, max_new_tokens=10, stop_tokens=()
+    )
+    assert generation.target_calls == len(PROMPTS) + 9
+    assert generation.mean_accepted_length == 1
+
+
+@pytest.mark.parametrize("ops", ["mixer", "contrib"])
+@pytest.mark.parametrize("logits", ["last", "all"])
+def test_lanes_accept_different_counts(small, expected, tmp_path, logits, ops):
+    class RightForIndexTokens:
+        def prepare(self, lanes, capacity):
+            pass
+
+        def propose(self, requests, counts):
+            drafts = {}
+            for lane, request in requests.items():
+                tokens = expected[request.index][-request.remaining :][: counts[lane]]
+                drafts[lane] = Draft([t + (i >= request.index) for i, t in enumerate(tokens)])
+            return drafts
+
+    choices = {"device": "cpu", "draft_tokens": 4, "logits": logits, "ops": ops}
+    ortgdn.export(small / "checkpoint", tmp_path, **choices)
+    generator = ortgdn.Generator(tmp_path, draft=RightForIndexTokens())
+    generation = generator.generate(PROMPTS, max_new_tokens=40, stop_tokens=())
+    assert [result.tokens for result in generation.results] == expected
+    steps = sum(-(-39 // (index + 1)) for index in range(5))
+    assert generation.mean_accepted_length == pytest.approx(5 * 39 / steps)
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(small, expected):
+    generator = ortgdn.Generator(small / "target", draft=small / "target", lanes=2)
+    generation = generator.generate(PROMPTS, max_new_tokens=33, stop_tokens=())
+    assert [result.tokens for result in generation.results] == [t[:33] for t in expected]
+    assert generation.mean_accepted_length == 8
+
+
+@pytest.mark.parametrize("draft", [None, "drafter"])
+def test_generation_ends_at_the_context_length(small, draft):
+    generator = ortgdn.Generator(small / "target", draft=draft and small / draft)
+    short, long = generator.generate(["ab", "x" * 500], max_new_tokens=30, stop_tokens=()).results
+    assert (len(short.tokens), len(long.tokens), long.finish_reason) == (30, 12, "length")
+    prompt = generator.tokenizer.encode("x" * 500)
+    assert long.tokens == BareDecoder(small / "target").greedy(prompt, 12)

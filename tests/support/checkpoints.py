@@ -1,0 +1,87 @@
+"""Small checkpoints to export, and transformers' answers for them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from ortgdn.export.synthetic import write_random_checkpoint
+
+SMALL = {
+    "vocab_size": 264,
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "max_position_embeddings": 512,
+}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 96,
+}
+
+
+def random_checkpoint(folder, **changes):
+    """A dense checkpoint with a byte tokenizer, made without torch."""
+    defaults = {"intermediate_size": 96, "tie_word_embeddings": False}
+    return write_random_checkpoint(folder, **(SMALL | defaults | changes))
+
+
+def transformers_model(family, **changes):
+    """A random model in which every parameter, norm gains included, affects the logits."""
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    prefix, extra = {
+        "dense": ("Qwen3_5", {"intermediate_size": 96}),
+        "nested": ("Qwen3_5", {"intermediate_size": 96}),
+        "moe": ("Qwen3_5Moe", _EXPERTS),
+        "next": ("Qwen3Next", _EXPERTS | {"intermediate_size": 96}),
+    }[family]
+    settings = SMALL | extra | changes
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the models are too small to gain from more
+    if family == "nested":
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+        config = transformers.Qwen3_5Config(text_config=settings, vision_config=vision)
+        model = transformers.Qwen3_5ForConditionalGeneration(config)
+    else:
+        kind = getattr(transformers, f"{prefix}ForCausalLM")
+        model = kind(kind.config_class(**settings))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(-1.0 if "A_log" in name else 0.0, 0.5 if "conv1d" in name else 0.08)
+            parameter += 1.0 if "linear_attn.norm" in name else 0.0
+    return model.eval()
+
+
+def transformers_logits(model, ids):
+    torch = pytest.importorskip("torch")
+    with torch.no_grad():
+        return model(torch.from_numpy(np.asarray(ids)), use_cache=False).logits.float().numpy()
+
+
+def random_ids(batch, length, seed=0):
+    return np.random.default_rng(seed).integers(256, size=(batch, length))
+
+
+def edit_json(file, **changes):
+    """Set keys of a JSON file; None removes one."""
+    values = json.loads(file.read_text()) | changes
+    file.write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
+
+
+def copy_of(folder, target):
+    return shutil.copytree(folder, target, copy_function=shutil.copyfile)
+
+
+def greedy_cases(test_data):
+    """Prompts with transformers' continuations by the trained target."""
+    return json.loads((test_data / "checkpoints/trained_target/greedy.json").read_text())
