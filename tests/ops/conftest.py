@@ -1,8 +1,6 @@
 import pytest
 
-from support.op_runner import Runner
-
-PORTABLE_CUDA = Runner("cuda", environment=(("ORTGDN_CUDA_PATH", "sm80"),))
+from support.op_runner import CPU, CUDA, PORTABLE_CUDA, Runner
 
 
 def pytest_make_parametrize_id(val):
@@ -18,8 +16,8 @@ def runner(device):
 @pytest.fixture(
     scope="session",
     params=[
-        pytest.param(Runner("cpu"), id="cpu"),
-        pytest.param(Runner("cuda"), id="cuda", marks=pytest.mark.gpu),
+        pytest.param(CPU, id="cpu"),
+        pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu),
         pytest.param(PORTABLE_CUDA, id="cuda_sm80", marks=pytest.mark.gpu),
     ],
 )

@@ -24,7 +24,7 @@ PAST_OF = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Case:
     """Inputs go by their schema names. Any other names are the variadic inputs, in order."""
 
@@ -47,6 +47,9 @@ class Case:
         merged = {name: x for name, x in (self.inputs | inputs).items() if x is not None}
         return replace(self, inputs=merged)
 
+    def without_inputs(self, *names):
+        return self.with_inputs(**dict.fromkeys(names))
+
     def with_values(self, **values):
         """A copy in which these inputs keep their shapes and types but hold other values."""
         return self.with_inputs(
@@ -62,7 +65,7 @@ class Case:
         return replace(self, attributes=merged)
 
     def without_outputs(self, *names):
-        return replace(self, unnamed_outputs=names)
+        return replace(self, unnamed_outputs=self.unnamed_outputs + names)
 
     @cached_property
     def input_names(self):
@@ -96,6 +99,10 @@ class Case:
         results = results if isinstance(results, tuple) else (results,)
         return {name: x for name, x in zip(self._output_names, results, strict=True) if name}
 
+    @property
+    def shapes(self):
+        return {name: x.shape for name, x in self.expected.items()}
+
     def model(self):
         """A model of this one node. It declares no shapes, so it serves every size."""
         domain = schemas.ops()[self.op].domain
@@ -110,14 +117,18 @@ class Case:
             ir_version=10,
         )
 
-    def assert_matches(self, actual):
-        """Check outputs against the reference, and report every one that is off."""
+    def report(self, actual):
+        """Every way in which these outputs differ from the reference's; empty if they agree."""
         faults = [
-            f"{name}: {fault}"
+            f"{name}: {fault}\n"
             for name in self.expected
             if (fault := self._fault(name, actual[name]))
         ]
-        assert not faults, f"{'; '.join(faults)}\nin {self!r}"
+        return f"{''.join(faults)}  in {self!r}\n" if faults else ""
+
+    def assert_matches(self, actual):
+        report = self.report(actual)
+        assert not report, report
 
     @property
     def _arguments(self):

@@ -4,6 +4,7 @@
 that a builder does not name are the node's attributes.
 """
 
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,10 @@ def ints(values):
     return np.array(values, np.int32)
 
 
+def subsets(*names):
+    return [chosen for n in range(len(names) + 1) for chosen in combinations(names, n)]
+
+
 def offsets(lengths):
     return ints([0, *np.cumsum(lengths)])
 
@@ -71,7 +76,10 @@ def _split(rows):
 
 
 def _case(op, attributes, **inputs):
-    return Case(op, {}, attributes).with_inputs(**inputs)
+    case = Case(op, {}, attributes).with_inputs(**inputs)
+    if "Conv" in op and not attributes.get("state_update_capacity"):
+        return case.without_outputs("state_update")  # which stock ONNX Runtime insists on
+    return case
 
 
 def conv_case(dtype, rows, channels=40, width=4, *, input_width=None, seed=0, **attributes):
@@ -183,7 +191,7 @@ def mixer_case(
     seed=0,
     **attributes,
 ):
-    """`separate` may name "z" and "gates". The projection is padded to a multiple of 8 by default."""
+    """`separate` may name "z" and "gates". By default the projection's width divides by 8."""
     draw, (tokens, batch, cu_seqlens) = _Draw(dtype, seed), _split(rows)
     parts = {"z": heads.value_width, "gates": 2 * heads.value_heads}
     used = heads.channels + sum(size for name, size in parts.items() if name not in separate)

@@ -8,9 +8,17 @@ from unittest import mock
 import numpy as np
 import onnxruntime as ort
 from onnx import helper
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from ortgdn import runtime, schemas
 
+REFUSAL = (
+    errors.Fail,
+    errors.InvalidArgument,
+    errors.InvalidGraph,
+    errors.RuntimeException,
+    RuntimeError,
+)
 POISON = 0xFF  # a NaN in every float type
 
 
@@ -111,11 +119,10 @@ class Runner:
         """A session for the case, shared with recent ones that differ only in shapes or values."""
         return _shared_session(self, case.model().SerializeToString())
 
-    def bind(self, case, *, in_place=False, like=None, session=None):
-        """`like` gives the output shapes for a case that the reference cannot compute."""
-        shapes = {name: x.shape for name, x in (like or case).expected.items()}
+    def bind(self, case, *, in_place=False, shapes=None, session=None):
+        """`shapes` gives those of the outputs, for a case that the reference cannot compute."""
         execution = Execution(session or self.session(case), self.device, case)
-        return execution.bind_outputs(shapes, in_place)
+        return execution.bind_outputs(shapes or case.shapes, in_place)
 
     def run(self, case, **options):
         return self.bind(case, **options).run()
@@ -126,6 +133,11 @@ class Runner:
         case.assert_matches(outputs)
         return outputs
 
+    def check_all(self, cases, **options):
+        """As `check`, going on past a mismatch so that the failure lists them all."""
+        report = "".join(case.report(self.run(case, **options)) for case in cases)
+        assert not report, report
+
     def launch_unbound(self, case):
         """Run a case that may be invalid, on outputs that ONNX Runtime allocates."""
         execution = Execution(self.session(case), self.device, case)
@@ -135,3 +147,6 @@ class Runner:
 
 
 _shared_session = functools.lru_cache(maxsize=4)(Runner.new_session)
+
+CPU, CUDA = Runner("cpu"), Runner("cuda")
+PORTABLE_CUDA = Runner("cuda", environment=(("ORTGDN_CUDA_PATH", "sm80"),))
