@@ -30,11 +30,12 @@ def typed(value: ir.Value, dtype: ir.DataType, dims: Sequence[Dim]) -> ir.Value:
 
 
 class Builder:
-    """Collects nodes in order, naming them and their outputs under `prefix`."""
+    """Collects nodes in order, and their weights, naming all under `prefix`."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         self.nodes: list[ir.Node] = []
+        self.weights: list[ir.Value] = []
 
     def node(
         self,
@@ -60,6 +61,12 @@ class Builder:
     def constant(self, data: npt.ArrayLike, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
         array = np.asarray(data).astype(dtype.numpy())
         return typed(self.op("Constant", value=ir.tensor(array)), dtype, array.shape)
+
+    def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
+        """An initializer, which the caller registers along with the nodes."""
+        value = ir.Value(name=f"{self.prefix}/weight_{len(self.weights)}", const_value=tensor)
+        self.weights.append(typed(value, tensor.dtype, tensor.shape.numpy()))
+        return value
 
     def cast(self, x: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
         return x if source == target else self.op("Cast", x, to=int(target))

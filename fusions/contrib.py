@@ -35,7 +35,7 @@ def output_types(layer: Layer) -> list[tuple[ir.DataType, list[Dim]]]:
 
 
 def write_contrib(build: Builder, layer: Layer, device: Device) -> LayerOutputs:
-    """Add the nodes of `layer` to `build`. Only `device="cuda"` uses the extended conv attributes."""
+    """Add the nodes of `layer` to `build`. Only `device="cuda"` uses extended conv attributes."""
     if layer.state_slots is None:
         return _Chain(build, layer, device).write()
     return _write_pooled(build, layer, layer.state_slots, device)

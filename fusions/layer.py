@@ -1,7 +1,7 @@
 """What one linear-attention layer computes, whatever graph or checkpoint it came from."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 import onnx_ir as ir
 
@@ -14,6 +14,13 @@ MIXER_DOMAIN = "ai.ortgdn"
 MIXER = "GatedDeltaMixer"
 STOCK_QK_EPSILON = 1e-12
 """The epsilon of `GatedDeltaNet`'s own q/k norm."""
+SIZE_ATTRIBUTES = {
+    "num_key_heads": "key_heads",
+    "num_value_heads": "value_heads",
+    "key_head_size": "key_size",
+    "value_head_size": "value_size",
+}
+"""The mixer's name for each field of `Geometry`."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +54,45 @@ class Geometry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
+class Formula:
+    """A layer apart from its tensors: `GatedDeltaMixer`'s attributes."""
+
+    geometry: Geometry
+    qk_epsilon: float = 1e-6
+    qk_min_norm: float = 0.0
+    scale: float = 0.0
+    norm_epsilon: float = 1e-6
+    norm_activation: Literal["silu", "sigmoid"] = "silu"
+    state_layout: StateLayout = "vk"
+    conv_state_length: int = 0
+    state_update_capacity: int = 0
+
+    @property
+    def history(self) -> int:
+        """The width of the conv state."""
+        return self.conv_state_length or self.geometry.conv_width - 1
+
+    def formula(self) -> "Formula":
+        """These fields alone, without a subclass's."""
+        return Formula(**{field.name: getattr(self, field.name) for field in fields(Formula)})
+
+    def attributes(self) -> dict[str, Any]:
+        settings = dict(vars(self.formula()))
+        del settings["geometry"]
+        for name in ("qk_epsilon", "qk_min_norm", "scale", "norm_epsilon"):
+            settings[name] = float(settings[name])
+        sizes = {name: getattr(self.geometry, field) for name, field in SIZE_ATTRIBUTES.items()}
+        return sizes | settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer(Formula):
     """A layer between its projections. The fields are `GatedDeltaMixer`'s inputs and attributes.
 
     `projection`, the weights and the past states have their type and shape set; the weights are
     constants.
     """
 
-    geometry: Geometry
     projection: ir.Value
     conv_weight: ir.Value
     a_log: ir.Value
@@ -69,19 +107,6 @@ class Layer:
     cu_seqlens: ir.Value | None = None
     state_slots: ir.Value | None = None
     capture_count: ir.Value | None = None
-    qk_epsilon: float = 1e-6
-    qk_min_norm: float = 0.0
-    scale: float = 0.0
-    norm_epsilon: float = 1e-6
-    norm_activation: Literal["silu", "sigmoid"] = "silu"
-    state_layout: StateLayout = "vk"
-    conv_state_length: int = 0
-    state_update_capacity: int = 0
-
-    @property
-    def history(self) -> int:
-        """The width of the conv state."""
-        return self.conv_state_length or self.geometry.conv_width - 1
 
 
 @dataclass(frozen=True)
@@ -97,3 +122,7 @@ class LayerOutputs:
     def present(self) -> list[ir.Value]:
         """The outputs that exist, in the mixer's order."""
         return [value for value in vars(self).values() if value is not None]
+
+
+class DeclinedError(Exception):
+    """Why a part of a graph is left as it is."""

@@ -8,7 +8,17 @@ import onnx_ir as ir
 
 from ortgdn.fusions.builder import Builder
 from ortgdn.fusions.contrib import output_types, write_contrib
-from ortgdn.fusions.layer import CONTRIB_DOMAIN, MIXER, MIXER_DOMAIN, Device, Layer, LayerOutputs
+from ortgdn.fusions.layer import (
+    CONTRIB_DOMAIN,
+    MIXER,
+    MIXER_DOMAIN,
+    SIZE_ATTRIBUTES,
+    DeclinedError,
+    Device,
+    Geometry,
+    Layer,
+    LayerOutputs,
+)
 
 INPUTS = (
     "projection",
@@ -39,7 +49,7 @@ def write_mixer(build: Builder, layer: Layer, model: ir.Model, device: Device) -
         *(getattr(layer, name) for name in INPUTS),
         outputs=len(output_types(layer)),
         domain=MIXER_DOMAIN,
-        **_attributes(layer),
+        **layer.attributes(),
     )
     function = _fallback(layer, model.opset_imports[""], device)
     digest = hashlib.sha256(ir.to_proto(function).SerializeToString(deterministic=True))
@@ -50,21 +60,20 @@ def write_mixer(build: Builder, layer: Layer, model: ir.Model, device: Device) -
     return LayerOutputs(*node.outputs)
 
 
-def _attributes(layer: Layer) -> dict[str, Any]:
-    return {
-        "num_key_heads": layer.geometry.key_heads,
-        "num_value_heads": layer.geometry.value_heads,
-        "key_head_size": layer.geometry.key_size,
-        "value_head_size": layer.geometry.value_size,
-        "qk_epsilon": float(layer.qk_epsilon),
-        "qk_min_norm": float(layer.qk_min_norm),
-        "scale": float(layer.scale),
-        "norm_epsilon": float(layer.norm_epsilon),
-        "norm_activation": layer.norm_activation,
-        "state_layout": layer.state_layout,
-        "conv_state_length": layer.conv_state_length,
-        "state_update_capacity": layer.state_update_capacity,
-    }
+def is_mixer(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == (MIXER_DOMAIN, MIXER)
+
+
+def read_mixer(node: ir.Node) -> Layer:
+    """The layer that a mixer node computes."""
+    inputs: dict[str, Any] = dict(zip(INPUTS, node.inputs, strict=False))
+    settings = {name: attribute.value for name, attribute in node.attributes.items()}
+    try:
+        sizes = {field: settings.pop(name) for name, field in SIZE_ATTRIBUTES.items()}
+        geometry = Geometry(**sizes, conv_width=int(inputs["conv_weight"].shape[-1]))
+        return Layer(geometry=geometry, **inputs, **settings)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise DeclinedError(f"the {MIXER} node is malformed: {error}") from error
 
 
 def _fallback(layer: Layer, opset: int, device: Device) -> ir.Function:
@@ -85,5 +94,5 @@ def _fallback(layer: Layer, opset: int, device: Device) -> ir.Function:
         nodes=build.nodes,
         opset_imports={"": opset, CONTRIB_DOMAIN: 1},
     )
-    attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in _attributes(layer)]
+    attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in layer.attributes()]
     return ir.Function(MIXER_DOMAIN, MIXER, graph=graph, attributes=attributes)

@@ -8,12 +8,13 @@ from ortgdn.export import export
 from ortgdn.library import build_info, library_path, register
 
 if TYPE_CHECKING:
+    from ortgdn.fusions.fuser import fuse
     from ortgdn.generate.generator import Generator
 
 __version__ = "0.1.0"
-__all__ = ["Generator", "OrtgdnError", "build_info", "export", "library_path", "register"]
+__all__ = ["Generator", "OrtgdnError", "build_info", "export", "fuse", "library_path", "register"]
 
-_LAZY = {"Generator": "ortgdn.generate.generator"}
+_LAZY = {"fuse": "ortgdn.fusions.fuser", "Generator": "ortgdn.generate.generator"}
 """Names whose modules take long to import."""
 
 if not TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.fusions.limits import check_limits
@@ -69,10 +69,13 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
     return model
 
 
-def _refuse_lfs_pointer(file: Path) -> None:
+def refuse_lfs_pointer(file: Path) -> None:
     with file.open("rb") as stream:
         if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise OrtgdnError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch the file")
+
+
+_refuse_lfs_pointer = refuse_lfs_pointer
 
 
 def _parse(file: Path) -> onnx.ModelProto:
@@ -81,10 +84,10 @@ def _parse(file: Path) -> onnx.ModelProto:
         raise OrtgdnError(f"{file} is empty: download or export it again")
     if size >= _PROTOBUF_LIMIT:
         raise OrtgdnError(f"{file} is over 2 GiB, so it is no ONNX file: give the .onnx file")
-    _refuse_lfs_pointer(file)
+    refuse_lfs_pointer(file)
     damaged = OrtgdnError(f"{file} is truncated or not an ONNX model: download or export it again")
     try:
-        proto = onnx.ModelProto.FromString(file.read_bytes())
+        proto = onnx.load_model_from_string(file.read_bytes())
     except DecodeError as error:
         raise damaged from error
     if not proto.graph.output or not proto.opset_import:
@@ -108,12 +111,12 @@ def _data_file(model_file: Path, location: str) -> Path:
         raise outside
     if not data.is_file():
         raise OrtgdnError(f"{model_file} needs its data file {location!r}: put it beside the model")
-    _refuse_lfs_pointer(data)
+    refuse_lfs_pointer(data)
     return data
 
 
 def _external(tensor: ir.TensorProtocol, location: Path, offset: int) -> ir.ExternalTensor:
-    shape = ir.Shape(tensor.shape.dims)
+    shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(
         location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or ""
     )
@@ -136,6 +139,16 @@ def _tensor_slots(model: ir.Model) -> Iterator[_Slot]:
                         yield attribute.as_tensor(), functools.partial(set_attribute, node, name)
 
 
+def destination(path: str | os.PathLike[str]) -> Path:
+    """The file that `save` writes for `path`: itself, or a folder's `model.onnx`."""
+    path = Path(path)
+    if path.is_dir():
+        return path / "model.onnx"
+    if not path.parent.is_dir():
+        raise OrtgdnError(f"the folder {path.parent} does not exist: create it first")
+    return path
+
+
 def save(
     model: ir.Model, path: str | os.PathLike[str], *, progress: Callable[[int], None] | None = None
 ) -> None:
@@ -144,11 +157,7 @@ def save(
     Weights go to `<path>.data` unless they are small and all in memory. `progress` is called with
     the size of each tensor written there.
     """
-    path = Path(path)
-    if path.is_dir():
-        path /= "model.onnx"
-    if not path.parent.is_dir():
-        raise OrtgdnError(f"the folder {path.parent} does not exist: create it first")
+    path = destination(path)
     slots = _slots_to_store(model)
     data = _data_path(model, path, slots)
     staging = Path(tempfile.mkdtemp(prefix=".ortgdn-", dir=path.parent))
@@ -159,14 +168,14 @@ def save(
         with (staging / path.name).open("wb") as stream:
             stream.write(_serialize(model, slots, Path(data.name), offsets))
             _sync(stream)
-        overwritten = [_is_stored_in(tensor, data) for tensor, _ in slots]
+        overwrites_weights = any(_is_stored_in(tensor, data) for tensor, _ in slots)
         _publish(staging, [data, path] if slots else [path])
     except OSError as error:
         raise OrtgdnError(f"cannot write {path} ({error}); nothing was changed") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    for (tensor, replace), offset, moved in zip(slots, offsets, overwritten, strict=True):
-        if moved:
+    if overwrites_weights:  # the model in memory must not go on reading the old offsets
+        for (tensor, replace), offset in zip(slots, offsets, strict=True):
             replace(_external(tensor, data.resolve(), offset))
 
 
@@ -226,7 +235,7 @@ def _serialize(model: ir.Model, slots: list[_Slot], location: Path, offsets: lis
     try:
         for (tensor, replace), offset in zip(slots, offsets, strict=True):
             replace(_external(tensor, location, offset))
-        return ir.to_proto(model).SerializeToString()
+        return bytes(ir.serde.serialize_model(model).SerializeToString())
     finally:
         for tensor, replace in slots:
             replace(tensor)

@@ -7,12 +7,15 @@ import onnxruntime as ort
 import typer
 
 import ortgdn
-from ortgdn.cli import demo, export, generate
+from ortgdn.cli import demo, export, fuse, generate, inspect, verify
 from ortgdn.cli.output import err, out, plain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("demo")(demo.command)
 app.command("export")(export.command)
+app.command("fuse")(fuse.command)
+app.command("inspect")(inspect.command)
+app.command("verify")(verify.command)
 app.command("generate")(generate.command)
 
 

@@ -1,0 +1,200 @@
+"""A region as a model of its own, in float32, that ONNX Runtime can run."""
+
+import hashlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx_ir as ir
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.fusions.flow import literal, nested, subgraphs
+from ortgdn.fusions.layer import DeclinedError
+from ortgdn.fusions.region import STATE_RANKS, Region
+from ortgdn.fusions.sizes import outer_dims
+from ortgdn.runtime import create_session
+
+_MOST_CONSTANT_BYTES = 256 * 2**20
+_LONGEST_RUN_SECONDS = 120
+_FLOAT, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
+_TYPE_ATTRIBUTES = ("to", "dtype", "stash_type")
+
+
+class RunError(Exception):
+    """ONNX Runtime could not load a cutout, or could not run it on some input."""
+
+
+def cut_out(region: Region, model: ir.Model, taps: Sequence[ir.Value]) -> onnx.ModelProto:
+    """The region with its exits and `taps` as outputs.
+
+    The layer's half-precision type becomes float32 throughout, so that one tight tolerance suits
+    every model and the CPU has kernels for it.
+    """
+    proto = onnx.ModelProto(ir_version=max(model.ir_version, 8))
+    proto.opset_import.extend(onnx.helper.make_opsetid(*o) for o in model.opset_imports.items())
+    graph = proto.graph
+    graph.name = "region"
+    for node in region.nodes:
+        ir.serde.serialize_node_into(graph.node.add(), node)
+    for value in region.constants:
+        graph.initializer.append(_inline(value))
+
+    # Scan and the ops that expand into functions need to know ranks.
+    describe = onnx.helper.make_tensor_value_info
+    for source in region.sources:
+        dims = [*[None] * region.token_axes, source.width]
+        graph.input.append(describe(source.value.name or "", _FLOAT, dims))
+    for role, value in region.inputs.items():
+        dtype, rank = (_FLOAT, STATE_RANKS[role]) if role in STATE_RANKS else (_INT32, 1)
+        graph.input.append(describe(value.name or "", dtype, [None] * rank))
+    for value in region.outer_shapes:
+        graph.input.append(describe(value.name or "", _INT64, [len(outer_dims(value))]))
+    looped = (v for node in region.nodes if subgraphs(node) for v in node.inputs if v is not None)
+    for value in dict.fromkeys(looped):
+        if value.dtype and value.shape is not None:
+            dims = [None] * len(value.shape)
+            graph.value_info.append(describe(value.name or "", value.dtype, dims))
+    for value in dict.fromkeys([*region.exits, *taps]):
+        graph.output.add(name=value.name)
+
+    called = {node.op_identifier() for node in nested(region.nodes)}
+    if called & model.functions.keys():
+        proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
+    halves = {
+        region.dtype,
+        *(region.inputs[role].dtype for role in STATE_RANKS.keys() & region.inputs),
+    }
+    _widen(proto, {int(dtype) for dtype in halves if dtype and dtype != _FLOAT})
+    return proto
+
+
+def _inline(value: ir.Value) -> onnx.TensorProto:
+    tensor = literal(value)
+    assert tensor is not None
+    if tensor.nbytes > _MOST_CONSTANT_BYTES:
+        raise DeclinedError(f"the large weight {value.name} lies inside the layer")
+    return onnx.numpy_helper.from_array(np.asarray(tensor.numpy()), value.name)
+
+
+def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto | onnx.GraphProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield attribute.g
+                yield from _walk(attribute.g.node)
+
+
+def _widen(model: onnx.ModelProto, halves: set[int]) -> None:
+    def widen(tensor: onnx.TensorProto) -> None:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise DeclinedError(f"a subgraph in it has the external weight {tensor.name}")
+        if tensor.data_type in halves:
+            array = onnx.numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+
+    bodies = [node for function in model.functions for node in function.node]
+    for item in (model.graph, *_walk([*model.graph.node, *bodies])):
+        if isinstance(item, onnx.GraphProto):
+            for tensor in item.initializer:
+                widen(tensor)
+            for info in (*item.input, *item.output, *item.value_info):
+                if info.type.tensor_type.elem_type in halves:
+                    info.type.tensor_type.elem_type = _FLOAT
+            continue
+        del item.metadata_props[:]
+        for attribute in item.attribute:
+            if attribute.HasField("t"):
+                widen(attribute.t)
+            elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in halves:
+                attribute.i = _FLOAT
+    for function in model.functions:
+        del function.value_info[:]
+
+
+def fingerprint(model: onnx.ModelProto) -> bytes:
+    """A hash that ignores names and the elements of weights, so that twin layers share it."""
+    digest = hashlib.sha256()
+    numbers: dict[str, int] = {"": 0}
+
+    def add(*facts: object, names: Iterable[str] = ()) -> None:
+        numbered = [numbers.setdefault(name, len(numbers)) for name in names]
+        digest.update(repr((facts, numbered)).encode())
+
+    def add_tensor(tensor: onnx.TensorProto) -> None:
+        array = onnx.numpy_helper.to_array(tensor)
+        is_vector_or_taps = array.squeeze().ndim == 1 or (array.ndim == 3 and array.shape[1] == 1)
+        is_weight = tensor.data_type == _FLOAT and array.size > 1 and is_vector_or_taps
+        add(tensor.data_type, array.shape, None if is_weight else array.tobytes())
+
+    for item in (model.graph, *_walk(model.graph.node)):
+        if isinstance(item, onnx.GraphProto):
+            add(names=[v.name for v in (*item.input, *item.initializer, *item.output)])
+            for tensor in item.initializer:
+                add_tensor(tensor)
+            continue
+        add(item.domain, item.op_type, item.overload, names=[*item.input, "", *item.output])
+        for attribute in item.attribute:
+            if attribute.HasField("t"):
+                add_tensor(attribute.t)
+            elif not attribute.HasField("g"):
+                add(attribute.SerializeToString())
+    return digest.digest()
+
+
+def with_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model as a runtime without built-in ops of its functions' names would read it."""
+    return onnx.inliner.inline_local_functions(model)
+
+
+class Runner:
+    """Runs a cutout unoptimised, on the stock kernels wherever they accept its attributes."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = 1
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.log_severity_level = 4
+        extended = any(
+            attribute.name == "state_channels_last" or attribute.name.startswith("input_channel")
+            for item in _walk(model.graph.node)
+            if isinstance(item, onnx.NodeProto)
+            for attribute in item.attribute
+        )
+        try:
+            self._session = create_session(
+                model.SerializeToString(), library=extended, options=options
+            )
+        except OrtgdnError:
+            raise
+        except Exception as error:  # the runtime's exceptions have no common base
+            raise RunError(_summary(error)) from error
+
+    def run(
+        self, feeds: Mapping[ir.Value, NDArray[Any]], wanted: Sequence[ir.Value]
+    ) -> dict[ir.Value, NDArray[Any]]:
+        wanted = list(dict.fromkeys(wanted))
+        options = ort.RunOptions()
+        options.log_severity_level = 4
+        watchdog = threading.Timer(_LONGEST_RUN_SECONDS, setattr, (options, "terminate", True))
+        watchdog.start()
+        try:
+            named = {value.name: array for value, array in feeds.items()}
+            results = self._session.run([value.name for value in wanted], named, options)
+        except Exception as error:
+            if options.terminate:
+                raise DeclinedError(f"it runs for over {_LONGEST_RUN_SECONDS} s") from error
+            raise RunError(_summary(error)) from error
+        finally:
+            watchdog.cancel()
+        return dict(zip(wanted, results, strict=True))
+
+
+def _summary(error: Exception) -> str:
+    return " ".join(str(error).rpartition(" : ")[2].split())[:200]

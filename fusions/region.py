@@ -1,0 +1,224 @@
+"""Finding the borders of a layer by structure alone. What lies inside is not interpreted here.
+
+A region grows from a depthwise conv: forwards to the output projection and the graph's outputs,
+then backwards to the input projections and the graph's inputs.
+"""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ortgdn.fusions import projection
+from ortgdn.fusions.flow import SHAPE_OPS, Flow, Kind, input_at, literal, nested, static_dims
+from ortgdn.fusions.layer import DeclinedError
+
+RAGGED_CONV = "VarlenCausalConvWithState"
+RECURRENCES = ("GatedDeltaNet", "LinearAttention", "Scan", "Loop")
+STATE_RANKS = {"past_conv": 3, "past_recurrent": 4}
+_MOST_EXITS = 8
+_METADATA_SLOTS = {
+    (RAGGED_CONV, 2): "cu_seqlens",
+    (RAGGED_CONV, 5): "capture_count",
+    ("GatedDeltaNet", 3): "cu_seqlens",
+    ("GatedDeltaNet", 9): "capture_count",
+    ("GatedDeltaNet", 10): "state_update_active",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Per-token activations that enter the layer: a projection's result or a graph input."""
+
+    value: ir.Value
+    width: int
+    dtype: ir.DataType
+
+
+@dataclass
+class Region:
+    graph: ir.Graph
+    conv: ir.Node
+    nodes: list[ir.Node]
+    exits: list[ir.Value]
+    sources: list[Source] = field(default_factory=list)
+    inputs: dict[str, ir.Value] = field(default_factory=dict)
+    """The states and the per-request integers, by the mixer's names for them."""
+    constants: list[ir.Value] = field(default_factory=list)
+    outer_shapes: list[ir.Value] = field(default_factory=list)
+    """Results of `Shape` on tensors that are no part of the layer."""
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return self.sources[0].dtype
+
+    @property
+    def token_axes(self) -> int:
+        return 1 if "cu_seqlens" in self.inputs else 2
+
+    @property
+    def form(self) -> str:
+        """How the recurrence is written."""
+        ops = {node.op_type for node in nested(self.nodes)}
+        for op in RECURRENCES:
+            if op in ops:
+                return op
+        return "unrolled chunks" if ops & {"CumSum", "Trilu"} else "unrolled steps"
+
+
+def is_depthwise_conv(node: ir.Node, flow: Flow) -> bool:
+    if node.op_type in ("CausalConvWithState", RAGGED_CONV):
+        return True
+    if node.op_type != "Conv" or node.attributes.get_int("group", 1) == 1:
+        return False
+    weight = input_at(node, 1)
+    if weight is None or flow.kind(weight) != Kind.CONSTANT:
+        return False
+    stored = literal(weight)
+    return stored is None or len(stored.shape) == 3
+
+
+def anchor_of(conv: ir.Node, flow: Flow) -> ir.Node:
+    """`conv`, or the node around it in whose graph the layer ends."""
+    node = conv
+    while node.graph in flow.owner:
+        _, exits = _spread(list(node.outputs), node.graph, flow)
+        if any(_is_projected(value, node.graph, flow) for value in exits):
+            break
+        node = flow.owner[node.graph]
+    return node
+
+
+def find_region(conv: ir.Node, anchor: ir.Node, flow: Flow) -> Region:
+    graph = anchor.graph
+    assert graph is not None
+    after_conv, exits = _spread(list(anchor.outputs), graph, flow)
+    if not exits or len(exits) > _MOST_EXITS:
+        raise DeclinedError("the conv leads to no output projection")
+
+    def is_border(value: ir.Value) -> bool:
+        if flow.kind(value) != Kind.DATA:
+            return literal(value) is not None
+        return (
+            value.graph is not graph
+            or (_declared_type(value) == ir.DataType.INT32 and value not in after_conv)
+            or projection.projection_behind(value, flow, after_conv) is not None
+        )
+
+    def is_shape(value: ir.Value) -> bool:
+        node = value.producer()
+        return node is not None and node.op_type in SHAPE_OPS
+
+    # The present conv state branches off before the conv, so spread again from the borders.
+    _, leaves = flow.ancestry(exits, lambda value: is_border(value) or is_shape(value))
+    entries = [v for v in leaves if flow.kind(v) == Kind.DATA and not _is_integer(v)]
+    inside, more_exits = _spread(entries, graph, flow)
+    exits += [value for value in more_exits if value not in exits and value not in entries]
+
+    def is_outer_shape(value: ir.Value) -> bool:
+        node = value.producer()
+        if node is None or node.op_type != "Shape":
+            return False
+        return any(flow.kind(v) == Kind.DATA and v not in inside for v in flow.operands(node))
+
+    nodes, leaves = flow.ancestry(exits, lambda value: is_border(value) or is_outer_shape(value))
+    region = Region(graph, conv, nodes, exits)
+    if sum(is_depthwise_conv(node, flow) for node in nodes) > 1:
+        raise DeclinedError("several convs feed one output")
+    if any(node.attributes.get_int("state_window", 0) for node in nested(nodes)):
+        raise DeclinedError("it keeps a window of past states (state_window); the mixer keeps one")
+    _sort_leaves(region, leaves, after_conv, flow)
+    return region
+
+
+def _is_projected(value: ir.Value, graph: ir.Graph, flow: Flow) -> bool:
+    return any(projection.starts_projection(node, flow) for node in flow.readers(value, graph))
+
+
+def _spread(
+    starts: list[ir.Value], graph: ir.Graph, flow: Flow
+) -> tuple[set[ir.Value], list[ir.Value]]:
+    """What is computed from `starts` short of a projection, and which of that is used beyond."""
+    reached, queue, exits = set(starts), list(starts), []
+    for value in queue:
+        leaves = value.is_graph_output()
+        for node in flow.readers(value, graph):
+            if projection.starts_projection(node, flow) or node.op_type == "StateCommit":
+                leaves = True
+                continue
+            fresh = [output for output in node.outputs if output not in reached]
+            reached.update(fresh)
+            queue += fresh
+        if leaves:
+            exits.append(value)
+            if len(exits) > _MOST_EXITS:
+                break
+    return reached, exits
+
+
+def _declared_type(value: ir.Value) -> ir.DataType | None:
+    node = value.producer()
+    if value.dtype is None and node is not None and node.op_type == "Cast":
+        return ir.DataType(node.attributes.get_int("to", 0))
+    return value.dtype
+
+
+def _is_integer(value: ir.Value) -> bool:
+    dtype = _declared_type(value)
+    return dtype is not None and not dtype.is_floating_point()
+
+
+def _sort_leaves(
+    region: Region, leaves: list[ir.Value], after_conv: set[ir.Value], flow: Flow
+) -> None:
+    given = []
+    for value in leaves:
+        if literal(value) is not None:
+            region.constants.append(value)
+        elif flow.kind(value) == Kind.SHAPE:
+            region.outer_shapes.append(value)
+        elif node := projection.projection_behind(value, flow, after_conv):
+            region.sources.append(_projected_source(value, node))
+        else:
+            given.append(value)
+
+    bare = not region.sources
+    for value in given:
+        role, dims = _role(value, region.conv, bare), static_dims(value)
+        if role == "source" and dims and isinstance(dims[-1], int) and value.dtype:
+            region.sources.append(Source(value, dims[-1], value.dtype))
+        elif role in ("source", "other", "state_update_active") or role in region.inputs:
+            raise DeclinedError(f"it depends on {value.name}, for which the mixer has no input")
+        else:
+            region.inputs[role] = value
+
+    if len({source.dtype for source in region.sources}) != 1:
+        raise DeclinedError("its input projections are missing or differ in type")
+    if region.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        raise DeclinedError(f"the kernels do not compute in {region.dtype}")
+    for source in region.sources:
+        if source.value.shape is not None and len(source.value.shape) != region.token_axes + 1:
+            raise DeclinedError(f"{source.value.name} is not [batch, tokens, channels]")
+
+
+def _projected_source(value: ir.Value, node: ir.Node) -> Source:
+    width = projection.output_width(node)
+    if width is None or (node.op_type == "Gemm" and value.shape is None):
+        raise DeclinedError(f"the shape of projection {value.name} is unknown")
+    return Source(value, width, value.dtype or projection.float_type(node))
+
+
+def _role(value: ir.Value, conv: ir.Node, bare: bool) -> str:
+    """What a tensor from outside is to the layer. A `bare` layer has no projections."""
+    dims = static_dims(value) or []
+    if _declared_type(value) == ir.DataType.INT32:
+        slots = (_METADATA_SLOTS.get((node.op_type, index)) for node, index in value.uses())
+        return next(filter(None, slots), "lengths")
+    if value.dtype is None or _is_integer(value) or value.is_initializer():
+        return "other"
+    if len(dims) == 4:
+        return "past_recurrent"
+    weight = input_at(conv, 1)
+    channels = (static_dims(weight) or [None])[0] if weight else None
+    if len(dims) == 3 and (not bare or dims[1] == channels != dims[2]):
+        return "past_conv"
+    return "source" if bare else "other"

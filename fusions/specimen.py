@@ -1,0 +1,200 @@
+"""A region under examination: running it on trials and measuring how far a reading is from it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ortgdn.fusions import trials
+from ortgdn.fusions.clues import Clues, Taps
+from ortgdn.fusions.cutout import RunError, Runner
+from ortgdn.fusions.flow import Flow, static_dims
+from ortgdn.fusions.layer import DeclinedError
+from ortgdn.fusions.reading import Reading
+from ortgdn.fusions.region import RECURRENCES
+from ortgdn.fusions.sizes import Size, Sizes
+from ortgdn.fusions.trials import Trial
+from ortgdn.reference.elementwise import Array
+
+Results = dict[ir.Value, Array]
+_USUAL_CONV_WIDTH = 4
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A value that leaves the region, and which of the mixer's outputs it is."""
+
+    value: ir.Value
+    role: str
+    reshape: tuple[int, ...] | None = None
+    """The `Reshape` that makes it from that output."""
+
+    def shaped(self, array: Array) -> Array:
+        if self.reshape is None:
+            return array
+        return array.reshape([size or array.shape[i] for i, size in enumerate(self.reshape)])
+
+
+class Specimen:
+    """Loads a cutout, finds a size at which it runs, and learns what its exits are."""
+
+    def __init__(self, cutout: onnx.ModelProto, taps: Taps, flow: Flow, hint: Size | None) -> None:
+        self.region = taps.region
+        self.sizes = Sizes(self.region, flow)
+        self.state_shapes = self._declared_state_shapes(taps)
+        problem = "its output has the wrong size or is zero"
+        try:
+            self._runner = Runner(cutout)
+        except RunError as error:
+            raise DeclinedError(f"ONNX Runtime cannot load it: {error}") from error
+        for size in self._starts(hint):
+            trial = self.template(size)
+            try:
+                seen = self.run(trial, taps.values())
+            except RunError as error:
+                problem = str(error)
+                continue
+            self.clues = Clues(taps, seen, flow)
+            self.exits = [self._classify(v, seen[v].shape, trial) for v in self.region.exits]
+            if any(exit.role == "output" for exit in self.exits) and self._is_whole(trial, seen):
+                self.start = size
+                self._finish_state_shapes(seen)
+                return
+        raise DeclinedError(f"it runs at no length that was tried: {problem}")
+
+    def _starts(self, hint: Size | None) -> Iterator[Size]:
+        starts = self.sizes.starts()
+        if hint and (hint.batch, hint.length) in starts:
+            yield hint
+        for batch, length in starts:
+            if self.region.outer_shapes:
+                yield Size(batch, length, masks_span_past=True)
+            yield Size(batch, length)
+
+    def _declared_state_shapes(self, taps: Taps) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for role in ("past_conv", "past_recurrent"):
+            if value := self.region.inputs.get(role):
+                dims = (static_dims(value) or [])[1:]
+                if role == "past_conv":  # transformers leaves open a width that is the conv's
+                    weight = static_dims(taps.conv_weight) or [None, _USUAL_CONV_WIDTH]
+                    fixed = zip(dims, (weight[0], weight[-1]), strict=True)
+                    dims = [dim if isinstance(dim, int) else usual for dim, usual in fixed]
+                shapes[role] = tuple(dim for dim in dims if isinstance(dim, int))
+                if len(shapes[role]) < len(dims):
+                    raise DeclinedError(f"the graph does not declare the size of {value.name}")
+        return shapes
+
+    def _classify(self, value: ir.Value, shape: tuple[int, ...], trial: Trial) -> Exit:
+        channels, tokens = self.clues.channels, trial.tokens.shape[:-1]
+        conv_channels, width = len(channels.qkv), len(channels.z)
+        is_final = value.is_graph_output() or any(
+            node.op_type == "StateCommit" for node in value.consumers()
+        )
+        if shape == (*tokens, width):
+            return Exit(value, "output")
+        if is_final and len(shape) == 4 and shape[1] == len(channels.b):
+            return Exit(value, "present_recurrent")
+        if len(shape) == 3 and conv_channels in shape[1:]:
+            return Exit(value, "present_conv" if shape[1] == conv_channels else "conv_update")
+        if math.prod(shape) == math.prod(tokens) * width:
+            keeps_tokens = shape[: len(tokens)] == tokens and len(shape) > len(tokens)
+            leading = (0,) * len(tokens) if keeps_tokens else (-1,)
+            return Exit(value, "output", leading + shape[len(leading) :])
+        return Exit(value, "recurrent_update")
+
+    def _finish_state_shapes(self, seen: Results) -> None:
+        shapes = {exit.role: seen[exit.value].shape[1:] for exit in self.exits}
+        given = self.state_shapes
+        self.recurrent_shape = given.get("past_recurrent") or shapes.get("present_recurrent")
+        conv_shape = given.get("past_conv") or shapes.get("present_conv")
+        if conv_shape and conv_shape[0] != len(self.clues.channels.qkv):
+            raise DeclinedError("the conv state is not [batch, channels, tokens]")
+        self.history = conv_shape[1] if conv_shape else None
+
+    def template(self, size: Size) -> Trial:
+        return trials.numbered(self.region, size, self.state_shapes)
+
+    def sized(self, batch: int, length: int, past: int) -> Size:
+        return dataclasses.replace(self.start, batch=batch, length=length, past=past)
+
+    def run(self, trial: Trial, taps: Sequence[ir.Value] = ()) -> Results:
+        region = self.region
+        borders = np.cumsum([source.width for source in region.sources])[:-1]
+        parts = np.split(trial.tokens, borders, axis=-1)
+        feeds: Results = {s.value: x.copy() for s, x in zip(region.sources, parts, strict=True)}
+        feeds |= {value: trial.inputs[role] for role, value in region.inputs.items()}
+        feeds |= self.sizes.outer_shapes(trial.size)
+        return self._runner.run(feeds, [*region.exits, *taps])
+
+    def run_if_supported(self, trial: Trial) -> Results | None:
+        """None where the source fails, or where it is a trace that plainly does not fit."""
+        is_trace = self.region.form not in RECURRENCES
+        if (
+            is_trace
+            and "past_conv" not in self.state_shapes
+            and trial.size.length < (self.history or 0)
+        ):
+            return None  # a trace of a longer prompt does not pad the conv state
+        try:
+            results = self.run(trial)
+        except RunError:
+            return None
+        return results if self._is_whole(trial, results) else None
+
+    def _is_whole(self, trial: Trial, results: Results) -> bool:
+        """False if unrolled nodes stopped at their traced length, leaving tokens out or zero."""
+        width = len(self.clues.channels.z)
+        return self.region.form in RECURRENCES or all(
+            output.size == math.prod(trial.tokens.shape[:-1]) * width
+            and output.reshape(-1, width)[trial.size.length - 1].any()
+            for output in (results[exit.value] for exit in self.exits if exit.role == "output")
+        )
+
+    def opening_error(self, reading: Reading, trial: Trial, results: Results, count: int) -> float:
+        """The error of the first `count` tokens' output, which is cheap at any size."""
+        opening = trial.opening(count)
+        expected = reading.evaluate(opening.tokens, opening.inputs)["output"]
+        width, count = expected.shape[-1], opening.size.length
+        return max(
+            _error(results[exit.value].reshape(-1, width)[:count], expected.reshape(-1, width))
+            for exit in self.exits
+            if exit.role == "output"
+        )
+
+    def errors(self, reading: Reading, trial: Trial, results: Results) -> dict[str, float]:
+        """The error of each exit, by its name."""
+        expected = reading.evaluate(trial.tokens, trial.inputs)
+        errors = {}
+        for exit in self.exits:
+            wanted, actual = exit.shaped(expected[exit.role]), results[exit.value]
+            if actual.shape != wanted.shape:
+                error = math.inf
+            elif exit.role == "output":
+                width = expected["output"].shape[-1]
+                error = _error(actual.reshape(-1, width), wanted.reshape(-1, width))
+            else:
+                if exit.role.endswith("_update"):  # entries past the count are unspecified
+                    actual = np.where(wanted == 0, 0, actual)
+                error = _error(actual.reshape(len(actual), -1), wanted.reshape(len(wanted), -1))
+            errors[exit.value.name or exit.role] = error
+        return errors
+
+
+def _error(actual: Array, expected: Array) -> float:
+    """The largest difference, relative to the largest element of its row.
+
+    NaN may spread differently through different algorithms, so where both sides have some, only
+    the rest is compared.
+    """
+    finite, expected_finite = np.isfinite(actual), np.isfinite(expected)
+    if finite.all() != expected_finite.all() or (finite & ~expected_finite).any():
+        return math.inf
+    actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
+    magnitude = np.abs(expected).max(axis=-1, keepdims=True)
+    floor = max(1e-2 * float(magnitude.max()), 1e-30)
+    return float((np.abs(actual - expected) / np.maximum(magnitude, floor)).max())

@@ -1,0 +1,66 @@
+"""`ortgdn verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from ortgdn.cli.output import JsonFlag, out, plain, print_json
+from ortgdn.runtime import Device
+from ortgdn.verify.compare import Comparison, Library, compare
+
+
+def command(
+    first: Annotated[Path, typer.Argument(help="The model to trust, or its folder.")],
+    second: Annotated[Path, typer.Argument(help="The model to check, or its folder.")],
+    feeds: Annotated[
+        Path | None, typer.Option(help="An .npz file of inputs named step<i>/in/<input>.")
+    ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Rows of the made-up inputs.")] = 1,
+    tokens: Annotated[int, typer.Option(min=1, help="Length of the made-up prompt.")] = 7,
+    steps: Annotated[int, typer.Option(min=0, help="Decode steps after the prompt.")] = 3,
+    device: Annotated[Device, typer.Option(help="Where both models run.")] = "cpu",
+    library: Annotated[
+        Library, typer.Option(help="Which models run on the library's kernels.")
+    ] = "second",
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            min=0, help="Largest relative error.", show_default="1e-4; 3e-2 below float32"
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run two models through a prefill and decode steps, and compare every output."""
+    result = compare(
+        first,
+        second,
+        feeds=feeds,
+        batch=batch,
+        tokens=tokens,
+        decode_steps=steps,
+        device=device,
+        library=library,
+        tolerance=tolerance,
+    )
+    if as_json:
+        print_json(result)
+    else:
+        _show(result)
+    if not result.passed:
+        raise typer.Exit(1)
+
+
+def _show(result: Comparison) -> None:
+    table = Table("Output", "Relative error", "Worst step", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for output in result.outputs:
+        error = "shape or NaN differs" if output.error is None else f"{output.error:.1e}"
+        failed = output.error is None or output.error > result.tolerance
+        table.add_row(plain(output.name), error, str(output.step), style="red" if failed else None)
+    out.print(table)
+    if result.unmatched:
+        out.print(plain(f"In one model only: {', '.join(result.unmatched)}"), soft_wrap=True)
+    verdict = "agree" if result.passed else "do NOT agree"
+    out.print(f"The models {verdict} within {result.tolerance:g} over {result.steps} steps.")
