@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -22,21 +21,15 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
+from support.op_runner import needs_stock_ops
 
 QWEN_CONV = {"activation": "silu", "channels_last": 1, "state_channels_last": 0}
 POSITIVE_LENGTHS = LENGTHS[1:]
 
 
-@pytest.fixture
+@pytest.fixture(params=[pytest.param(None, marks=needs_stock_ops, id="stock")])
 def stock(runner):
-    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32):
-        pytest.skip("the stock ops need ONNX Runtime 1.32")
     return replace(runner, library=False)
-
-
-def on_cuda(test):
-    """For what stock ONNX Runtime runs only there."""
-    return pytest.mark.gpu(pytest.mark.parametrize("device", ["cuda"], indirect=True)(test))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +40,8 @@ def test_stock_conv(stock, form):
     stock.check_all([*cases, cases[3].without_inputs("bias", "past_state")])
 
 
-@on_cuda
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)  # stock has no CPU kernel for these
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "form",
@@ -62,7 +56,6 @@ def test_stock_extended_conv(stock, dtype, form):
     stock.check_all(conv_case(dtype, (2, steps), **form) for steps in POSITIVE_LENGTHS)
 
 
-@on_cuda
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_stock_ragged_conv(stock, dtype):
     options = {"activation": "silu", "dilation": 2, "state_update_capacity": 4}
@@ -80,7 +73,6 @@ def test_stock_delta_at_every_length(stock, dtype):
     stock.check_all(qwen_case(dtype, (2, steps)) for steps in POSITIVE_LENGTHS)
 
 
-@on_cuda
 def test_stock_bfloat16(stock):
     cases = [qwen_case(BF16, (2, steps), TUNED) for steps in (1, 8, 65)]
     stock.check_all([*cases, norm_case(BF16, (5, 256), 128)])

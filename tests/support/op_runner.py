@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
+import pytest
 from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
@@ -18,6 +19,10 @@ REFUSAL = (
     errors.InvalidGraph,
     errors.RuntimeException,
     RuntimeError,
+)
+needs_stock_ops = pytest.mark.skipif(
+    tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32),
+    reason="the stock ops need ONNX Runtime 1.32",
 )
 POISON = 0xFF  # a NaN in every float type
 

@@ -1,0 +1,81 @@
+"""Writes the ops' reference page: `python -m ortgdn.schemas.manual > docs/ops.md`."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from ortgdn import schemas
+
+_INTRODUCTION = """\
+<!-- Generated from schemas/*.toml by `python -m ortgdn.schemas.manual > docs/ops.md`. -->
+# The ops
+
+Every op runs on the CPU and CUDA providers, in float, float16 and bfloat16. The `com.microsoft` ops
+have the contracts of ONNX Runtime 1.32, and registering the library takes their nodes over. An
+optional input or output that is named `""` is absent.
+
+`B` is the number of requests, `S` the sequence length, `Hk` and `Hv` the key and value heads, and
+`Dk` and `Dv` their sizes.
+
+Offsets, lengths, slots and counts stay in the provider's memory. Malformed ones are an error on the
+CPU. CUDA cannot report them without a synchronisation: it stays inside its buffers, and the outputs
+are unspecified unless the op says otherwise.
+
+`ortgdn.reference` defines each op in NumPy. To use the ops with the `onnx` package:
+
+```python
+from ortgdn import reference
+from ortgdn.schemas import onnx_defs
+
+onnx_defs.register()  # for onnx.checker and onnx.shape_inference
+new_ops = reference.onnx_ops()  # for onnx.reference.ReferenceEvaluator
+```
+"""
+
+
+def page() -> str:
+    ops = schemas.ops().values()
+    index = _table(
+        ["Op", "Domain"], ([f"[{op.name}](#{op.name.lower()})", op.domain] for op in ops)
+    )
+    return "\n".join([_INTRODUCTION, index, *map(_section, ops)])
+
+
+def _section(op: schemas.Op) -> str:
+    attributes = (
+        [f"`{a.name}`", _values(a), "required" if a.default is None else f"`{a.default}`", a.doc]
+        for a in op.attributes
+    )
+    types = "; ".join(f"{name}: {', '.join(entries)}" for name, entries in op.types.items())
+    return "\n".join(
+        [
+            f"## {op.name}\n\n{op.doc}\n",
+            _table(["Input", "Type", "Meaning"], map(_port, op.inputs)),
+            _table(["Output", "Type", "Meaning"], map(_port, op.outputs)),
+            _table(["Attribute", "Values", "Default", "Meaning"], attributes),
+            f"Types: {types}.\n",
+        ]
+    )
+
+
+def _port(port: schemas.Port) -> list[str]:
+    arity = " (optional)" if port.optional else " (variadic)" if port.variadic else ""
+    return [f"`{port.name}`{arity}", port.type, port.doc]
+
+
+def _values(attribute: schemas.Attribute) -> str:
+    if attribute.choices:
+        return ", ".join(f"`{choice}`" for choice in attribute.choices)
+    if attribute.min is None:
+        return attribute.type
+    if attribute.min == attribute.max:
+        return str(attribute.min)
+    return f"{attribute.min} " + ("or more" if attribute.max is None else f"to {attribute.max}")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+if __name__ == "__main__":
+    sys.stdout.write(page())

@@ -1,0 +1,108 @@
+"""The ops as `onnx.defs.OpSchema`s, for ONNX's checker and shape inference."""
+
+import atexit
+import functools
+
+import onnx
+
+# Importing this after `register` would fail: it refuses an op name that two domains share, as
+# com.microsoft and the default domain do CausalConvWithState.
+import onnx.reference
+from onnx import TensorProto, helper
+from onnx.defs import OpSchema
+from onnx.shape_inference import InferenceContext
+
+from ortgdn import schemas
+from ortgdn.schemas import onnx_shapes
+
+_VERSION = 1
+
+
+def register() -> None:
+    """Make the ops known to the `onnx` package of this process. Calling it again is harmless."""
+    for op in schemas.ops().values():
+        if not onnx.defs.has(op.name, op.domain):
+            onnx.defs.register_schema(op_schema(op))
+            # The registry outlives the interpreter, and must not hold a Python function by then.
+            atexit.register(onnx.defs.deregister_schema, op.name, _VERSION, op.domain)
+
+
+def op_schema(op: schemas.Op) -> OpSchema:
+    """The op's schema, with type and shape inference."""
+    schema = OpSchema(
+        op.name,
+        op.domain,
+        _VERSION,
+        op.doc,
+        inputs=[_parameter(port) for port in op.inputs],
+        outputs=[_parameter(port) for port in op.outputs],
+        type_constraints=[(name, _tensor_types(op, name), "") for name in op.types],
+        attributes=[_attribute(attribute) for attribute in op.attributes],
+    )
+    infer = _infer_commit if op.name == "StateCommit" else functools.partial(_infer, op)
+    schema.set_type_and_shape_inference_function(infer)
+    return schema
+
+
+def _parameter(port: schemas.Port) -> OpSchema.FormalParameter:
+    options = OpSchema.FormalParameterOption
+    option = options.Optional if port.optional else options.Single
+    return OpSchema.FormalParameter(
+        port.name,
+        port.type,
+        port.doc,
+        param_option=options.Variadic if port.variadic else option,
+        is_homogeneous=not port.variadic,
+    )
+
+
+def _tensor_types(op: schemas.Op, name: str) -> list[str]:
+    if name not in op.types:
+        return [f"tensor({name})"]
+    return sorted({found for entry in op.types[name] for found in _tensor_types(op, entry)})
+
+
+def _attribute(attribute: schemas.Attribute) -> OpSchema.Attribute:
+    if attribute.default is None:
+        kind = getattr(OpSchema.AttrType, attribute.type.upper())
+        return OpSchema.Attribute(attribute.name, kind, attribute.doc)
+    default = helper.make_attribute(attribute.name, attribute.default)
+    return OpSchema.Attribute(attribute.name, default, attribute.doc)
+
+
+def _infer(op: schemas.Op, context: InferenceContext) -> None:
+    elements, shapes = {}, {}
+    for i, port in enumerate(op.inputs):
+        if i < context.get_num_inputs() and context.has_input(i):
+            tensor = context.get_input_type(i).tensor_type
+            elements[port.type] = tensor.elem_type
+            if tensor.HasField("shape"):
+                shapes[port.name] = [_dim(dim) for dim in tensor.shape.dim]
+    if "T" not in elements:
+        return
+    attributes = {attribute.name: _value(context, attribute) for attribute in op.attributes}
+    try:
+        outputs = onnx_shapes.RULES[op.name](shapes, attributes)
+    except (LookupError, ValueError, ZeroDivisionError):
+        outputs = {}
+    for i, port in enumerate(op.outputs[: context.get_num_outputs()]):
+        element = elements.get(port.type, TensorProto.FLOAT)
+        context.set_output_type(i, helper.make_tensor_type_proto(element, outputs.get(port.name)))
+
+
+def _infer_commit(context: InferenceContext) -> None:
+    for i in range(context.get_num_outputs()):
+        layer, state = divmod(i, 2)
+        source = 2 + 4 * layer + state
+        if source < context.get_num_inputs() and context.has_input(source):
+            context.set_output_type(i, context.get_input_type(source))
+
+
+def _dim(dim: onnx.TensorShapeProto.Dimension) -> onnx_shapes.Dim:
+    return dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None
+
+
+def _value(context: InferenceContext, attribute: schemas.Attribute) -> object:
+    given = context.get_attribute(attribute.name)
+    value = helper.get_attribute_value(given) if given else attribute.default
+    return value.decode() if isinstance(value, bytes) else value

@@ -1,0 +1,108 @@
+"""The output shapes of each op, as far as its input shapes and attributes tell them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Dim = int | str | None
+"""A size, a symbol, or nothing known."""
+Shape = list[Dim]
+Inputs = Mapping[str, Shape]
+"""The shapes that are known, by input name."""
+Attributes = Mapping[str, Any]
+Outputs = Mapping[str, Shape]
+
+
+def _formula(function: Callable[..., int], *dims: Dim) -> Dim:
+    return function(*dims) if all(isinstance(dim, int) for dim in dims) else None
+
+
+def _requests(offsets: Shape) -> Dim:
+    return _formula(lambda n: n - 1, offsets[0])
+
+
+def _capsule(capacity: int, decays: Dim, *heads: Dim) -> Dim:
+    if not capacity:
+        return 0
+    return _formula(lambda d, hk, hv, dk, dv: capacity * (d + hk * dk + hv * dv), decays, *heads)
+
+
+def _conv(inputs: Inputs, attributes: Attributes) -> Outputs:
+    x, (channels, _, width) = inputs["input"], inputs["weight"]
+    length = attributes["state_length"] or _formula(
+        lambda k: (k - 1) * attributes["dilation"], width
+    )
+    last, state_last = attributes["channels_last"], attributes["state_channels_last"]
+    channel_axes = x[2:] if len(x) > 3 else [channels]
+    state = [x[0], channels, length]
+    if state_last == 1 or (last and state_last < 0):
+        state = [x[0], length, *channel_axes]
+    window = attributes["state_window"]
+    return {
+        "output": x[:2] + channel_axes if last else x,
+        "present_state": [window, *state] if window else state,
+        "state_update": [x[0], attributes["state_update_capacity"], channels],
+    }
+
+
+def _varlen_conv(inputs: Inputs, attributes: Attributes) -> Outputs:
+    state = inputs["initial_state"]
+    return {
+        "output": inputs["input"],
+        "final_state": state,
+        "state_update": [state[0], attributes["state_update_capacity"], state[1]],
+    }
+
+
+def _norm(inputs: Inputs, attributes: Attributes) -> Outputs:
+    return {"Y": inputs["X"]}
+
+
+def _delta(inputs: Inputs, attributes: Attributes) -> Outputs:
+    state = inputs.get("initial_state")
+    if "value" in inputs:
+        (*tokens, hk, dk), (hv, dv) = inputs["query"], inputs["value"][-2:]
+    else:
+        (*tokens, width), (_, hv, dv, dk) = inputs["query"], inputs["initial_state"]
+        hk = _formula(lambda width, hv, dv, dk: (width - hv * dv) // (2 * dk), width, hv, dv, dk)
+    if state is None:
+        state = [tokens[0] if len(tokens) == 2 else _requests(inputs["cu_seqlens"]), hv, dv, dk]
+    decays = hv
+    if "gated" in attributes["update_rule"]:
+        if "decay" not in inputs:
+            decays = None
+        elif len(inputs["decay"]) == len(tokens) + 2:
+            decays = _formula(lambda hv, dk: hv * dk, hv, dk)
+    capacity = attributes["state_update_capacity"]
+    return {
+        "output": [*tokens, hv, dv],
+        "final_state": state,
+        "state_update": [state[0], _capsule(capacity, decays, hk, hv, dk, dv)],
+    }
+
+
+def _mixer(inputs: Inputs, attributes: Attributes) -> Outputs:
+    hk, hv = attributes["num_key_heads"], attributes["num_value_heads"]
+    dk, dv = attributes["key_head_size"], attributes["value_head_size"]
+    tokens, (channels, _, width) = inputs["projection"][:-1], inputs["conv_weight"]
+    batch = tokens[0] if len(tokens) == 2 else _requests(inputs["cu_seqlens"])
+    rows = None if "state_slots" in inputs else batch
+    length = attributes["conv_state_length"] or _formula(lambda k: k - 1, width)
+    head = [dv, dk] if attributes["state_layout"] == "vk" else [dk, dv]
+    capacity = attributes["state_update_capacity"]
+    return {
+        "output": [*tokens, hv * dv],
+        "present_conv": inputs.get("past_conv", [rows, channels, length]),
+        "present_recurrent": inputs.get("past_recurrent", [rows, hv, *head]),
+        "conv_update": [batch, capacity, channels],
+        "recurrent_update": [batch, _capsule(capacity, hv, hk, hv, dk, dv)],
+    }
+
+
+RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
+    "CausalConvWithState": _conv,
+    "GatedDeltaMixer": _mixer,
+    "GatedDeltaNet": _delta,
+    "GatedRMSNorm": _norm,
+    "VarlenCausalConvWithState": _varlen_conv,
+}
+"""Each raises `LookupError` or `ValueError` when a shape that it needs is unknown or malformed."""
