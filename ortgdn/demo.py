@@ -14,7 +14,7 @@ import ortgdn
 from ortgdn import modelfile
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import read_config
-from ortgdn.export.decoder import build_decoder
+from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.synthetic import write_random_checkpoint
@@ -71,9 +71,9 @@ def run_demo(device: Device) -> DemoReport:
             return Lanes(decoder, 1, _PROMPT_TOKENS + _DECODE_RUNS)
 
         model = build_decoder(Checkpoint(source, config.fp8_block), config, options, write_unfused)
-        before, unfused = len(model.graph), load(model, "unfused", library=False)
+        before, unfused = count_operations(model), load(model, "unfused", library=False)
         model = ortgdn.fuse(modelfile.load(Path(name) / "unfused"), device=device)
-        after, fused = len(model.graph), load(model, "fused", library=True)
+        after, fused = count_operations(model), load(model, "fused", library=True)
 
         prompt = np.random.default_rng(0).integers(config.vocab_size, size=_PROMPT_TOKENS).tolist()
         pair = unfused, fused

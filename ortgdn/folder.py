@@ -31,6 +31,7 @@ UPDATE_NAMES = {
     "recurrent": "state_update.%d.recurrent_capsule",
 }
 VERIFY_LOGITS = "verify_logits"
+ROTARY_TABLES = ("rotary.cos", "rotary.sin")
 
 
 @dataclass(frozen=True)

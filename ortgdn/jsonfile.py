@@ -9,6 +9,15 @@ from typing import Any
 from ortgdn.errors import OrtgdnError
 
 
+def read_text(file: Path) -> str:
+    """Accepts UTF-8, UTF-16 and UTF-32, with or without a byte-order mark."""
+    data = file.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise OrtgdnError(f"{file} is not Unicode text ({error}): save it as UTF-8") from error
+
+
 class Settings:
     """A JSON object. A key that is null counts as absent, and errors name the file and the key."""
 
@@ -18,13 +27,12 @@ class Settings:
 
     @classmethod
     def read(cls, file: Path, *, optional: bool = False) -> "Settings":
-        """Accepts UTF-8, UTF-16 and UTF-32, with or without a byte-order mark."""
         if not file.is_file():
             if optional:
                 return cls({}, file)
             raise OrtgdnError(f"{file} is missing: give a complete model folder")
         try:
-            values = json.loads(file.read_bytes())
+            values = json.loads(read_text(file))
         except (ValueError, RecursionError) as error:
             raise OrtgdnError(f"{file} is not valid JSON ({error}): mend or replace it") from error
         if not isinstance(values, dict):

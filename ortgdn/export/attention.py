@@ -6,7 +6,7 @@ import onnx_ir as ir
 from ortgdn.export.graph import BATCH, FLOAT, TOTAL, Graph
 from ortgdn.export.matrix import Matrix, stack
 from ortgdn.export.padding import Tokens
-from ortgdn.folder import PAST_NAMES, PRESENT_NAMES
+from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
 from ortgdn.fusions.builder import typed
 from ortgdn.fusions.layer import CONTRIB_DOMAIN
 
@@ -29,8 +29,8 @@ class Attention:
         }
         self.any_cache = next((key for key, _ in self.pasts.values()), None)
         self.tables = [
-            graph.streamed(f"rotary.{name}", self.config.rotary.table(function), self.dtype)
-            for name, function in (("cos", np.cos), ("sin", np.sin))
+            graph.streamed(name, self.config.rotary.table(function), self.dtype)
+            for name, function in zip(ROTARY_TABLES, (np.cos, np.sin), strict=True)
             if self.pasts
         ]
 

@@ -49,6 +49,10 @@ def build_decoder(
     return graph.model
 
 
+def count_operations(model: ir.Model) -> int:
+    return sum(node.op_type != "Constant" for node in model.graph)
+
+
 def _gain(graph: Graph, name: str) -> ir.Value:
     return graph.small(name, graph.norm_gain(name, graph.config.hidden_size))
 

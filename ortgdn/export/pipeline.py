@@ -13,7 +13,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.check import reason_to_skip, self_check
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import read_config
-from ortgdn.export.decoder import build_decoder
+from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.options import ExportOptions, ExportReport
 from ortgdn.export.sidecars import COPIED_FILES, write_sidecars
 from ortgdn.folder import MANIFEST, MODEL_FILE
@@ -54,7 +54,7 @@ def export_checkpoint(
         folder=Path(out_dir),
         model_type=config.model_type,
         options=options,
-        nodes=len(model.graph),
+        nodes=count_operations(model),
         weight_bytes=total,
         seconds=time.perf_counter() - start,
         check_error=check_error,

@@ -52,10 +52,12 @@ class Rotary:
 
 
 def read_rotary(text: Settings, head_size: int) -> Rotary:
-    # Older configs keep these at the top level or under `rope_scaling`.
-    older = {key: text.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    given = text.section("rope_parameters").values | text.section("rope_scaling").values
-    rope = Settings(older | {"rope_type": given.get("type")} | given, text.file)
+    # Older configs keep these at the top level or under `rope_scaling`, and say `type`.
+    values = {key: text.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    for section in ("rope_parameters", "rope_scaling"):
+        given = text.section(section).values
+        values |= ({"rope_type": given["type"]} if "type" in given else {}) | given
+    rope = Settings(values, text.file)
 
     channels = int(head_size * min(rope.number("partial_rotary_factor", 0.25), 2))
     if channels % 2 or not 0 < channels <= head_size:

@@ -18,7 +18,7 @@ from ortgdn.generate.text import (
     TOKENIZER_FILE,
     Tokenizer,
 )
-from ortgdn.jsonfile import Settings
+from ortgdn.jsonfile import Settings, read_text
 
 _GENERATION_CONFIG = "generation_config.json"
 COPIED_FILES = (
@@ -36,11 +36,12 @@ _DEFAULT_MAX_LENGTH = 8192
 def write_sidecars(source: Path, folder: Path, config: ModelConfig, options: ExportOptions) -> None:
     for name in COPIED_FILES:
         if (source / name).exists():
-            _copy(member(source, name), folder / name)
+            # Other readers take only plain UTF-8.
+            (folder / name).write_bytes(read_text(member(source, name)).encode())
     # onnxruntime-genai loads no library from outside the model's folder.
     library = Path(ortgdn.library_path())
     shutil.copyfile(library, folder / library.name)
-    genai = _genai_config(config, options, _stop_tokens(folder, config), library.name)
+    genai = _genai_config(config, options, _stop_tokens(source, config), library.name)
     _write_json(folder / GENAI_CONFIG, genai)
     manifest = {"format": FORMAT, "release": ortgdn.__version__, **dataclasses.asdict(options)}
     _write_json(folder / MANIFEST, manifest)
@@ -48,15 +49,6 @@ def write_sidecars(source: Path, folder: Path, config: ModelConfig, options: Exp
 
 def _write_json(file: Path, values: dict[str, Any]) -> None:
     file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _copy(source: Path, target: Path) -> None:
-    """JSON is checked, and written in plain UTF-8, which is all that other readers take."""
-    data = source.read_bytes()
-    if source.suffix == ".json":
-        Settings.read(source)
-        data = data.decode(json.detect_encoding(data)).encode()
-    target.write_bytes(data)
 
 
 def _stop_tokens(folder: Path, config: ModelConfig) -> list[int]:

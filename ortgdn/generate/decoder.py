@@ -8,7 +8,16 @@ import onnxruntime as ort
 
 from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
-from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, UPDATE_NAMES, VERIFY_LOGITS, ModelFolder
+from ortgdn.folder import (
+    GENAI_CONFIG,
+    PAST_NAMES,
+    PRESENT_NAMES,
+    ROTARY_TABLES,
+    SPARE_POSITIONS,
+    UPDATE_NAMES,
+    VERIFY_LOGITS,
+    ModelFolder,
+)
 from ortgdn.fusions.builder import dims_of, dtype_of, typed
 from ortgdn.generate.device import Session
 from ortgdn.generate.side_graphs import argmax_model, commit_model
@@ -57,18 +66,11 @@ class Decoder:
         self._values = {str(value.name): value for value in (*graph.inputs, *graph.outputs)}
         self.caches = self._states("key", "value")
         self.recurrent = self._states("conv", "recurrent")
-        if not self.recurrent or not {"input_ids", "logits"} <= self._values.keys():
-            raise OrtgdnError(
-                f"{folder.model} lacks the inputs and outputs of a hybrid decoder: export it again"
-            )
+        self._check_interface(graph)
         self.logits = VERIFY_LOGITS if VERIFY_LOGITS in self._values else "logits"
         update = self.recurrent[0].update
         self.verify_tokens = self.row_shape(update)[0] if update else 1
         """The most tokens whose effect on the state can be committed afterwards."""
-        if self.row_shape("logits")[-1] != folder.vocab_size:
-            raise OrtgdnError(
-                f"{folder.model} and its config differ in vocab_size: export it again"
-            )
 
         self.session = Session(
             str(folder.model), device, library=library, cuda_graphs=cuda_graphs, threads=threads
@@ -100,6 +102,25 @@ class Decoder:
         return tuple(
             dim if isinstance(dim, int) else free for dim in dims_of(self._values[name])[1:]
         )
+
+    def _check_interface(self, graph: ir.Graph) -> None:
+        folder = self.folder
+        needed = {"input_ids", "attention_mask", *(s.past for s in self.caches + self.recurrent)}
+        inputs = {value.name for value in graph.inputs} - {"position_ids"}
+        table = graph.initializers.get(ROTARY_TABLES[0])
+        positions = folder.context_length + SPARE_POSITIONS
+        if not (
+            self.recurrent
+            and inputs == needed
+            and "logits" in self
+            and self.row_shape("logits")[-1] == folder.vocab_size
+            and all(self.row_shape(c.past)[-1] in (0, folder.head_size) for c in self.caches)
+            and (table is None or table.shape is None or positions <= table.shape.numpy()[0])
+        ):
+            raise OrtgdnError(
+                f"{folder.model} is not a hybrid decoder, or disagrees with its {GENAI_CONFIG} in "
+                "layers, head size, vocabulary or context length: export it again"
+            )
 
     def _states(self, *kinds: str) -> list[State]:
         states = []

@@ -10,7 +10,7 @@ import jinja2.sandbox
 import tokenizers
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.jsonfile import Settings
+from ortgdn.jsonfile import Settings, read_text
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -25,8 +25,9 @@ class Tokenizer:
         file = folder / TOKENIZER_FILE
         if not file.is_file():
             raise OrtgdnError(f"{file} is missing: add it to the checkpoint and export again")
+        definition = read_text(file)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing more specific
             raise OrtgdnError(f"{file} is not a tokenizer ({error}): download it again") from error
         self._tokenizer.no_padding()
@@ -100,10 +101,7 @@ def _raise(message: str) -> NoReturn:
 
 def _read_template(folder: Path, settings: Settings) -> str | None:
     if (file := folder / TEMPLATE_FILE).is_file():
-        try:
-            return file.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise OrtgdnError(f"{file} is not UTF-8 text: save it as that") from error
+        return read_text(file)
     for source in (settings, Settings.read(folder / OLD_TEMPLATE_FILE, optional=True)):
         if "chat_template" in source:
             return source.text("chat_template")

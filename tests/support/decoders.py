@@ -1,15 +1,21 @@
 """Running an exported decoder as a user would, in a bare `InferenceSession`."""
 
 import ctypes
+import importlib.util
 import re
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
+import pytest
 
 from ortgdn.runtime import create_session
 
+needs_genai = pytest.mark.skipif(
+    importlib.util.find_spec("onnxruntime_genai") is None,
+    reason="needs `pip install --no-deps onnxruntime-genai`",
+)
 _TYPES = {"float": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 

@@ -1,0 +1,91 @@
+"""`ortgdn export`, `generate` and `demo`, and the whole-model benchmark."""
+
+import json
+import subprocess
+import sys
+
+from typer.testing import CliRunner
+
+import ortgdn
+from ortgdn.bench.model import time_lanes, time_steps
+from ortgdn.cli import app
+from support.checkpoints import copy_of
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_export_then_generate(small, tmp_path):
+    choices = ["--device", "cpu", "--draft-tokens", 3, "--json"]
+    report = json.loads(run("export", small / "checkpoint", tmp_path, *choices))
+    assert (report["folder"], report["options"]["draft_tokens"]) == (str(tmp_path), 3)
+
+    prompts = ["--prompt", "ab", "--prompt", "cde", "--max-new-tokens", 9]
+    printed = json.loads(run("generate", tmp_path, *prompts, "--draft", "ngram", "--json"))
+    expected = ortgdn.Generator(tmp_path).generate(["ab", "cde"], max_new_tokens=9)
+    for result, wanted in zip(printed["results"], expected.results, strict=True):
+        assert (result["prompt"], result["text"]) == (wanted.prompt, wanted.text)
+        assert result["tokens"] == wanted.tokens
+    assert 0 < printed["target_calls"] <= expected.target_calls
+    for figure in ("time_to_first_token", "tokens_per_second", "mean_accepted_length"):
+        assert printed[figure] > 0
+
+
+def test_text_is_printed_without_control_characters(small):
+    arguments = ["generate", small / "target", "--prompt", "a", "--temperature", 5, "--seed", 0]
+    text = json.loads(run(*arguments, "--ignore-eos", "--json"))["results"][0]["text"]
+    assert "\x1b" in text
+    printed = run(*arguments, "--ignore-eos")
+    assert "\\x1b" in printed
+    assert "\x1b" not in printed
+
+
+def test_chat_template_applies_unless_raw(small, tmp_path):
+    folder = copy_of(small / "target", tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}[{{m.content}}]{% endfor %}"
+    )
+
+    def result(*arguments):
+        output = run("generate", folder, "--max-new-tokens", 8, "--json", "--prompt", *arguments)
+        return json.loads(output)["results"][0]
+
+    assert result("hi")["prompt"] == "hi"
+    assert result("hi")["tokens"] == result("[hi]", "--raw")["tokens"]
+    assert result("hi")["tokens"] != result("hi", "--raw")["tokens"]
+    assert result("hi", "--system", "s")["tokens"] == result("[s][hi]", "--raw")["tokens"]
+
+
+def test_a_refusal_is_one_line_without_a_traceback(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama\\u001b[2J"}')
+    command = [sys.executable, "-m", "ortgdn", "export", tmp_path, tmp_path / "onnx"]
+    process = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert process.returncode == 1
+    (line,) = process.stderr.splitlines()
+    assert line.startswith(r"error: unsupported model type 'llama\x1b[2J'")
+
+
+def test_demo(device):
+    report = json.loads(run("demo", "--device", device, "--json"))
+    assert report["nodes_removed"] > 60
+    limit = 1e-4 if device == "cpu" else 0.02 * report["largest_logit"]
+    assert 0 < report["largest_logit_difference"] < limit
+    assert [timing["speedup"] > 0 for timing in report["timings"]] == [True, True]
+
+
+def test_benchmark_rows(small):
+    steps = time_steps(small / "target", "cpu", prompts=[20], past=10, repeats=1)
+    assert [(row.step, row.tokens, row.past) for row in steps] == [
+        ("prefill", 20, 0),
+        ("decode", 1, 10),
+        ("verify and commit", 8, 10),
+    ]
+    rows = time_lanes(small / "target", drafters=[None], lanes=[1, 8], new_tokens=4, repeats=1)
+    assert [(row.lanes, row.target_calls) for row in rows] == [(1, 32), (8, 11)]
+
+
+def test_benchmark_takes_another_builder_s_folder(test_data):
+    folder = test_data / "exports/genai018_cpu_fp32"
+    steps = time_steps(folder, "cpu", library=False, prompts=[20], past=10, repeats=1)
+    assert [row.step for row in steps] == ["prefill", "decode"]

@@ -1,0 +1,111 @@
+"""What the generator refuses, and how."""
+
+import onnxruntime as ort
+import pytest
+
+import ortgdn
+from ortgdn import runtime
+from support.checkpoints import copy_of, edit_json, random_checkpoint
+
+
+def truncate(name, size):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:size])
+
+
+def remove(name):
+    return lambda folder: (folder / name).unlink()
+
+
+BROKEN = {
+    "no config": (remove("genai_config.json"), "make one with `ortgdn export`"),
+    "no model": (remove("model.onnx"), "model.onnx is not a file"),
+    "no data": (remove("model.onnx.data"), "needs its data file"),
+    "no tokenizer": (remove("tokenizer.json"), "tokenizer.json is missing"),
+    "other builder": (remove("ortgdn.json"), "another builder"),
+    "empty model": (truncate("model.onnx", 0), "is empty"),
+    "short model": (truncate("model.onnx", 999), "truncated"),
+    "short data": (truncate("model.onnx.data", 999), "ends before"),
+    "short config": (truncate("genai_config.json", 99), "not valid JSON"),
+    "newer format": (lambda folder: edit_json(folder / "ortgdn.json", format=2), "newer release"),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_broken_folders(small, tmp_path, fault):
+    spoil, message = BROKEN[fault]
+    spoil(folder := copy_of(small / "target", tmp_path / "model"))
+    with pytest.raises(ortgdn.OrtgdnError, match=message):
+        ortgdn.Generator(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ('"filename": "model.onnx"', '"../model.onnx"', "a file in the folder"),
+        ('"vocab_size": 264', "300", "disagrees"),
+        ('"head_size": 64', "32", "disagrees"),
+        ('"num_hidden_layers": 4', "2", "disagrees"),
+        ('"context_length": 512', "4096", "disagrees"),
+    ],
+)
+def test_config_that_disagrees_with_the_model(small, tmp_path, key, value, message):
+    file = copy_of(small / "target", tmp_path / "model") / "genai_config.json"
+    file.write_text(file.read_text().replace(key, f"{key.split()[0]} {value}"))
+    with pytest.raises(ortgdn.OrtgdnError, match=message):
+        ortgdn.Generator(file.parent)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompts": ""}, "empty"),
+        ({"prompts": []}, "prompts is 0"),
+        ({"prompts": "\udcff"}, "not valid Unicode"),
+        ({"prompts": ["a", "x" * 512]}, "512 tokens.*context length of 512"),
+        ({"max_new_tokens": 0}, "max_new_tokens is 0"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"top_k": -1}, "top_k"),
+        ({"seed": -1}, "seed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments(small, arguments, message):
+    with pytest.raises(ortgdn.OrtgdnError, match=message):
+        ortgdn.Generator(small / "target").generate(**{"prompts": "a", **arguments})
+
+
+def test_drafting_needs_room_to_verify(small):
+    with pytest.raises(ortgdn.OrtgdnError, match="--draft-tokens"):
+        ortgdn.Generator(small / "drafter", draft="ngram")
+    with pytest.raises(ortgdn.OrtgdnError, match="can verify 7"):
+        ortgdn.Generator(small / "target", draft="ngram", draft_tokens=8)
+
+
+@pytest.mark.parametrize("difference", ["size", "tokens"])
+def test_drafter_with_another_vocabulary(small, tmp_path, difference):
+    source = random_checkpoint(tmp_path / "other", vocab_size=300 if difference == "size" else 264)
+    if difference == "tokens":
+        file = source / "tokenizer.json"
+        file.write_bytes(file.read_bytes().replace(b"<|endoftext|>", b"<|end|>"))
+    ortgdn.export(source, tmp_path / "drafter", device="cpu")
+    with pytest.raises(ortgdn.OrtgdnError, match="another vocabulary"):
+        ortgdn.Generator(small / "target", draft=tmp_path / "drafter")
+
+
+def test_no_silent_change_of_device(small, tmp_path):
+    report = ortgdn.export(small / "checkpoint", tmp_path, device="cuda")
+    with pytest.raises(ortgdn.OrtgdnError, match="exported for cuda"):
+        ortgdn.Generator(tmp_path, device="cpu")
+    if runtime.cuda_problem():
+        assert "CUDA cannot run here" in report.notes[-1]
+        for folder in (tmp_path, small / "target"):
+            with pytest.raises(ortgdn.OrtgdnError, match="cannot use CUDA"):
+                ortgdn.Generator(folder, device="cuda")
+
+
+def test_old_runtime(small, monkeypatch):
+    monkeypatch.setattr(ort, "__version__", "1.24.2")
+    with pytest.raises(ortgdn.OrtgdnError, match=r"install 1\.32 or newer"):
+        ortgdn.Generator(small / "target")

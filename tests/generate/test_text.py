@@ -1,0 +1,87 @@
+"""Streaming, the chat template and prompt lookup."""
+
+import numpy as np
+import pytest
+
+import ortgdn
+from ortgdn.generate.drafters import NgramDrafter
+from ortgdn.generate.request import Request
+from ortgdn.generate.sampling import Sampling
+from ortgdn.generate.text import TextStream, Tokenizer
+from support.checkpoints import copy_of, edit_json
+
+MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "é <b>"}]
+TEMPLATE = """\
+{% for message in messages %}
+  {% if loop.index > 9 %}{% break %}{% endif %}
+<{{ message.role }}>{{ message | tojson }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt and enable_thinking is not false %}<think>{% endif %}
+"""
+
+
+@pytest.fixture
+def folder(small, tmp_path):
+    return copy_of(small / "target", tmp_path / "model")
+
+
+def test_characters_are_streamed_whole(small):
+    tokenizer = Tokenizer(small / "target")
+    stream, tokens = TextStream(tokenizer), tokenizer.encode("aé漢🙂b")
+    pieces = [stream.add([token], last=False) for token in tokens]
+    assert [piece for piece in pieces if piece] == list("aé漢🙂b")
+    assert stream.add(tokens[1:2], last=True) == "\N{REPLACEMENT CHARACTER}"
+
+
+def test_streamed_pieces_add_up_to_the_text(small):
+    pieces = [[], []]
+    generation = ortgdn.Generator(small / "target", draft="ngram").generate(
+        ["ab", "cd"], max_new_tokens=30, on_text=lambda index, text: pieces[index].append(text)
+    )
+    assert ["".join(texts) for texts in pieces] == [result.text for result in generation.results]
+    assert min(map(len, pieces)) > 1
+
+
+@pytest.mark.parametrize("place", ["file", "config"])
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
+def test_template_renders_as_in_transformers(folder, place, variables):
+    transformers = pytest.importorskip("transformers")
+    if place == "file":
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+    else:
+        edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
+    expected = transformers.PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
+        MESSAGES, tokenize=False, add_generation_prompt=True, **variables
+    )
+    assert Tokenizer(folder).render(MESSAGES, **variables) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{{ raise_exception('No user turn') }}", "No user turn"),
+        ("{% if %}", "template failed"),
+    ],
+)
+def test_template_runs_in_a_sandbox(folder, template, message):
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(ortgdn.OrtgdnError, match=message):
+        Tokenizer(folder).render(MESSAGES)
+
+
+@pytest.mark.parametrize(
+    ("history", "expected"),
+    [
+        ([1], []),
+        ([1, 2, 3, 2], []),  # one token is too weak a match
+        ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5]),
+        ([1, 2, 7, 1, 2, 8, 9, 1, 2], [8, 9, 1]),  # the latest match
+        ([5, 1, 2, 7, 1, 2, 8, 5, 1, 2], [7, 1, 2]),  # the longest match
+        ([4, 4, 4], [4, 4, 4]),
+    ],
+)
+def test_prompt_lookup(history, expected):
+    request = Request(0, history, 99, set(), Sampling(), np.random.default_rng(0))
+    assert NgramDrafter().propose({0: request}, {0: 3})[0].tokens == expected
