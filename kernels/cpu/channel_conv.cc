@@ -30,9 +30,20 @@ void ChannelConv::ReadPast() {
 }
 
 void ChannelConv::Convolve(int64_t first_token, int rows, Target output) {
-  const Filter filter{taps_.Row(0), taps_.Stride(), p_.width, p_.dilation, p_.silu};
   const int64_t reach = Reach(p_);
-  simd_.convolve(filter, Inputs(first_token - reach, reach + rows), output, rows, channels_);
+  simd_.convolve(filter_, History(first_token - reach, reach + rows), output, rows, channels_);
+}
+
+void ChannelConv::ConvolveChannelsFirst(int64_t first_token, int tokens, Target output) const {
+  simd_.convolve_channels_first(filter_, Input(first_token - Reach(p_)), output, channels_, tokens);
+}
+
+Source ChannelConv::Input(int64_t first_token) const {
+  if (!p_.channels_first) {
+    return View(p_.input, p_.type).At(request_.start + first_token, first_channel_);
+  }
+  const Source input{p_.input.data, p_.type, request_.rows};
+  return input.At(request_index_ * p_.channels + first_channel_, first_token);
 }
 
 void ChannelConv::WriteStates() {
@@ -54,22 +65,20 @@ void ChannelConv::WriteStates() {
     const int count = p_.capture.Count(request_index_, request_.length);
     const Target update =
         Target{p_.update, p_.type, p_.channels}.At(request_index_ * capacity, first_channel_);
-    simd_.copy(Inputs(0, count), update, count, channels_);
+    simd_.copy(History(0, count), update, count, channels_);
     if (count < capacity) Zero(update.At(count, 0), capacity - count, channels_);
   }
 }
 
-Source ChannelConv::Inputs(int64_t first_token, int64_t rows) {
+Source ChannelConv::History(int64_t first_token, int64_t rows) {
   const int64_t old_rows = std::clamp<int64_t>(-first_token, 0, rows);
   const int64_t first_new = std::max<int64_t>(first_token, 0), new_rows = rows - old_rows;
   if (p_.channels_first) {
-    const Source input{p_.input.data, p_.type, request_.rows};
-    simd_.transpose(input.At(request_index_ * p_.channels + first_channel_, first_new),
-                    gathered_.At(old_rows), channels_, new_rows);
+    simd_.transpose(Input(first_new), gathered_.At(old_rows), channels_, new_rows);
+  } else if (old_rows) {
+    simd_.copy(Input(first_new), gathered_.At(old_rows), new_rows, channels_);
   } else {
-    const Source input = TokenMajorInput(first_new);
-    if (!old_rows) return input;
-    simd_.copy(input, gathered_.At(old_rows), new_rows, channels_);
+    return Input(first_new);
   }
   if (old_rows) {
     simd_.copy(past_.At(p_.state_length + first_token), gathered_.At(0), old_rows, channels_);
@@ -86,7 +95,7 @@ Target ChannelConv::StateRow(void* states, int64_t row) const {
 
 void ChannelConv::WriteState(int64_t row, int64_t tokens) {
   const auto write = p_.state_channels_last ? simd_.copy : simd_.transpose;
-  write(Inputs(tokens - p_.state_length, p_.state_length), StateRow(p_.present, row),
+  write(History(tokens - p_.state_length, p_.state_length), StateRow(p_.present, row),
         p_.state_length, channels_);
 }
 

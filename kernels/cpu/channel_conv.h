@@ -17,17 +17,18 @@ class ChannelConv {
   void ReadPast();
   // Writes the outputs of `rows` tokens, token-major.
   void Convolve(int64_t first_token, int rows, Target output);
+  // The same from a channels-first input to such an output, for tokens that need no past state.
+  void ConvolveChannelsFirst(int64_t first_token, int tokens, Target output) const;
   // Writes the present state and the captured update.
   void WriteStates();
 
   int Channels() const { return channels_; }
-  Source TokenMajorInput(int64_t first_token) const {
-    return View(p_.input, p_.type).At(request_.start + first_token, first_channel_);
-  }
+  // The op's input from this token on, in its own layout.
+  Source Input(int64_t first_token) const;
 
  private:
   // The request's raw inputs, token-major. Negative tokens lie in the past state.
-  Source Inputs(int64_t first_token, int64_t rows);
+  Source History(int64_t first_token, int64_t rows);
   Target StateRow(void* states, int64_t row) const;
   void WriteState(int64_t row, int64_t tokens);
 
@@ -38,6 +39,7 @@ class ChannelConv {
   const int64_t first_channel_;
   const int channels_;
   Scratch taps_, past_, gathered_;
+  const Filter filter_{{taps_.Row(0), taps_.Stride()}, p_.width, p_.dilation, p_.silu};
 };
 
 // How many tokens back the filter reads.

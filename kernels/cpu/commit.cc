@@ -61,8 +61,8 @@ void CommitHead(const CommitParams& p, const CommitLayer& layer, int64_t request
     simd.copy((p.state_key_major ? deltas : keys).At(0, column), View(terms.Row(0), width), count,
               used);
     simd.copy(past.At(0, column), View(panel.Row(0), width), rows, used);
-    simd.rank_update(panel.Row(0), rows, decay, factors.Row(0), factors.Stride(), terms.Row(0),
-                     count, nothing);
+    simd.rank_update({panel.Row(0), panel.Row(0), width}, rows, decay,
+                     {factors.Row(0), factors.Stride()}, {terms.Row(0), width}, count, nothing);
     simd.copy(View(panel.Row(0), width), present.At(0, column), rows, used);
   }
 }

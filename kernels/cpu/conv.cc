@@ -5,46 +5,47 @@
 namespace ortgdn::cpu {
 namespace {
 
-// A task takes a block of channels over a span of tokens, a tile of tokens at a time.
+constexpr int kTile = 16;  // tokens
+
+// A task takes a block of channels over a span of tokens.
 struct Tiling {
-  int channels, span, tile;
+  int channels, span;
 };
 
 Tiling ChooseTiling(const ConvParams& p, int longest) {
   // Long runs along the input's contiguous axis stream best.
-  Tiling tiling = p.channels_first && longest > 16 ? Tiling{32, 8192, 128} : Tiling{1024, 256, 16};
+  Tiling tiling = p.channels_first && longest > kTile ? Tiling{64, 8192} : Tiling{1024, 256};
   // Only a request's first span may need its past state.
   tiling.span = std::max(tiling.span, Reach(p));
-  tiling.tile = std::min(tiling.tile, longest);
   return tiling;
 }
 
-void ConvolveSpan(const ConvParams& p, const Tiling& tiling, int64_t request_index,
-                  int64_t first_token, int64_t first_channel) {
+void ConvolveSpan(const ConvParams& p, const Tiling& tiling, int64_t request_index, int64_t token,
+                  int64_t first_channel) {
   const Request request = p.batch[request_index];
-  if (first_token > 0 && first_token >= request.length) return;
+  if (token > 0 && token >= request.length) return;
   const int channels = std::min<int64_t>(tiling.channels, p.channels - first_channel);
-  ChannelConv conv(p, request_index, first_channel, channels, tiling.tile);
-  if (first_token == 0) {
+  const int64_t end = std::min<int64_t>(token + tiling.span, request.length);
+  const auto tile = [&] { return static_cast<int>(std::min<int64_t>(kTile, end - token)); };
+  ChannelConv conv(p, request_index, first_channel, channels, tile());
+  if (token == 0) {
     conv.ReadPast();
     conv.WriteStates();
   }
 
-  const Scratch token_major(p.channels_first ? tiling.tile : 0, channels);
-  const int64_t end = std::min<int64_t>(first_token + tiling.span, request.length);
-  for (int64_t token = first_token; token < end; token += tiling.tile) {
-    const int rows = std::min<int64_t>(tiling.tile, end - token);
-    if (p.channels_first) {
-      const Target output{p.output, p.type, request.rows};
-      conv.Convolve(token, rows, token_major.At(0));
-      Simd().transpose(token_major.At(0),
-                       output.At(request_index * p.channels + first_channel, token), rows,
-                       channels);
-    } else {
-      const Target output{p.output, p.type, p.channels};
-      conv.Convolve(token, rows, output.At(request.start + token, first_channel));
-    }
+  if (!p.channels_first) {
+    const Target output = Target{p.output, p.type, p.channels}.At(request.start, first_channel);
+    for (; token < end; token += tile()) conv.Convolve(token, tile(), output.At(token, 0));
+    return;
   }
+  const Target output =
+      Target{p.output, p.type, request.rows}.At(request_index * p.channels + first_channel, 0);
+  const Scratch token_major(tile(), channels);
+  for (; token < std::min<int64_t>(Reach(p), end); token += tile()) {
+    conv.Convolve(token, tile(), token_major.At(0));
+    Simd().transpose(token_major.At(0), output.At(0, token), tile(), channels);
+  }
+  if (token < end) conv.ConvolveChannelsFirst(token, end - token, output.At(0, token));
 }
 
 }  // namespace

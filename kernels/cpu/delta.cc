@@ -15,24 +15,31 @@ class DeltaJob final : public Recurrence {
                                                                      key_head_ * group_width_)) {}
 
  private:
-  void Produce(int first_token, int tokens, Target queries, Target keys, Target values) override {
-    simd_.copy(queries_.At(first_token, 0), queries, tokens, key_size_);
-    simd_.copy(keys_.At(first_token, 0), keys, tokens, key_size_);
-    simd_.copy(values_.At(first_token, 0), values, tokens, group_width_);
+  void Produce(int first_token, int tokens, Buffers& buffers) override {
+    simd_.copy(queries_.At(first_token, 0), buffers.queries, tokens, key_size_);
+    simd_.copy(keys_.At(first_token, 0), buffers.keys, tokens, key_size_);
+    const Source values = values_.At(first_token, 0);
+    if (direct_) {
+      buffers.values = {const_cast<void*>(values.data), values.type, values.stride};
+      buffers.outputs = output_.At(first_token, 0);
+    } else {
+      simd_.copy(values, buffers.values, tokens, group_width_);
+    }
   }
 
   void Consume(int first_token, int tokens, Source outputs) override {
-    simd_.copy(outputs, output_.At(first_token, 0), tokens, group_width_);
+    if (!direct_) simd_.copy(outputs, output_.At(first_token, 0), tokens, group_width_);
   }
 
   void Announce(int first_token, int tokens) override {
-    Expect(queries_.At(first_token, 0), tokens, key_size_);
-    Expect(keys_.At(first_token, 0), tokens, key_size_);
-    Expect(values_.At(first_token, 0), tokens, group_width_);
-    Expect(output_.At(first_token, 0), tokens, group_width_);
+    lookahead_.Add(queries_.At(first_token, 0), tokens, key_size_);
+    lookahead_.Add(keys_.At(first_token, 0), tokens, key_size_);
+    lookahead_.Add(values_.At(first_token, 0), tokens, group_width_);
+    lookahead_.Add(output_.At(first_token, 0), tokens, group_width_);
   }
 
   const int key_size_ = p_.heads.key_size;
+  const bool direct_ = p_.type == DType::kFloat32 && WholePanels();
   const Source queries_, keys_, values_;
   const Target output_;
 };

@@ -9,27 +9,32 @@
 
 namespace ortgdn::cpu {
 
-extern const Primitives avx512_primitives, avx2_primitives, neon_primitives, baseline_primitives;
+// clang-format off
+namespace avx512 { extern const Primitives kPrimitives; }
+namespace avx2 { extern const Primitives kPrimitives; }
+namespace neon { extern const Primitives kPrimitives; }
+namespace baseline { extern const Primitives kPrimitives; }
+// clang-format on
 
 namespace {
 
 // Fastest first.
 std::vector<const Primitives*> Runnable() {
 #if defined(__aarch64__)
-  return {&neon_primitives};
+  return {&neon::kPrimitives};
 #else
   std::vector<const Primitives*> paths;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    paths.push_back(&avx512_primitives);
+    paths.push_back(&avx512::kPrimitives);
   }
   // Every processor with these two also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    paths.push_back(&avx2_primitives);
+    paths.push_back(&avx2::kPrimitives);
   }
 #endif
-  paths.push_back(&baseline_primitives);
+  paths.push_back(&baseline::kPrimitives);
   return paths;
 #endif
 }

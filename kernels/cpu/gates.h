@@ -12,18 +12,19 @@ class Gates {
 
   // Reads and activates the gates of some token rows.
   void Read(int64_t first_row, int tokens);
-  // exp(g), as [tokens, DecayWidth()].
-  const Scratch& Decays() const { return decays_; }
+  // exp(g), dense as [tokens, DecayWidth()].
+  float* Decays() const { return rows_.Row(kDecays); }
   int DecayWidth() const { return p_.heads.Group() * decays_per_head_; }
   // `member` counts heads within the group. A per-key decay is left for the caller to apply.
   ChunkWeights Weights(int member, int tokens, const Gram& gram) const;
 
  private:
-  float LogDecay(float raw, int column) const;
+  enum Row { kDecays, kBetas, kALog, kDtBias, kRows };
 
   const DeltaParams& p_;
   const int first_head_, decays_per_head_;
-  Scratch decays_, betas_;
+  // Each has an element for every token and gate, so that they fill whole vectors.
+  Scratch rows_;
 };
 
 }  // namespace ortgdn::cpu

@@ -1,9 +1,11 @@
-// Views of row-major matrices whose element type is known only at run time.
+// Views of row-major matrices: of floats, and of an element type known only at run time.
 #pragma once
 
 #include "params.h"
 
 namespace ortgdn::cpu {
+
+inline constexpr int kCacheLine = 64;
 
 struct Source {
   const void* data;  // may be null, and then so are its parts
@@ -27,6 +29,16 @@ struct Target {
     return {const_cast<void*>(Source(*this).At(row, column).data), type, stride};
   }
 };
+
+template <typename Float>
+struct FloatRows {
+  Float* data;
+  int64_t stride;
+
+  ORTGDN_ANYWHERE Float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+using Floats = FloatRows<const float>;
 
 ORTGDN_ANYWHERE Source View(const Rows& rows, DType type) { return {rows.data, type, rows.stride}; }
 

@@ -26,10 +26,10 @@ class MixerJob final : public Recurrence {
   }
 
  private:
-  void Produce(int first_token, int tokens, Target queries, Target keys, Target values) override {
-    convs_[0].Convolve(first_token, tokens, queries);
-    convs_[1].Convolve(first_token, tokens, keys);
-    convs_[2].Convolve(first_token, tokens, values);
+  void Produce(int first_token, int tokens, Buffers& buffers) override {
+    convs_[0].Convolve(first_token, tokens, buffers.queries);
+    convs_[1].Convolve(first_token, tokens, buffers.keys);
+    convs_[2].Convolve(first_token, tokens, buffers.values);
   }
 
   void Consume(int first_token, int tokens, Source outputs) override {
@@ -39,10 +39,10 @@ class MixerJob final : public Recurrence {
   void Announce(int first_token, int tokens) override {
     const int64_t row = request_.start + first_token;
     for (const ChannelConv& conv : convs_) {
-      Expect(conv.TokenMajorInput(first_token), tokens, conv.Channels());
+      lookahead_.Add(conv.Input(first_token), tokens, conv.Channels());
     }
-    Expect(norm_.Gate(row, first_head_), tokens, group_width_);
-    Expect(norm_.Output(row, first_head_), tokens, group_width_);
+    lookahead_.Add(norm_.Gate(row, first_head_), tokens, group_width_);
+    lookahead_.Add(norm_.Output(row, first_head_), tokens, group_width_);
   }
 
   const int key_size_ = p_.heads.key_size;

@@ -1,6 +1,7 @@
 // The vector arithmetic under the kernels. simd/ implements it once for all instruction sets.
 #pragma once
 
+#include "cpu/lookahead.h"
 #include "cpu/matrix.h"
 
 namespace ortgdn::cpu {
@@ -9,8 +10,7 @@ namespace ortgdn::cpu {
 inline constexpr int kChunk = 12;
 
 struct Filter {
-  const float* taps;  // [width + 1, stride]: the bias follows the last tap
-  int64_t stride;
+  Floats taps;  // [width + 1, channels]: the bias follows the last tap
   int width, dilation;
   bool silu;
 };
@@ -22,8 +22,14 @@ struct GatedNorm {
   bool sigmoid;
 };
 
+struct GateForm {
+  GateActivation activation;
+  float lower_bound;
+  const float *a_log, *dt_bias;  // an element for each decay
+};
+
 // A chunk's keys and queries. Row 2t is token t's key, and row 2t + 1 its query. Rows are padded
-// with zeros to whole cache lines, and there is room for an even number of tokens.
+// with zeros to whole cache lines, and there is room for a multiple of four tokens.
 struct Probes {
   float* rows;
   int64_t stride;
@@ -45,44 +51,52 @@ struct ChunkWeights {
   bool retrieve;  // else u[t] = v[t]
 };
 
-// What a state panel reads and writes for each token of a chunk.
+// What the recurrence reads and writes: a row for each token, a column for each value element.
 struct TokenRows {
-  const float* values;
-  float* outputs;
-  int64_t stride;  // of those two
-  float* deltas;   // a panel, for u
+  Floats values;
+  FloatRows<float> outputs;
+  FloatRows<float> deltas;  // null data when they are not wanted
 };
 
-// Memory that is needed soon. Compute-bound loops fetch it a piece at a time.
-struct Lookahead {
-  static constexpr int kPieceBytes = 512;
-  const char* const* next = nullptr;
-  const char* const* end = nullptr;
+// Part of one head's state, before and after a chunk. The two may be the same memory.
+struct State {
+  const float* past;
+  float* present;  // or null to skip the update
+  int64_t stride;
 };
 
-// A panel is an aligned float matrix whose rows are `panel_width` long.
 struct Primitives {
   const char* name;
-  int panel_width;
+  int panel_width;  // the columns of a state that are processed together
 
   void (*copy)(Source from, Target to, int64_t rows, int64_t columns);
   // `from` is [rows, columns].
   void (*transpose)(Source from, Target to, int64_t rows, int64_t columns);
 
-  // Output row t is the filter applied to the input rows from t on.
-  void (*convolve)(const Filter& filter, Source x, Target y, int64_t rows, int channels);
+  // Output token t is the filter applied to the input tokens from t on.
+  void (*convolve)(const Filter& filter, Source x, Target y, int64_t tokens, int64_t channels);
+  void (*convolve_channels_first)(const Filter& filter, Source x, Target y, int64_t channels,
+                                  int64_t tokens);
   void (*gated_norm)(const GatedNorm& norm, Source x, Source gate, Target y, int64_t rows,
                      int64_t heads);
+  // In place, turns raw decays into exp(g) and betas into their sigmoids.
+  void (*activate_gates)(const GateForm& form, float* decays, int64_t decay_count, float* betas,
+                         int64_t beta_count);
 
   // Divides each row by max(sqrt(sum(x^2) + epsilon), min_norm).
   void (*normalize)(const Probes& probes, float epsilon, float min_norm);
   void (*gram)(const Probes& probes, Gram& gram);
-  // Takes a panel of a state, with a row for each key element, through a chunk.
-  void (*advance)(float* state, const Probes& probes, const ChunkWeights& weights,
-                  const TokenRows& rows, Lookahead& lookahead);
-  // state[r] = decay * state[r] + sum_t factors[t][r] * terms[t], for panels `state` and `terms`.
-  void (*rank_update)(float* state, int rows, float decay, const float* factors,
-                      int64_t factor_stride, const float* terms, int count, Lookahead& lookahead);
+  // Takes a [key size, panel_width] state through a chunk. It owns the columns of `rows` from
+  // `column` on.
+  void (*advance_key_major)(const State& state, const Probes& probes, const ChunkWeights& weights,
+                            const TokenRows& rows, int64_t column, Lookahead& lookahead);
+  // The same for a dense [value_size, key size] state, both sizes multiples of panel_width.
+  void (*advance_value_major)(const State& state, int value_size, const Probes& probes,
+                              const ChunkWeights& weights, const TokenRows& rows, int64_t column,
+                              Lookahead& lookahead);
+  // present[r] = decay * past[r] + sum_t factors[t][r] * terms[t], over panel_width columns.
+  void (*rank_update)(State state, int rows, float decay, Floats factors, Floats terms, int count,
+                      Lookahead& lookahead);
 };
 
 // The widest that this machine runs, or those that ORTGDN_CPU_PATH names.

@@ -4,13 +4,10 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
-#include <new>
 
 #include "cpu/matrix.h"
 
 namespace ortgdn::cpu {
-
-inline constexpr int kCacheLine = 64;
 
 inline int64_t DivideUp(int64_t value, int64_t step) { return (value + step - 1) / step; }
 
@@ -26,22 +23,23 @@ inline void Zero(Target to, int64_t rows, int64_t columns) {
 // on into the padding behind each.
 class Scratch {
  public:
+  // Aligning by hand is several times faster than the allocator's aligned form.
   Scratch(int64_t rows, int64_t columns)
-      : stride_(RoundUp(columns, kCacheLine / sizeof(float))),
-        data_(new (kAlignment) float[rows * stride_]()) {}
+      : stride_(RoundUp(columns, kLineFloats)),
+        memory_(std::make_unique<float[]>(rows * stride_ + kLineFloats - 1)),
+        data_(memory_.get() +
+              -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine / sizeof(float)) {}
 
   int64_t Stride() const { return stride_; }
-  float* Row(int64_t row) const { return data_.get() + row * stride_; }
-  Target At(int64_t row, int64_t column = 0) const { return View(Row(row) + column, stride_); }
+  float* Row(int64_t row) const { return data_ + row * stride_; }
+  Target At(int64_t row) const { return View(Row(row), stride_); }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
-  struct Free {
-    void operator()(float* data) const { ::operator delete[](data, kAlignment); }
-  };
+  static constexpr int kLineFloats = kCacheLine / sizeof(float);
 
   int64_t stride_;
-  std::unique_ptr<float[], Free> data_;
+  std::unique_ptr<float[]> memory_;
+  float* data_;
 };
 
 }  // namespace ortgdn::cpu

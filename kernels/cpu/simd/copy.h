@@ -17,11 +17,9 @@ template <typename FromLanes, typename ToLanes>
 ORTGDN_INLINE void TransposeTile(Source from, Target to, int64_t rows, int64_t columns,
                                  FromLanes from_lanes, ToLanes to_lanes) {
   Vec tile[kLanes];
-  ORTGDN_UNROLL
-  for (int i = 0; i < kLanes; ++i) tile[i] = i < rows ? from_lanes.Load(from, i, 0) : Vec{};
+  ORTGDN_EACH(i, kLanes) tile[i] = i < rows ? from_lanes.Load(from, i, 0) : Vec{};
   TransposeSquare(tile);
-  ORTGDN_UNROLL
-  for (int i = 0; i < kLanes; ++i) {
+  ORTGDN_EACH(i, kLanes) {
     if (i < columns) to_lanes.Store(to, i, 0, tile[i]);
   }
 }

@@ -3,15 +3,23 @@
 #include "cpu/simd/copy.h"
 #include "cpu/simd/rowwise.h"
 
-#define ORTGDN_DEFINE_TABLE(path)                                                 \
-  extern const Primitives path##_primitives = {                                   \
-      #path,          path::kPanel,           path::Copy,      path::Transpose,   \
-      path::Convolve, path::NormalizeAndGate, path::Normalize, path::ComputeGram, \
-      path::Advance,  path::RankUpdate}
-#define ORTGDN_EXPAND_TABLE(path) ORTGDN_DEFINE_TABLE(path)
+#define ORTGDN_QUOTE(name) #name
+#define ORTGDN_TEXT(name) ORTGDN_QUOTE(name)
 
-namespace ortgdn::cpu {
+namespace ortgdn::cpu::ORTGDN_PATH {
 
-ORTGDN_EXPAND_TABLE(ORTGDN_PATH);
+extern const Primitives kPrimitives = {ORTGDN_TEXT(ORTGDN_PATH),
+                                       kPanel,
+                                       Copy,
+                                       Transpose,
+                                       Convolve<false>,
+                                       Convolve<true>,
+                                       NormalizeAndGate,
+                                       ActivateGates,
+                                       Normalize,
+                                       ComputeGram,
+                                       AdvanceKeyMajor,
+                                       AdvanceValueMajor,
+                                       RankUpdate};
 
-}  // namespace ortgdn::cpu
+}  // namespace ortgdn::cpu::ORTGDN_PATH

@@ -1,30 +1,38 @@
 // The stages that work a token at a time: the convolution and the two norms.
 #pragma once
 
-#include "cpu/primitives.h"
+#include "cpu/simd/activations.h"
 #include "cpu/simd/convert.h"
 
 namespace ortgdn::cpu::ORTGDN_PATH {
 
 // A positive kWidth is the filter's width.
-template <int kWidth>
-void ConvolveRows(const Filter filter, Source x, Target y, int64_t rows, int channels) {
-  const int width = kWidth ? kWidth : filter.width;
+template <int kWidth, bool kChannelsFirst>
+void ConvolveRows(const Filter filter, Source x, Target y, int64_t rows, int64_t columns) {
+  const int64_t width = kWidth ? kWidth : filter.width;
   for (int64_t row = 0; row < rows; ++row) {
-    ForEachVector(channels, AllFloat(x, y), [=](int64_t channel, auto lanes) {
-      const float* taps = filter.taps + channel;
-      Vec sum = Load(taps + width * filter.stride);
+    ForEachVector(columns, AllFloat(x, y), [=](int64_t column, auto lanes) {
+      const auto weight = [=](int64_t tap) {
+        return kChannelsFirst ? Splat(filter.taps[tap][row]) : Load(filter.taps[tap] + column);
+      };
+      Vec sum = weight(width);
       for (int64_t tap = 0; tap < width; ++tap) {
-        sum +=
-            Load(taps + tap * filter.stride) * lanes.Load(x, row + tap * filter.dilation, channel);
+        const int64_t later = tap * filter.dilation;
+        sum += weight(tap) * (kChannelsFirst ? lanes.Load(x, row, column + later)
+                                             : lanes.Load(x, row + later, column));
       }
-      lanes.Store(y, row, channel, filter.silu ? sum / InverseSigmoid(sum) : sum);
+      lanes.Store(y, row, column, filter.silu ? TimesSigmoid(sum, sum) : sum);
+      // Hardware prefetchers do not follow from one row to the next.
+      __builtin_prefetch(x.At(row + (kChannelsFirst ? 1 : width + 1), column).data, 0, 2);
+      __builtin_prefetch(y.At(row + (kChannelsFirst ? 1 : 2), column).data, 0, 2);
     });
   }
 }
 
-inline void Convolve(const Filter& filter, Source x, Target y, int64_t rows, int channels) {
-  (filter.width == 4 ? ConvolveRows<4> : ConvolveRows<0>)(filter, x, y, rows, channels);
+template <bool kChannelsFirst>
+void Convolve(const Filter& filter, Source x, Target y, int64_t rows, int64_t columns) {
+  if (filter.width == 4) return ConvolveRows<4, kChannelsFirst>(filter, x, y, rows, columns);
+  ConvolveRows<0, kChannelsFirst>(filter, x, y, rows, columns);
 }
 
 ORTGDN_INLINE float SumOfSquares(Source x, int size) {
@@ -46,8 +54,7 @@ inline void NormalizeAndGate(const GatedNorm& norm, Source x, Source gate, Targe
       ForEachVector(size, AllFloat(x, gate, y), [=](int64_t i, auto lanes) {
         const Vec z = lanes.Load(gate, row, first + i);
         const Vec normalized = lanes.Load(x, row, first + i) * factor * Load(norm.weight + i);
-        lanes.Store(y, row, first + i,
-                    (norm.sigmoid ? normalized : normalized * z) / InverseSigmoid(z));
+        lanes.Store(y, row, first + i, TimesSigmoid(norm.sigmoid ? normalized : normalized * z, z));
       });
     }
   }

@@ -21,7 +21,9 @@ inline constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 #define ORTGDN_INLINE inline __attribute__((always_inline))
-#define ORTGDN_UNROLL _Pragma("GCC unroll 16")
+// An unrolled loop, which lets arrays of vectors live in registers.
+#define ORTGDN_EACH(index, count) \
+  _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -53,6 +55,15 @@ ORTGDN_INLINE V Load(const void* from) {
   return v;
 }
 
+// For a value with several uses, which GCC would otherwise load again for each.
+ORTGDN_INLINE Vec LoadOnce(const float* from) {
+  Vec v = Load(from);
+#ifdef __AVX2__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 template <typename V>
 ORTGDN_INLINE void Store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
@@ -78,8 +89,7 @@ ORTGDN_INLINE Vec Interleave(Vec a, Vec b) {
 template <int kBlock = 1>
 ORTGDN_INLINE void TransposeSquare(Vec (&rows)[kLanes]) {
   if constexpr (kBlock < kLanes) {
-    ORTGDN_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
+    ORTGDN_EACH(i, kLanes) {
       if (i & kBlock) continue;
       const Vec a = rows[i], b = rows[i + kBlock];
       rows[i] = Interleave<kBlock, false>(a, b);
@@ -103,23 +113,5 @@ ORTGDN_INLINE Vec SumBlocks(Vec v) {
 }
 
 ORTGDN_INLINE float Sum(Vec v) { return SumBlocks<1>(v)[0]; }
-
-// The sums of four vectors, in lanes 0 to 3.
-ORTGDN_INLINE Vec Sums(Vec a, Vec b, Vec c, Vec d) {
-  return SumBlocks<4>(Fold<2>(Fold<1>(a, b), Fold<1>(c, d)));
-}
-
-// 1 + exp(-x), by exp(y) = 2^n exp(y - n ln 2) and a Taylor series for the rest.
-ORTGDN_INLINE Vec InverseSigmoid(Vec x) {
-  constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
-  constexpr float kRound = 0x1.8p23f + 127;  // leaves n's exponent field in the low bits
-  const Vec y = Max(Min(-x, Splat(88)), Splat(-87));
-  const Vec rounded = y * kLog2E + kRound;
-  const Vec r = y - (rounded - kRound) * kLn2;
-  const Vec series =
-      1 +
-      r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-  return 1 + series * BitCast<Vec>(BitCast<Bits>(rounded) << 23);
-}
 
 }  // namespace ortgdn::cpu::ORTGDN_PATH
