@@ -6,6 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx_ir as ir
 
 SHAPE_OPS = frozenset({"Shape", "Size"})
+_PLAIN_CONSTANTS = {
+    "value_int": ir.DataType.INT64,
+    "value_ints": ir.DataType.INT64,
+    "value_float": ir.DataType.FLOAT,
+    "value_floats": ir.DataType.FLOAT,
+}
 
 
 class Kind(enum.IntEnum):
@@ -35,11 +41,26 @@ def literal(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of a `Constant` node, or of an initializer that a caller cannot override."""
     if value is None or value.is_graph_input():
         return None
-    return ir.convenience.get_const_tensor(value)
+    node = value.producer()
+    if node is None or node.op_type != "Constant":
+        return value.const_value
+    for name, attribute in node.attributes.items():
+        if name == "value":
+            return attribute.as_tensor()
+        if name in _PLAIN_CONSTANTS:
+            return ir.tensor(attribute.value, _PLAIN_CONSTANTS[name])
+    return None
 
 
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def declared_type(value: ir.Value) -> ir.DataType | None:
+    node = value.producer()
+    if value.dtype is None and node is not None and node.op_type == "Cast":
+        return ir.DataType(node.attributes.get_int("to", 0))
+    return value.dtype
 
 
 def static_dims(value: ir.Value) -> list[int | str | None] | None:

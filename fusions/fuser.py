@@ -113,6 +113,8 @@ def fuse_in_place(
             plans[index] = _plan(conv, anchor, flow, identifier, report)
         except DeclinedError as error:
             report.reason = str(error)
+        except (LookupError, TypeError, ValueError) as error:  # nodes that break their schemas
+            report.reason = f"it is malformed ({error})"
         if progress:
             progress(index + 1, len(anchors))
 
@@ -165,7 +167,7 @@ def _prepare(model: ir.Model) -> Flow:
 def _plan(
     conv: ir.Node, anchor: ir.Node, flow: Flow, identifier: Identifier, report: LayerReport
 ) -> Plan:
-    prefix = f"ortgdn/layer_{report.index}"
+    prefix = f"{anchor.outputs[0].name}/fused"
     if is_mixer(conv):
         report.recurrence, report.nodes = MIXER, 1
         plan = rewrite.plan_mixer(conv, prefix)

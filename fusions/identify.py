@@ -4,11 +4,11 @@
 2. The remaining constants must then fit on tiny, zero, huge and saturating inputs.
 3. The result must hold, states included, at every size that the source supports.
 
-Layers that differ only in their weights go through steps 2 and 3 once.
+A layer that differs from a proved one only in its weights gets step 1 and a part of step 2.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -24,9 +24,11 @@ from ortgdn.fusions.specimen import Exit, Results, Specimen
 from ortgdn.fusions.trials import Regime, Trial
 
 TOLERANCE = 2e-4
+_NO_FIT = "it is not a gated delta net: no choice of its constants fits"
 _ROUGH_TOLERANCE = 2e-2
-_OPENING = 3
-_LONGEST_EDGE_TRIAL = 16
+_ROUGH_TOKENS = 2
+_EDGE_TOKENS = 16
+"""Where a graph runs only at greater lengths, edge trials compare this many tokens."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,10 @@ class Identified:
 
 
 @dataclass(frozen=True)
-class _Proof:
-    formula: Formula
-    notes: list[str]
+class _Run:
+    regime: Regime
+    trial: Trial
+    results: Results
 
 
 class Identifier:
@@ -47,7 +50,7 @@ class Identifier:
 
     def __init__(self, model: ir.Model, flow: Flow) -> None:
         self._model, self._flow = model, flow
-        self._proofs: dict[tuple[bytes, int], _Proof] = {}
+        self._proved: dict[object, tuple[Formula, list[str]]] = {}
         self._last_start: Size | None = None
 
     def identify(self, region: Region) -> Identified:
@@ -58,118 +61,113 @@ class Identifier:
         self._last_start = specimen.start
         structure = cutout.fingerprint(proto)
 
-        refusal = DeclinedError("it is not a gated delta net: no choice of its constants fits")
+        refusals = []
         for index, rough in _rough_fits(specimen):
-            proof = self._proofs.get((structure, index))
-            if proof is None or not _fits(specimen, _with(rough, proof.formula), trials.ORDINARY):
-                try:
-                    proof = _prove(specimen, rough)
-                except DeclinedError as error:
-                    refusal = error
-                    continue
-                if proto.functions:
-                    bodies = Specimen(cutout.with_bodies(proto), taps, self._flow, specimen.start)
-                    _prove_bodies(bodies, _with(rough, proof.formula))
-                self._proofs[structure, index] = proof
-            return Identified(_with(rough, proof.formula), specimen.exits, proof.notes)
-        raise refusal
+            key = (structure, index, rough.formula)
+            if key in self._proved:
+                formula, notes = self._proved[key]
+                reading = dataclasses.replace(rough, formula=formula)
+                runs = _runs(specimen, reading, trials.SPOT_CHECKS, specimen.start)
+                if not _first_mismatch(specimen, reading, runs):
+                    return Identified(reading, specimen.exits, notes)
+            try:
+                reading = _choose_formula(specimen, rough, specimen.clues.formulas(rough.formula))
+                notes = _check_sizes(specimen, reading)
+            except DeclinedError as error:
+                refusals.append(str(error))
+                continue
+            if proto.functions:
+                bodies = Specimen(cutout.with_bodies(proto), taps, self._flow, specimen.start)
+                _check_bodies(bodies, reading)
+            self._proved[key] = reading.formula, notes
+            return Identified(reading, specimen.exits, notes)
+        raise DeclinedError(next(iter(refusals), _NO_FIT))
 
 
-def _with(reading: Reading, formula: Formula) -> Reading:
-    return dataclasses.replace(reading, formula=formula)
-
-
-def _run(specimen: Specimen, reading: Reading, regime: Regime, size: Size) -> tuple[Trial, Results]:
-    trial = trials.randomised(specimen.template(size), reading, regime)
-    try:
-        return trial, specimen.run(trial)
-    except cutout.RunError as error:
-        raise DeclinedError(f"it fails on {regime.name} inputs of {size}: {error}") from error
-
-
-def _fits(specimen: Specimen, reading: Reading, regime: Regime) -> bool:
-    trial, results = _run(specimen, reading, regime, specimen.start)
-    return specimen.opening_error(reading, trial, results, _OPENING) <= TOLERANCE
+def _runs(
+    specimen: Specimen, reading: Reading, regimes: Iterable[Regime], size: Size
+) -> list[_Run]:
+    runs = []
+    for regime in regimes:
+        trial = trials.randomised(specimen.template(size), reading, regime)
+        try:
+            runs.append(_Run(regime, trial, specimen.run(trial)))
+        except cutout.RunError as error:
+            raise DeclinedError(f"it fails on {regime.name} inputs of {size}: {error}") from error
+    return runs
 
 
 def _rough_fits(specimen: Specimen) -> Iterator[tuple[int, Reading]]:
-    loud = None
-    for index, reading in enumerate(
-        specimen.clues.readings(specimen.recurrent_shape, specimen.history)
-    ):
-        loud = loud or _run(specimen, reading, trials.LOUD, specimen.start)
-        first_guess = _with(reading, next(specimen.clues.formulas(reading.formula)))
-        if specimen.opening_error(first_guess, *loud, _OPENING) <= _ROUGH_TOLERANCE:
+    runs: dict[bytes, _Run] = {}
+    readings = specimen.clues.readings(specimen.recurrent_shape, specimen.history)
+    for index, reading in enumerate(readings):
+        if (order := reading.channels.a.tobytes()) not in runs:
+            (runs[order],) = _runs(specimen, reading, [trials.LOUD], specimen.start)
+        loud = runs[order]
+        guess = dataclasses.replace(reading, formula=next(specimen.clues.formulas(reading.formula)))
+        error = specimen.opening_error(guess, loud.trial, loud.results, _ROUGH_TOKENS)
+        if error <= _ROUGH_TOLERANCE:
             yield index, reading
 
 
-def _prove(specimen: Specimen, rough: Reading) -> _Proof:
-    """Choose the formula, and check it at every size."""
-    edges = _edge_runs(specimen, rough)
-    refusals = []
-    for formula in specimen.clues.formulas(rough.formula):
-        reading = _with(rough, formula)
-        for passed, (regime, trial, results) in enumerate(edges):
-            if problem := _mismatch(specimen, reading, regime, trial, results, edge=True):
-                refusals.append((passed, problem))
-                break
-        else:
-            return _Proof(formula, _check_sizes(specimen, reading))
-    raise DeclinedError(max(refusals, key=lambda refusal: refusal[0])[1])
-
-
-def _prove_bodies(specimen: Specimen, reading: Reading) -> None:
-    """A local function named like a built-in op is ignored here, but another runtime may run it."""
-    try:
-        for regime, trial, results in _edge_runs(specimen, reading):
-            if problem := _mismatch(specimen, reading, regime, trial, results, edge=True):
-                raise DeclinedError(problem)
-        _check_sizes(specimen, reading)
-    except DeclinedError as error:
-        raise DeclinedError(f"with the bodies of its local functions, {error}") from error
-
-
-def _edge_runs(specimen: Specimen, reading: Reading) -> list[tuple[Regime, Trial, Results]]:
+def _choose_formula(specimen: Specimen, rough: Reading, formulas: Iterable[Formula]) -> Reading:
+    """The first that fits every edge trial. Else the refusal tells of the one that got furthest."""
     size = specimen.sized(*specimen.sizes.around(specimen.start)[0], past=specimen.start.past)
-    usual = trials.randomised(specimen.template(size), reading, trials.ORDINARY)
+    usual = trials.randomised(specimen.template(size), rough, trials.ORDINARY)
     if specimen.run_if_supported(usual) is None:
         size = specimen.start
-    return [(regime, *_run(specimen, reading, regime, size)) for regime in trials.EDGES]
+    runs, mismatches = _runs(specimen, rough, trials.EDGES, size), []
+    for formula in formulas:
+        reading = dataclasses.replace(rough, formula=formula)
+        if (mismatch := _first_mismatch(specimen, reading, runs)) is None:
+            return reading
+        mismatches.append(mismatch)
+    raise DeclinedError(max(mismatches, key=lambda mismatch: mismatch[0])[1])
 
 
 def _check_sizes(specimen: Specimen, reading: Reading) -> list[str]:
-    """Returns notes on the sizes that only the replacement supports."""
+    """Returns notes on where the replacement and the source accept different inputs."""
     unsupported = []
     for index, (batch, length) in enumerate(specimen.sizes.around(specimen.start)):
         size = specimen.sized(batch, length, past=(5, 0, 70)[index % 3])
         trial = trials.randomised(specimen.template(size), reading, trials.LONG_MEMORY)
         if (results := specimen.run_if_supported(trial)) is None:
             unsupported.append(size)
-        elif problem := _mismatch(specimen, reading, trials.LONG_MEMORY, trial, results):
+        elif problem := _problem(
+            specimen.errors(reading, trial, results), trials.LONG_MEMORY, size
+        ):
             raise DeclinedError(problem)
-    if not unsupported:
-        return []
-    return [f"the source breaks at {unsupported[0]}; the fused layer has no such limit"]
+    notes = [f"the source breaks at {size}, where the fused layer works" for size in unsupported]
+    return notes[:1] + specimen.notes
 
 
-def _mismatch(
-    specimen: Specimen,
-    reading: Reading,
-    regime: Regime,
-    trial: Trial,
-    results: Results,
-    edge: bool = False,
-) -> str | None:
-    if edge and trial.size.length > _LONGEST_EDGE_TRIAL:
-        errors = {
-            "the output": specimen.opening_error(reading, trial, results, _LONGEST_EDGE_TRIAL)
-        }
-    else:
-        errors = specimen.errors(reading, trial, results)
-    name = max(errors, key=errors.__getitem__)
-    if errors[name] <= TOLERANCE:
+def _check_bodies(specimen: Specimen, reading: Reading) -> None:
+    """A built-in op overrides a local function of its name here, but may not in another runtime."""
+    try:
+        _check_sizes(specimen, _choose_formula(specimen, reading, [reading.formula]))
+    except DeclinedError as error:
+        raise DeclinedError(f"with the bodies of its local functions, {error}") from error
+
+
+def _first_mismatch(
+    specimen: Specimen, reading: Reading, runs: list[_Run]
+) -> tuple[int, str] | None:
+    for index, run in enumerate(runs):
+        if run.trial.size.length <= _EDGE_TOKENS:
+            errors = specimen.errors(reading, run.trial, run.results)
+        else:
+            error = specimen.opening_error(reading, run.trial, run.results, _EDGE_TOKENS)
+            errors = {"output": error}
+        if problem := _problem(errors, run.regime, run.trial.size):
+            return index, problem
+    return None
+
+
+def _problem(errors: dict[str, float], regime: Regime, size: Size) -> str | None:
+    role = max(errors, key=errors.__getitem__)
+    if errors[role] <= TOLERANCE:
         return None
     return (
-        f"{name} differs from a gated delta net's by {errors[name]:.1e} "
-        f"on {regime.name} inputs of {trial.size}"
+        f"its {role} differs from a gated delta net's by {errors[role]:.1e} "
+        f"on {regime.name} inputs of {size}"
     )

@@ -111,6 +111,8 @@ def projection_behind(value: ir.Value, flow: Flow, inside: set[ir.Value]) -> ir.
     assert node.graph is not None
     if node.op_type == "Add" and _feeds_softplus(value):
         return None
+    if node.op_type == "Where" and any(t.numpy().any() for t in map(literal, node.inputs) if t):
+        return None  # a mask fills with zeros
     follows = {"Cast": "MatMulInteger", "Reshape": "Gemm"}.get(node.op_type)
     if follows is None and node.op_type not in ("Add", "Mul", "Where"):
         return None

@@ -9,14 +9,26 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ortgdn.fusions import projection
-from ortgdn.fusions.flow import SHAPE_OPS, Flow, Kind, input_at, literal, nested, static_dims
+from ortgdn.fusions.flow import (
+    SHAPE_OPS,
+    Flow,
+    Kind,
+    declared_type,
+    input_at,
+    literal,
+    nested,
+    static_dims,
+)
 from ortgdn.fusions.layer import DeclinedError
 
 RAGGED_CONV = "VarlenCausalConvWithState"
 RECURRENCES = ("GatedDeltaNet", "LinearAttention", "Scan", "Loop")
 STATE_RANKS = {"past_conv": 3, "past_recurrent": 4}
 _MOST_EXITS = 8
-_METADATA_SLOTS = {
+_SLOTS = {
+    ("CausalConvWithState", 3): "past_conv",
+    ("Concat", 0): "past_conv",
+    (RAGGED_CONV, 4): "past_conv",
     (RAGGED_CONV, 2): "cu_seqlens",
     (RAGGED_CONV, 5): "capture_count",
     ("GatedDeltaNet", 3): "cu_seqlens",
@@ -100,7 +112,7 @@ def find_region(conv: ir.Node, anchor: ir.Node, flow: Flow) -> Region:
             return literal(value) is not None
         return (
             value.graph is not graph
-            or (_declared_type(value) == ir.DataType.INT32 and value not in after_conv)
+            or (declared_type(value) == ir.DataType.INT32 and value not in after_conv)
             or projection.projection_behind(value, flow, after_conv) is not None
         )
 
@@ -112,6 +124,7 @@ def find_region(conv: ir.Node, anchor: ir.Node, flow: Flow) -> Region:
     _, leaves = flow.ancestry(exits, lambda value: is_border(value) or is_shape(value))
     entries = [v for v in leaves if flow.kind(v) == Kind.DATA and not _is_integer(v)]
     inside, more_exits = _spread(entries, graph, flow)
+    inside.update(leaves)
     exits += [value for value in more_exits if value not in exits and value not in entries]
 
     def is_outer_shape(value: ir.Value) -> bool:
@@ -155,15 +168,8 @@ def _spread(
     return reached, exits
 
 
-def _declared_type(value: ir.Value) -> ir.DataType | None:
-    node = value.producer()
-    if value.dtype is None and node is not None and node.op_type == "Cast":
-        return ir.DataType(node.attributes.get_int("to", 0))
-    return value.dtype
-
-
 def _is_integer(value: ir.Value) -> bool:
-    dtype = _declared_type(value)
+    dtype = declared_type(value)
     return dtype is not None and not dtype.is_floating_point()
 
 
@@ -183,7 +189,7 @@ def _sort_leaves(
 
     bare = not region.sources
     for value in given:
-        role, dims = _role(value, region.conv, bare), static_dims(value)
+        role, dims = _role(value, bare), static_dims(value)
         if role == "source" and dims and isinstance(dims[-1], int) and value.dtype:
             region.sources.append(Source(value, dims[-1], value.dtype))
         elif role in ("source", "other", "state_update_active") or role in region.inputs:
@@ -207,18 +213,16 @@ def _projected_source(value: ir.Value, node: ir.Node) -> Source:
     return Source(value, width, value.dtype or projection.float_type(node))
 
 
-def _role(value: ir.Value, conv: ir.Node, bare: bool) -> str:
+def _role(value: ir.Value, bare: bool) -> str:
     """What a tensor from outside is to the layer. A `bare` layer has no projections."""
-    dims = static_dims(value) or []
-    if _declared_type(value) == ir.DataType.INT32:
-        slots = (_METADATA_SLOTS.get((node.op_type, index)) for node, index in value.uses())
-        return next(filter(None, slots), "lengths")
+    slots = {_SLOTS.get((node.op_type, index)) for node, index in value.uses()} - {None}
+    if declared_type(value) == ir.DataType.INT32:
+        return min(filter(None, slots), default="lengths")
     if value.dtype is None or _is_integer(value) or value.is_initializer():
         return "other"
-    if len(dims) == 4:
+    rank = len(value.shape or ())
+    if rank == STATE_RANKS["past_recurrent"]:
         return "past_recurrent"
-    weight = input_at(conv, 1)
-    channels = (static_dims(weight) or [None])[0] if weight else None
-    if len(dims) == 3 and (not bare or dims[1] == channels != dims[2]):
+    if rank == STATE_RANKS["past_conv"] and (not bare or "past_conv" in slots):
         return "past_conv"
     return "source" if bare else "other"

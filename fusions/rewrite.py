@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortgdn.fusions.builder import Builder, dims_of, dtype_of, typed
 from ortgdn.fusions.contrib import write_contrib
 from ortgdn.fusions.emit import emit_layer
-from ortgdn.fusions.flow import nested
+from ortgdn.fusions.flow import declared_type, nested
 from ortgdn.fusions.identify import Identified
 from ortgdn.fusions.layer import STOCK_QK_EPSILON, DeclinedError, Device, Layer, Ops
 from ortgdn.fusions.merge import Gatherer
@@ -163,7 +163,7 @@ def _redirect(exit: Exit, value: ir.Value, build: Builder) -> None:
     old, dtype = exit.value, dtype_of(value)
     if exit.reshape:
         value = build.reshape(value, exit.reshape)
-    value = build.cast(value, dtype, old.dtype or dtype)
+    value = build.cast(value, dtype, declared_type(old) or dtype)
     if old.is_graph_output():
         if value.is_graph_output():
             value = build.op("Identity", value)

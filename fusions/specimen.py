@@ -33,10 +33,12 @@ class Exit:
     reshape: tuple[int, ...] | None = None
     """The `Reshape` that makes it from that output."""
 
-    def shaped(self, array: Array) -> Array:
+    def shape_from(self, shape: tuple[int, ...]) -> tuple[float, ...]:
+        """The exit's shape when the mixer's output has `shape`."""
         if self.reshape is None:
-            return array
-        return array.reshape([size or array.shape[i] for i, size in enumerate(self.reshape)])
+            return shape
+        sizes = [size or shape[axis] for axis, size in enumerate(self.reshape)]
+        return tuple(math.prod(shape) / -math.prod(sizes) if size < 0 else size for size in sizes)
 
 
 class Specimen:
@@ -45,6 +47,7 @@ class Specimen:
     def __init__(self, cutout: onnx.ModelProto, taps: Taps, flow: Flow, hint: Size | None) -> None:
         self.region = taps.region
         self.sizes = Sizes(self.region, flow)
+        self.notes: list[str] = []
         self.state_shapes = self._declared_state_shapes(taps)
         problem = "its output has the wrong size or is zero"
         try:
@@ -80,10 +83,12 @@ class Specimen:
         for role in ("past_conv", "past_recurrent"):
             if value := self.region.inputs.get(role):
                 dims = (static_dims(value) or [])[1:]
-                if role == "past_conv":  # transformers leaves open a width that is the conv's
+                if role == "past_conv" and not all(isinstance(dim, int) for dim in dims):
+                    # transformers leaves open a width that is always the conv's.
                     weight = static_dims(taps.conv_weight) or [None, _USUAL_CONV_WIDTH]
                     fixed = zip(dims, (weight[0], weight[-1]), strict=True)
                     dims = [dim if isinstance(dim, int) else usual for dim, usual in fixed]
+                    self.notes.append(f"the conv state must now be {dims[-1]} wide")
                 shapes[role] = tuple(dim for dim in dims if isinstance(dim, int))
                 if len(shapes[role]) < len(dims):
                     raise DeclinedError(f"the graph does not declare the size of {value.name}")
@@ -167,21 +172,18 @@ class Specimen:
         )
 
     def errors(self, reading: Reading, trial: Trial, results: Results) -> dict[str, float]:
-        """The error of each exit, by its name."""
+        """The error of each of the mixer's outputs that the region has."""
         expected = reading.evaluate(trial.tokens, trial.inputs)
-        errors = {}
+        errors: dict[str, float] = {}
         for exit in self.exits:
-            wanted, actual = exit.shaped(expected[exit.role]), results[exit.value]
-            if actual.shape != wanted.shape:
-                error = math.inf
-            elif exit.role == "output":
-                width = expected["output"].shape[-1]
-                error = _error(actual.reshape(-1, width), wanted.reshape(-1, width))
-            else:
+            wanted, actual = expected[exit.role], results[exit.value]
+            error = math.inf
+            if actual.shape == exit.shape_from(wanted.shape):
                 if exit.role.endswith("_update"):  # entries past the count are unspecified
                     actual = np.where(wanted == 0, 0, actual)
-                error = _error(actual.reshape(len(actual), -1), wanted.reshape(len(wanted), -1))
-            errors[exit.value.name or exit.role] = error
+                rows = (-1, wanted.shape[-1]) if exit.role == "output" else (len(wanted), -1)
+                error = _error(actual.reshape(rows), wanted.reshape(rows))
+            errors[exit.role] = max(error, errors.get(exit.role, 0))
         return errors
 
 

@@ -25,13 +25,14 @@ class Regime:
     """Whether `a` and `b` are far out on both sides, in place of `decay` and `b_offset`."""
 
 
-LOUD = Regime("large", qkv=100, state=100, z=3)
+LOUD = Regime("large", qkv=1e3, state=1e3, z=3)
 """Every epsilon vanishes beside these."""
 ORDINARY = Regime("ordinary")
 LONG_MEMORY = Regime("slowly decaying", decay=0.01, b_offset=1)
 """An early token still counts at the end of a chunk."""
+SPOT_CHECKS = (ORDINARY, Regime("tiny", qkv=1e-4, state=1e-4))
 EDGES = (
-    Regime("tiny", qkv=1e-4, state=1e-4),
+    *SPOT_CHECKS,
     Regime("small", qkv=1e-2, state=1e-2),
     Regime("faint", state=1e-2, b_offset=-3),
     Regime("minute", qkv=1e-7),
@@ -40,7 +41,6 @@ EDGES = (
     Regime("huge", qkv=1e4, state=1e4, z=100),
     Regime("saturating", saturated=True),
     Regime("quickly decaying", decay=4),
-    ORDINARY,
 )
 
 

@@ -47,7 +47,8 @@ def command(
         capture=capture,
     )
     model = modelfile.load(source)
-    target = modelfile.destination(target)
+    in_place = target.exists() and target.samefile(source)
+    target = modelfile.locate(target) if in_place else modelfile.destination(target)
     report = fuse_with_progress(model, options)
     declined, total = report.count("declined"), len(report.layers)
     if declined < total:

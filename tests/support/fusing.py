@@ -1,0 +1,48 @@
+"""Fusing a model and comparing it with its source."""
+
+from collections import Counter
+
+import onnx
+import onnx_ir as ir
+
+from ortgdn.fusions.fuser import fuse_in_place
+from ortgdn.fusions.rewrite import Options
+from ortgdn.runtime import create_session
+from ortgdn.verify.compare import relative_error, run
+
+
+def fused(proto, **options):
+    """The fused copy of a `ModelProto`, and the report."""
+    model = ir.from_proto(proto)
+    report = fuse_in_place(model, Options(**options))
+    return ir.to_proto(model), report
+
+
+def statuses(report):
+    return [layer.status for layer in report.layers]
+
+
+def census(proto):
+    return Counter(node.op_type for node in ir.from_proto(proto).graph.all_nodes())
+
+
+def outputs(proto, feed, device="cpu", library=False):
+    return run(create_session(proto.SerializeToString(), device, library=library), feed)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    errors = {name: relative_error(actual[name], array) for name, array in expected.items()}
+    assert max(errors.values()) <= tolerance, errors
+
+
+def assert_same_results(result, source, feed, tolerance=1e-4):
+    """On stock kernels and on the library's."""
+    expected = outputs(source, feed)
+    for library in (False, True):
+        assert_close(outputs(result, feed, library=library), expected, tolerance)
+
+
+def assert_same_interface(result, source):
+    onnx.checker.check_model(result)
+    assert list(result.graph.input) == list(source.graph.input)
+    assert list(result.graph.output) == list(source.graph.output)
