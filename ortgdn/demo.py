@@ -21,6 +21,7 @@ from ortgdn.export.synthetic import write_random_checkpoint
 from ortgdn.export.unfused import write_unfused
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.decoder import Decoder
+from ortgdn.generate.device import Execution
 from ortgdn.generate.lanes import Lanes, Logits
 from ortgdn.runtime import Device
 
@@ -67,7 +68,8 @@ def run_demo(device: Device) -> DemoReport:
             folder.mkdir()
             write_sidecars(source, folder, config, options)
             modelfile.save(model, folder)
-            decoder = Decoder(ModelFolder.open(folder), device, library=library, cuda_graphs=False)
+            execution = Execution(library=library, cuda_graphs=False)
+            decoder = Decoder(ModelFolder.open(folder), device, execution)
             return Lanes(decoder, 1, _PROMPT_TOKENS + _DECODE_RUNS)
 
         model = build_decoder(Checkpoint(source, config.fp8_block), config, options, write_unfused)

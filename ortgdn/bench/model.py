@@ -13,6 +13,7 @@ from ortgdn.export.options import Dtype, Quantize
 from ortgdn.export.synthetic import write_random_checkpoint
 from ortgdn.folder import MOST_DRAFT_TOKENS, ModelFolder
 from ortgdn.generate.decoder import Decoder
+from ortgdn.generate.device import Execution
 from ortgdn.generate.generator import Generator
 from ortgdn.generate.lanes import Lanes
 from ortgdn.runtime import Device
@@ -80,7 +81,7 @@ def time_steps(
     Each prompt runs in one piece. On CUDA the other steps replay graphs. Verifying is timed if the
     model captures updates and `library` is there to commit them.
     """
-    decoder = Decoder(ModelFolder.open(folder), device, library=library)
+    decoder = Decoder(ModelFolder.open(folder), device, Execution(library=library))
     width = decoder.verify_tokens
     lanes = Lanes(decoder, 1, max(*prompts, past + (_WARM_UPS + repeats) * width))
     ids = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=lanes.capacity).tolist()

@@ -9,10 +9,11 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.options import ExportOptions
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.decoder import Decoder
+from ortgdn.generate.device import Execution
 from ortgdn.generate.lanes import Lanes
 from ortgdn.runtime import cuda_problem
 
-_TOKENS = 12
+_TOKENS = 8
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -31,14 +32,14 @@ def reason_to_skip(options: ExportOptions, weight_bytes: int) -> str | None:
 
 def self_check(folder: Path, options: ExportOptions) -> float:
     """Run a prompt whole, and in pieces beside padding. Returns the logits' relative difference."""
-    decoder = Decoder(ModelFolder.open(folder), options.device, cuda_graphs=False)
-    count = min(_TOKENS, decoder.folder.context_length)
-    prompt = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=count).tolist()
-    lanes = Lanes(decoder, 2, count)
+    # Quantised products have no quick form without packing.
+    execution = Execution(cuda_graphs=False, pack_weights=options.quantize is not None)
+    decoder = Decoder(ModelFolder.open(folder), options.device, execution)
+    prompt = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=_TOKENS).tolist()
+    lanes = Lanes(decoder, 2, _TOKENS + 4)
     whole = lanes.prefill(0, prompt).values()[0][-1]
-    lanes.prefill(0, prompt[:1])
     lanes.prefill(1, prompt[:-2])
-    pieces = lanes.advance({0: prompt[1:4], 1: prompt[-2:]}).values()[1][-1]
+    pieces = lanes.advance({0: prompt[:4], 1: prompt[-2:]}).values()[1][-1]
 
     error = float(np.linalg.norm(pieces - whole) / (np.linalg.norm(whole) + 1e-30))
     if not np.isfinite(error):

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 Array = npt.NDArray[Any]
-_BLOCK_ELEMENTS = 2**21
+_BLOCK_ELEMENTS = 2**19
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,10 @@ def stack(parts: Sequence[Matrix]) -> Matrix:
     starts = np.cumsum([0, *(part.rows for part in parts)])
 
     def read(rows: Array, dtype: npt.DTypeLike) -> Array:
-        block = np.empty((len(rows), parts[0].columns), dtype)
         owners = np.searchsorted(starts, rows, side="right") - 1
+        if owners.min() == owners.max():
+            return parts[int(owners[0])].read(rows - starts[owners[0]], dtype)
+        block = np.empty((len(rows), parts[0].columns), dtype)
         for owner in np.unique(owners):
             own = owners == owner
             block[own] = parts[owner].read(rows[own] - starts[owner], dtype)

@@ -1,5 +1,6 @@
 """A loaded decoder: its sessions and what its graph takes and gives."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from ortgdn.folder import (
     ModelFolder,
 )
 from ortgdn.fusions.builder import dims_of, dtype_of, typed
-from ortgdn.generate.device import Session
+from ortgdn.generate.device import Execution, Session
 from ortgdn.generate.side_graphs import argmax_model, commit_model
 from ortgdn.runtime import Device, cuda_problem
 
@@ -36,15 +37,7 @@ class State:
 
 
 class Decoder:
-    def __init__(
-        self,
-        folder: ModelFolder,
-        device: Device,
-        *,
-        library: bool = True,
-        cuda_graphs: bool = True,
-        threads: int = 0,
-    ) -> None:
+    def __init__(self, folder: ModelFolder, device: Device, execution: Execution) -> None:
         if tuple(map(int, ort.__version__.split(".")[:2])) < _OLDEST_RUNTIME:
             raise OrtgdnError(
                 f"ONNX Runtime {ort.__version__} is too old for this model's attention: "
@@ -57,10 +50,10 @@ class Decoder:
                 f"{folder.path} was exported for {folder.device}, not {device}: "
                 f"export it again with --device {device}"
             )
-        if folder.ops is not None:
+        if folder.ops is not None and not (execution.library and folder.ops == "mixer"):
             # Without the mixer kernel, padding is masked by nodes that copy from the host.
-            cuda_graphs &= library and folder.ops == "mixer"
-        self.folder, self.device, self._threads = folder, device, threads
+            execution = dataclasses.replace(execution, cuda_graphs=False)
+        self.folder, self.device, self._execution = folder, device, execution
 
         graph = modelfile.load(folder.model).graph  # refuses damaged files and escaping paths
         self._values = {str(value.name): value for value in (*graph.inputs, *graph.outputs)}
@@ -72,11 +65,11 @@ class Decoder:
         self.verify_tokens = self.row_shape(update)[0] if update else 1
         """The most tokens whose effect on the state can be committed afterwards."""
 
-        self.session = Session(
-            str(folder.model), device, library=library, cuda_graphs=cuda_graphs, threads=threads
-        )
+        self.session = Session(str(folder.model), device, execution)
         argmax = argmax_model(self.dtype("logits"))
-        self.argmax = Session(argmax, device, library=False, cuda_graphs=False, threads=1)
+        self.argmax = Session(
+            argmax, device, Execution(library=False, cuda_graphs=False, threads=1)
+        )
 
     @functools.cached_property
     def commit(self) -> Session:
@@ -89,7 +82,7 @@ class Decoder:
         layers = zip(self.recurrent[::2], self.recurrent[1::2], strict=True)
         names = [name for c, r in layers for name in (c.past, r.past, c.update, r.update)]
         model = commit_model([*map(like, names)], [like(s.present) for s in self.recurrent])
-        return Session(model, self.device, library=True, cuda_graphs=True, threads=self._threads)
+        return Session(model, self.device, self._execution)
 
     def __contains__(self, name: str) -> bool:
         return name in self._values

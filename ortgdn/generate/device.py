@@ -11,10 +11,21 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 import onnxruntime as ort
+from onnxruntime.capi import _pybind_state
 
+from ortgdn.errors import OrtgdnError
 from ortgdn.runtime import Device, create_session
 
 Array = npt.NDArray[Any]
+_ALIGNMENT = 64
+_RUNTIME_ERRORS = (
+    RuntimeError,
+    _pybind_state.Fail,
+    _pybind_state.InvalidArgument,
+    _pybind_state.InvalidGraph,
+    _pybind_state.NotImplemented,
+    _pybind_state.RuntimeException,
+)
 
 
 @dataclass(frozen=True)
@@ -35,8 +46,18 @@ class Buffer:
 
     @classmethod
     def zeros(cls, device: Device, dtype: ir.DataType, shape: Sequence[int]) -> "Buffer":
-        data = np.zeros(math.prod(shape) * int(dtype.itemsize), np.uint8)
-        return cls(device, dtype, tuple(shape), ort.OrtValue.ortvalue_from_numpy(data, device, 0))
+        """On the CPU, pages that are never written take no memory."""
+        size = math.prod(shape) * int(dtype.itemsize)
+        try:
+            storage = ort.OrtValue.ortvalue_from_numpy(
+                np.zeros(size + _ALIGNMENT, np.uint8), device, 0
+            )
+        except (MemoryError, *_RUNTIME_ERRORS) as error:
+            raise OrtgdnError(
+                f"no room on {device} for {size / 1e9:.1f} GB more of state: "
+                "use fewer lanes or fewer new tokens"
+            ) from error
+        return cls(device, dtype, tuple(shape), storage, -storage.data_ptr() % _ALIGNMENT)
 
     def rows(self, start: int, stop: int) -> "Buffer":
         """A view of part of the first axis."""
@@ -49,7 +70,7 @@ class Buffer:
         return self.device, 0, int(self.dtype), self.shape, self.storage.data_ptr() + self.offset
 
     def write(self, values: Array) -> None:
-        """Overwrite the whole storage, which keeps its address."""
+        """Overwrite a buffer that `empty` made, which keeps its address."""
         self.storage.update_inplace(values.astype(self.dtype.numpy()).ravel().view(np.uint8))
 
     def read(self) -> Array:
@@ -58,28 +79,38 @@ class Buffer:
         return values.reshape(self.shape).copy()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """How a session runs."""
+
+    library: bool = True
+    cuda_graphs: bool = True
+    threads: int = 0
+    """0 is one for each core."""
+    pack_weights: bool = True
+    """Packing makes the CPU's products faster, and loading much slower."""
+
+
 class Session:
     """An inference session that can replay calls as CUDA graphs."""
 
-    def __init__(
-        self,
-        model: str | bytes,
-        device: Device,
-        *,
-        library: bool,
-        cuda_graphs: bool,
-        threads: int = 0,
-    ) -> None:
+    def __init__(self, model: str | bytes, device: Device, execution: Execution) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = execution.threads
+        options.add_session_config_entry(
+            "session.disable_prepacking", str(int(not execution.pack_weights))
+        )
         # Several sessions take turns, so one's idle threads must not spin on the next one's cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self.replays = cuda_graphs and device == "cuda"
+        self.replays = execution.cuda_graphs and device == "cuda"
         cuda_options = {"enable_cuda_graph": str(int(self.replays))}
-        self.runtime = create_session(
-            model, device, library=library, options=options, cuda_options=cuda_options
-        )
+        try:
+            self.runtime = create_session(
+                model, device, library=execution.library, options=options, cuda_options=cuda_options
+            )
+        except _RUNTIME_ERRORS as error:
+            raise OrtgdnError(f"ONNX Runtime cannot load the model: {error}") from error
         self.graph_ids = itertools.count(1)
 
 
@@ -116,4 +147,7 @@ class Call:
         self._binding.bind_input(name, *buffer.description())
 
     def run(self) -> None:
-        self._session.run_with_iobinding(self._binding, self._options)
+        try:
+            self._session.run_with_iobinding(self._binding, self._options)
+        except _RUNTIME_ERRORS as error:
+            raise OrtgdnError(f"ONNX Runtime cannot run the model: {error}") from error

@@ -10,6 +10,7 @@ import numpy as np
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.decoder import Decoder
+from ortgdn.generate.device import Execution
 from ortgdn.generate.drafters import Drafter, ModelDrafter, NgramDrafter
 from ortgdn.generate.lanes import Lanes, lanes_for
 from ortgdn.generate.request import FinishReason, Request
@@ -69,8 +70,9 @@ class Generator:
         self._folder, made_for = _open_export(folder)
         self.tokenizer = Tokenizer(self._folder.path)
         self.context_length = self._folder.context_length
-        self._most_lanes, self._prefill_chunk, self._threads = lanes, prefill_chunk, threads or 0
-        self._target = Decoder(self._folder, device or made_for, threads=self._threads)
+        self._most_lanes, self._prefill_chunk = lanes, prefill_chunk
+        self._execution = Execution(threads=threads or 0)
+        self._target = Decoder(self._folder, device or made_for, self._execution)
         self._lanes: Lanes | None = None
 
         room = self._target.verify_tokens - 1
@@ -108,7 +110,9 @@ class Generator:
         requests = []
         for index, tokens in enumerate(map(self._encode, prompts)):
             limit = min(len(tokens) + max_new_tokens, self.context_length)
-            requests.append(Request(index, tokens, limit, stops, sampling, randoms[index]))
+            requests.append(
+                Request(index, tokens, limit, stops, sampling, randoms[index], self._draft_tokens)
+            )
 
         count, capacity = min(len(requests), self._most_lanes), max(r.limit for r in requests)
         self._lanes = lanes = lanes_for(self._target, count, capacity, reuse=self._lanes)
@@ -175,7 +179,7 @@ class Generator:
                 "use a model with the same tokenizer, or the ngram drafter"
             )
         self.context_length = min(self.context_length, folder.context_length)
-        return ModelDrafter(Decoder(folder, self._target.device, threads=self._threads))
+        return ModelDrafter(Decoder(folder, self._target.device, self._execution))
 
 
 def _open_export(path: str | os.PathLike[str]) -> tuple[ModelFolder, Device]:

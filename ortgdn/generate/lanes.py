@@ -76,7 +76,7 @@ class Lanes:
     def prefill(self, lane: int, tokens: Sequence[int], chunk: int | None = None) -> Logits:
         """Start `lane` afresh with `tokens`, `chunk` at a time. Gives the last token's logits."""
         chunk = chunk or _PREFILL_CHUNK[self.decoder.device]
-        self._lengths[lane] = self._peeked[lane] = 0
+        self._peeked[:] = 0
         own = _rows(self._states, lane, lane + 1)
         for start in range(0, len(tokens), chunk):
             piece = tokens[start : start + chunk]
@@ -223,11 +223,12 @@ class Lanes:
 
     def _bind_commit(self, rows: int) -> Call:
         states = _rows(self._states, 0, rows)
-        accepted = Buffer.zeros(self.decoder.device, ir.DataType.INT32, [rows])
+        accepted = Buffer.empty(self.decoder.device, ir.DataType.INT32, [rows])
         inputs = {"accepted": accepted, **states, **_rows(self._updates, 0, rows)}
         outputs = {state.present: states[state.past] for state in self.decoder.recurrent}
         call = Call(self.decoder.commit, inputs, outputs, repeated=True)
         if call.replays:
+            accepted.write(np.zeros(rows))
             call.run()  # records the graph while nothing is accepted
         return call
 

@@ -22,6 +22,8 @@ class Request:
     sampling: Sampling
     random: np.random.Generator
     """The request's own, so that its neighbours do not change what it samples."""
+    draft_tokens: int
+    """The most tokens to draft for its next step."""
     finish_reason: FinishReason | None = None
 
     @property

@@ -30,7 +30,10 @@ def decode(
             logits = target.prefill(lane, request.tokens, prefill_chunk)
             chosen = _choose(logits, {lane: Draft()}, running)
         else:
-            chosen = _step(target, running, _drafts(running, drafter, draft_tokens))
+            drafts = _drafts(running, drafter)
+            chosen = _step(target, running, drafts)
+            for lane, draft in drafts.items():
+                _adapt(running[lane], len(draft.tokens), len(chosen[lane]) - 1, draft_tokens)
         for lane, tokens in chosen.items():
             request = running[lane]
             yield request, request.extend(tokens)
@@ -38,13 +41,23 @@ def decode(
                 del running[lane]
 
 
-def _drafts(running: Mapping[int, Request], drafter: Drafter | None, most: int) -> dict[int, Draft]:
+def _drafts(running: Mapping[int, Request], drafter: Drafter | None) -> dict[int, Draft]:
     drafts = {lane: Draft() for lane in running}
     # The target adds a token of its own to those that it accepts.
-    counts = {lane: min(most, r.remaining - 1) for lane, r in running.items() if r.remaining > 1}
+    counts = {
+        lane: min(r.draft_tokens, r.remaining - 1) for lane, r in running.items() if r.remaining > 1
+    }
     if drafter and counts:
         drafts |= drafter.propose({lane: running[lane] for lane in counts}, counts)
     return drafts
+
+
+def _adapt(request: Request, drafted: int, accepted: int, most: int) -> None:
+    """Rejected tokens cost time, so draft fewer after a miss and more again after a hit."""
+    if accepted < drafted:
+        request.draft_tokens = max(request.draft_tokens - 1, 1)
+    elif drafted:
+        request.draft_tokens = min(request.draft_tokens + 2, most)
 
 
 def _step(

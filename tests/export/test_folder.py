@@ -105,7 +105,7 @@ def test_stop_tokens_come_from_all_three_files(checkpoint, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_no_tensor_is_held_whole(tmp_path, quantize):
+def test_weights_stream_without_torch(tmp_path, quantize):
     small = random_checkpoint(tmp_path / "small", tie_word_embeddings=True)
     large = random_checkpoint(tmp_path / "large", tie_word_embeddings=True, vocab_size=2**20)
     script = f"""
@@ -113,6 +113,7 @@ import re, sys, ortgdn
 for source in sys.argv[1:]:
     ortgdn.export(source, source + "-onnx", device="cpu", quantize={quantize!r}, check=False)
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     output = subprocess.check_output([sys.executable, "-c", script, small, large], text=True)
     before, after = (int(kib) * 1024 for kib in output.split())

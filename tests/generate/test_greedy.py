@@ -3,6 +3,7 @@
 import pytest
 
 import ortgdn
+from ortgdn.generate.lanes import Lanes
 from ortgdn.generate.sampling import Draft
 from support.checkpoints import greedy_cases
 from support.decoders import BareDecoder
@@ -87,6 +88,19 @@ def test_a_model_that_drafts_for_itself_is_always_right(small, expected):
     generation = generator.generate(PROMPTS, max_new_tokens=33, stop_tokens=())
     assert [result.tokens for result in generation.results] == [t[:33] for t in expected]
     assert generation.mean_accepted_length == 8
+
+
+def test_an_interrupted_call_does_not_affect_the_next(small, expected, monkeypatch):
+    def interrupt(self, accepted):
+        raise KeyboardInterrupt
+
+    generator = ortgdn.Generator(small / "target", draft=small / "drafter")
+    with monkeypatch.context() as patch:
+        patch.setattr(Lanes, "commit", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            generator.generate(PROMPTS)
+    generation = generator.generate(PROMPTS[3], max_new_tokens=40, stop_tokens=())
+    assert generation.results[0].tokens == expected[3]
 
 
 @pytest.mark.parametrize("draft", [None, "drafter"])

@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 import ortgdn
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.decoder import Decoder
+from ortgdn.generate.device import Execution
 from ortgdn.generate.lanes import Lanes
 from support.checkpoints import random_checkpoint, random_ids
 from support.decoders import BareDecoder
@@ -34,7 +35,9 @@ def source(tmp_path_factory):
 def test_any_interleaving(source, device, tmp_path):
     ortgdn.export(source, tmp_path / "lanes", device=device, dtype="fp32", draft_tokens=7)
     ortgdn.export(source, tmp_path / "alone", device="cpu", logits="all")
-    lanes = Lanes(Decoder(ModelFolder.open(tmp_path / "lanes"), device), LANES, 20 + 16 * STEPS)
+    lanes = Lanes(
+        Decoder(ModelFolder.open(tmp_path / "lanes"), device, Execution()), LANES, 20 + 16 * STEPS
+    )
     alone = BareDecoder(tmp_path / "alone")
 
     class Machine(RuleBasedStateMachine):
@@ -95,7 +98,7 @@ def test_recording_a_graph_does_not_advance_the_state(source, tmp_path, choices)
     ids = random_ids(2, 24).tolist()
 
     def run(cuda_graphs):
-        decoder = Decoder(ModelFolder.open(tmp_path), "cuda", cuda_graphs=cuda_graphs)
+        decoder = Decoder(ModelFolder.open(tmp_path), "cuda", Execution(cuda_graphs=cuda_graphs))
         assert decoder.session.replays == cuda_graphs
         lanes, logits = Lanes(decoder, 2, 64), []
         lanes.prefill(0, ids[0][:9])

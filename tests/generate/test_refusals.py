@@ -16,6 +16,11 @@ def remove(name):
     return lambda folder: (folder / name).unlink()
 
 
+def rename_op(folder):
+    file = folder / "model.onnx"
+    file.write_bytes(file.read_bytes().replace(b"QuickGelu", b"QuackGelu"))
+
+
 BROKEN = {
     "no config": (remove("genai_config.json"), "make one with `ortgdn export`"),
     "no model": (remove("model.onnx"), "model.onnx is not a file"),
@@ -26,6 +31,7 @@ BROKEN = {
     "short model": (truncate("model.onnx", 999), "truncated"),
     "short data": (truncate("model.onnx.data", 999), "ends before"),
     "short config": (truncate("genai_config.json", 99), "not valid JSON"),
+    "unknown op": (rename_op, "ONNX Runtime cannot load the model"),
     "newer format": (lambda folder: edit_json(folder / "ortgdn.json", format=2), "newer release"),
 }
 

@@ -83,5 +83,5 @@ def test_template_runs_in_a_sandbox(folder, template, message):
     ],
 )
 def test_prompt_lookup(history, expected):
-    request = Request(0, history, 99, set(), Sampling(), np.random.default_rng(0))
+    request = Request(0, history, 99, set(), Sampling(), np.random.default_rng(0), 3)
     assert NgramDrafter().propose({0: request}, {0: 3})[0].tokens == expected
