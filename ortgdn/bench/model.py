@@ -78,12 +78,15 @@ def time_steps(
 ) -> list[StepTime]:
     """Median times of one sequence's steps, uploading their token ids and mask included.
 
-    Each prompt runs in one piece. On CUDA the other steps replay graphs. Verifying is timed if the
-    model captures updates and `library` is there to commit them.
+    Each prompt runs in one piece, cut to the context length. On CUDA the other steps replay graphs.
+    Verifying is timed if the model captures updates and `library` is there to commit them.
     """
     decoder = Decoder(ModelFolder.open(folder), device, Execution(library=library))
-    width = decoder.verify_tokens
-    lanes = Lanes(decoder, 1, max(*prompts, past + (_WARM_UPS + repeats) * width))
+    width, context = decoder.verify_tokens, decoder.folder.context_length
+    growth = (_WARM_UPS + repeats) * width
+    prompts = sorted({min(length, context) for length in prompts})
+    past = min(past, max(context - growth, 1))
+    lanes = Lanes(decoder, 1, max(*prompts, past + growth))
     ids = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=lanes.capacity).tolist()
 
     def timed(step: str, tokens: int, start: int, run: Callable[[list[int]], object]) -> StepTime:

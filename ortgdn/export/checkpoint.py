@@ -15,7 +15,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.config import CONFIG_FILE
 from ortgdn.export.matrix import Array, Matrix
 from ortgdn.jsonfile import Settings
-from ortgdn.modelfile import _refuse_lfs_pointer
+from ortgdn.modelfile import refuse_lfs_pointer
 
 SINGLE_FILE = "model.safetensors"
 _TYPES: dict[str, npt.DTypeLike] = {
@@ -50,7 +50,7 @@ def member(folder: Path, name: str) -> Path:
     in_cache = home.parent.name == "snapshots" and real.parent == home.parent.parent / "blobs"
     if not in_cache and not real.is_relative_to(home):
         raise OrtgdnError(f"{file} is a link that leaves its folder: put the file itself there")
-    _refuse_lfs_pointer(file)
+    refuse_lfs_pointer(file)
     return file
 
 

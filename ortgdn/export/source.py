@@ -2,14 +2,23 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint import SINGLE_FILE, shard_names
 from ortgdn.export.config import CONFIG_FILE, read_config
 from ortgdn.export.sidecars import COPIED_FILES
+
+
+class _NoBar(tqdm):
+    """The two small files that come first are not worth a progress bar."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def locate_checkpoint(
@@ -22,16 +31,14 @@ def locate_checkpoint(
             raise OrtgdnError(f"{path} is on disk, so it has no revisions: drop the revision")
         return path if path.is_dir() else path.parent
 
-    def download(*names: str, revision: str | None) -> Path:
-        cache = None if cache_dir is None else Path(cache_dir)
-        return Path(
-            huggingface_hub.snapshot_download(
-                str(source), revision=revision, cache_dir=cache, allow_patterns=list(names)
-            )
-        )
+    def download(*names: str, **options: Any) -> Path:
+        options |= {"cache_dir": cache_dir, "allow_patterns": list(names)}
+        return Path(huggingface_hub.snapshot_download(str(source), **options))
 
     try:
-        folder = download(CONFIG_FILE, f"{SINGLE_FILE}.index.json", revision=revision)
+        folder = download(
+            CONFIG_FILE, f"{SINGLE_FILE}.index.json", revision=revision, tqdm_class=_NoBar
+        )
         read_config(folder)  # refuses another architecture before its weights are fetched
         # The snapshot's name is its commit, which keeps both downloads to one version.
         return download(*shard_names(folder), *COPIED_FILES, revision=folder.name)

@@ -75,9 +75,9 @@ def test_demo(device):
 
 
 def test_benchmark_rows(small):
-    steps = time_steps(small / "target", "cpu", prompts=[20], past=10, repeats=1)
+    steps = time_steps(small / "target", "cpu", prompts=[2048], past=10, repeats=1)
     assert [(row.step, row.tokens, row.past) for row in steps] == [
-        ("prefill", 20, 0),
+        ("prefill", 512, 0),
         ("decode", 1, 10),
         ("verify and commit", 8, 10),
     ]

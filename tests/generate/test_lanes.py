@@ -32,12 +32,16 @@ def source(tmp_path_factory):
     return random_checkpoint(tmp_path_factory.mktemp("checkpoint"), **sizes)
 
 
-def test_any_interleaving(source, device, tmp_path):
+@pytest.mark.parametrize(
+    ("device", "fixed_shapes"),
+    [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=pytest.mark.gpu)],
+)
+def test_any_interleaving(source, device, fixed_shapes, tmp_path):
     ortgdn.export(source, tmp_path / "lanes", device=device, dtype="fp32", draft_tokens=7)
     ortgdn.export(source, tmp_path / "alone", device="cpu", logits="all")
-    lanes = Lanes(
-        Decoder(ModelFolder.open(tmp_path / "lanes"), device, Execution()), LANES, 20 + 16 * STEPS
-    )
+    decoder = Decoder(ModelFolder.open(tmp_path / "lanes"), device, Execution())
+    decoder.session.replays = fixed_shapes  # on the CPU, pads each step as CUDA graphs need
+    lanes = Lanes(decoder, LANES, 20 + 16 * STEPS)
     alone = BareDecoder(tmp_path / "alone")
 
     class Machine(RuleBasedStateMachine):
@@ -82,7 +86,7 @@ def test_any_interleaving(source, device, tmp_path):
     run_state_machine_as_test(
         Machine,
         settings=settings(
-            max_examples=25 if device == "cpu" else 5,
+            max_examples=15 if device == "cpu" else 5,
             stateful_step_count=STEPS,
             deadline=None,
             derandomize=True,
