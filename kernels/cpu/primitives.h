@@ -91,12 +91,12 @@ struct Primitives {
   void (*advance_key_major)(const State& state, const Probes& probes, const ChunkWeights& weights,
                             const TokenRows& rows, int64_t column, Lookahead& lookahead);
   // The same for a dense [value_size, key size] state, both sizes multiples of panel_width.
-  void (*advance_value_major)(const State& state, int value_size, const Probes& probes,
+  void (*advance_value_major)(State state, int value_size, Probes probes,
                               const ChunkWeights& weights, const TokenRows& rows, int64_t column,
                               Lookahead& lookahead);
   // present[r] = decay * past[r] + sum_t factors[t][r] * terms[t], over panel_width columns.
-  void (*rank_update)(State state, int rows, float decay, Floats factors, Floats terms, int count,
-                      Lookahead& lookahead);
+  void (*rank_update)(State state, int rows, const float& decay, Floats factors, Floats terms,
+                      int count, Lookahead& lookahead);
 };
 
 // The widest that this machine runs, or those that ORTGDN_CPU_PATH names.

@@ -1,5 +1,6 @@
 """CausalConvWithState and VarlenCausalConvWithState against their references."""
 
+import numpy as np
 import pytest
 
 from ortgdn import reference
@@ -80,6 +81,18 @@ def test_omitted_inputs_and_outputs(runner, omitted, form, unnamed):
 @pytest.mark.parametrize("form", FORMS)
 def test_state_in_place(runner, form):
     runner.check_all((conv_case(BF16, (3, n), 72, **form) for n in (0, 1, 2, 8, 70)), in_place=True)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("factor", [1, 1.5, 0.3359375])
+def test_every_16_bit_value_converts_and_rounds_to_nearest_even(runner, dtype, factor):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    case = conv_case(dtype, (1, 256), 256, 1, **LAST).without_inputs("bias")
+    shapes, case = case.shapes, case.with_values(input=x.reshape(256, 256), weight=factor)
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = (x.astype(F32) * F32.type(factor)).astype(dtype).astype(F32)
+    output = runner.run(case, shapes=shapes)["output"].ravel().astype(F32)
+    np.testing.assert_allclose(output, expected, rtol=0, atol=2 * np.finfo(F32).tiny)
 
 
 def test_empty_batch(runner):

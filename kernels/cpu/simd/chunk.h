@@ -79,8 +79,9 @@ ORTGDN_INLINE void DotWithFour(Floats a, Floats b, int size, float* out, int64_t
     }
   }
   Vec quads[kHeight];
-  ORTGDN_EACH(i, kHeight)
-  quads[i] = Fold<2>(Fold<1>(sums[i][0], sums[i][1]), Fold<1>(sums[i][2], sums[i][3]));
+  ORTGDN_EACH(i, kHeight) {
+    quads[i] = Fold<2>(Fold<1>(sums[i][0], sums[i][1]), Fold<1>(sums[i][2], sums[i][3]));
+  }
   StoreQuadSums(quads, out, out_stride);
 }
 
@@ -95,7 +96,7 @@ inline void ComputeGram(const Probes& probes, Gram& gram) {
 }
 
 template <int kHeight>
-ORTGDN_INLINE void UpdateBlock(const State& state, int64_t at, float decay, Floats factors,
+ORTGDN_INLINE void UpdateBlock(const State& state, int64_t at, const float& decay, Floats factors,
                                Floats terms, int count) {
   Vec block[kHeight][kStrip];
   LoadBlock(block, state.past + at, state.stride, decay);
@@ -103,9 +104,10 @@ ORTGDN_INLINE void UpdateBlock(const State& state, int64_t at, float decay, Floa
   StoreBlock(state.present + at, state.stride, block);
 }
 
-inline void RankUpdate(const State state, int rows, float decay, Floats factors, Floats terms,
-                       int count, Lookahead& lookahead) {
-  ForEachBlock<kBlockRows>(rows, [=, &lookahead](auto height, int64_t first) {
+// `decay` stays in memory, since AVX2 has no register to spare for it.
+inline void RankUpdate(const State state, int rows, const float& decay, Floats factors,
+                       Floats terms, int count, Lookahead& lookahead) {
+  ForEachBlock<kBlockRows>(rows, [=, &decay, &lookahead](auto height, int64_t first) {
     lookahead.Fetch();
     UpdateBlock<decltype(height)::value>(state, first * state.stride, decay,
                                          {factors.data + first, factors.stride}, terms, count);
@@ -155,11 +157,9 @@ inline void AdvanceKeyMajor(const State& state, const Probes& probes, const Chun
 }
 
 // Finishes kLanes rows at a time, while they are in the first cache and the next are on their way.
-inline void AdvanceValueMajor(const State& whole, int value_size, const Probes& chunk,
+inline void AdvanceValueMajor(const State state, int value_size, const Probes probes,
                               const ChunkWeights& weights, const TokenRows& rows, int64_t column,
                               Lookahead& lookahead) {
-  const State state = whole;
-  const Probes probes = chunk;
   alignas(Vec) float reads[2 * kChunk * kLanes], terms[kChunk * kLanes];
   for (int64_t first = 0; first < value_size; first += kLanes) {
     for (int row = 0; row < kLanes; row += 4) {
