@@ -42,6 +42,9 @@ struct Batch {
   const int32_t* slots = nullptr;    // [requests]; with it, states are updated in place
   int64_t state_rows = 0;
 
+  // What can be told without reading the arrays.
+  int64_t MostRows() const { return offsets ? tokens : uniform_rows; }
+
   // Safe for any array contents: a GPU cannot report bad ones, so they give an empty request.
   ORTGDN_ANYWHERE Request operator[](int64_t i) const {
     Request r{i * uniform_rows, static_cast<int>(uniform_rows), 0, i};
@@ -69,10 +72,12 @@ struct Capture {
   int capacity = 0;
   const int32_t* counts = nullptr;  // [requests]; null for as many as fit
 
-  ORTGDN_ANYWHERE int Count(int64_t request, int length) const {
+  ORTGDN_ANYWHERE int Clamp(int wanted, int length) const {
     const int most = length < capacity ? length : capacity;
-    const int wanted = counts ? counts[request] : most;
     return wanted < 0 ? 0 : wanted < most ? wanted : most;
+  }
+  ORTGDN_ANYWHERE int Count(int64_t request, int length) const {
+    return Clamp(counts ? counts[request] : capacity, length);
   }
 };
 

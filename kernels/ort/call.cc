@@ -64,7 +64,7 @@ DType Tensor::Type() const {
 }
 
 Rows Tensor::Columns(int64_t column, int64_t stride) const {
-  return {data ? As<char>() + column * SizeOf(Type()) : nullptr, stride};
+  return {data ? As<char>() + column * SizeOf(Type()) : nullptr, Extent(stride, "a token's width")};
 }
 
 void Tensor::RequireShape(const Shape& expected, const char* layout) const {

@@ -71,7 +71,8 @@ void Compute(const Uniform& op, const Call& call) {
   p.batch = call.UniformBatch(requests, rows);
   p.silu = op.activation != "none";
   p.channels_first = !op.channels_last;
-  p.input = input.Columns(op.input_channel_offset, Product(input.shape, 2));
+  p.input =
+      input.Columns(op.input_channel_offset, op.channels_last ? Product(input.shape, 2) : rows);
   p.state_channels_last = op.state_channels_last < 0 ? op.channels_last : op.state_channels_last;
   p.window = static_cast<int>(op.state_window);
   p.capture.capacity = static_cast<int>(op.state_update_capacity);

@@ -1,0 +1,59 @@
+// Barriers in shared memory and across a cluster. They need sm_90; elsewhere they must not be used.
+#pragma once
+
+#include "cuda/threads.cuh"
+
+#if __CUDA_ARCH__ >= 900
+#define ORTGDN_SM90_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define ORTGDN_SM90_ASM(...) __trap()
+#endif
+
+namespace ortgdn::cuda {
+
+struct Barrier {
+  uint64_t word;
+
+  ORTGDN_DEVICE void Init(int arrivals) {
+    ORTGDN_SM90_ASM("mbarrier.init.shared.b64 [%0], %1;" ::"r"(SharedAddress(this)),
+                    "r"(arrivals) : "memory");
+  }
+  ORTGDN_DEVICE void Arrive() {
+    ORTGDN_SM90_ASM("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+  // The phase then also waits for this many bytes of bulk copies.
+  ORTGDN_DEVICE void ArriveExpecting(int bytes) {
+    ORTGDN_SM90_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(this)),
+                    "r"(bytes) : "memory");
+  }
+  ORTGDN_DEVICE void Wait(int phase) {
+    ORTGDN_SM90_ASM(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        "@!done bra again; }" ::"r"(SharedAddress(this)),
+        "r"(phase % 2) : "memory");
+  }
+};
+
+// Every block of the cluster has read what it reads before this, and set up its Barriers.
+ORTGDN_DEVICE void ClusterBarrier() {
+  ORTGDN_SM90_ASM(
+      "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" :: : "memory");
+}
+
+ORTGDN_DEVICE void PublishBarriers() {
+  ORTGDN_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
+}
+
+// Stores to `slot` in the other block of this pair, and counts the bytes on its `barrier`.
+ORTGDN_DEVICE void SendToTwin(float& slot, float value, Barrier& barrier) {
+  ORTGDN_SM90_ASM(
+      "{ .reg .b32 twin, slot, barrier; mov.b32 twin, %%cluster_ctarank; xor.b32 twin, twin, 1;"
+      "mapa.shared::cluster.u32 slot, %0, twin; mapa.shared::cluster.u32 barrier, %1, twin;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %2, [barrier]; }" ::"r"(
+          SharedAddress(&slot)),
+      "r"(SharedAddress(&barrier)), "f"(value) : "memory");
+}
+
+}  // namespace ortgdn::cuda
+
+#undef ORTGDN_SM90_ASM

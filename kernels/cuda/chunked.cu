@@ -1,0 +1,94 @@
+// Runs the chunked prefill window by window. That bounds the scratch, lets the scan find its
+// records in L2, and lets each window be prepared on the multiprocessors that the previous scan
+// leaves idle.
+#include <algorithm>
+#include <vector>
+
+#include "cuda/chunked.cuh"
+#include "cuda/launch.cuh"
+
+namespace ortgdn::cuda {
+namespace {
+
+// There are two of these, and two sets of carried states of at most 9 MiB.
+int64_t WindowBytes(const Queue& queue) {
+  return int64_t{queue.tune[1] ? queue.tune[1] : 28} << 20;
+}
+
+// The size of the equal parts, none over `most`, that make `total`.
+int EvenPart(int64_t total, int64_t most) { return CeilDiv(total, CeilDiv(total, most)); }
+
+std::vector<Window> Cut(const Batch& batch, int cells, int lanes) {
+  const Window whole = Window::Whole(batch);
+  int requests = whole.requests, chunks = EvenPart(whole.chunks, cells);
+  if (!batch.offsets) {
+    requests = EvenPart(whole.requests, std::max(std::min(lanes, cells), cells / whole.chunks));
+    chunks = EvenPart(whole.chunks, cells / requests);
+  }
+  std::vector<Window> windows;
+  for (int request = 0; request < whole.requests; request += requests) {
+    for (int first = 0; first < whole.chunks; first += chunks) {
+      Window window{request, std::min(requests, whole.requests - request), first,
+                    std::min(chunks, whole.chunks - first)};
+      if (batch.offsets) window.requests = std::min(window.requests, window.chunks);
+      windows.push_back(window);
+    }
+  }
+  return windows;
+}
+
+}  // namespace
+
+bool FitsChunked(const Recurrence& p) {
+  const DeltaParams& d = p.delta;
+  if (d.type == DType::kFloat32) return false;
+  if (p.mixer) {
+    return Aligned(p.conv.input, d.type, 4) && Aligned(p.conv.weight, 8) &&
+           Aligned(p.norm.gate, d.type, 8) && Aligned(p.norm.weight, 16) &&
+           Aligned(p.norm.output, 16);
+  }
+  return Aligned(d.query, d.type, 8) && Aligned(d.key, d.type, 8) && Aligned(d.value, d.type, 8) &&
+         Aligned(d.output, 16);
+}
+
+void RunChunked(const Recurrence& p, int shortest, const Queue& queue) {
+  const DeltaParams& d = p.delta;
+  const int64_t record_bytes = d.heads.value_heads * sizeof(Record);
+  const int64_t cell_bytes =
+      record_bytes + (p.mixer ? kChunk * p.conv.channels * SizeOf(d.type) : 0);
+  // Requests scanned side by side. While Prepare overlaps the scan, it needs the larger share.
+  const int scanning = queue.tune[2]   ? queue.tune[2]
+                       : queue.overlap ? queue.multiprocessors / 2
+                                       : queue.multiprocessors;
+  const std::vector<Window> windows =
+      Cut(d.batch, std::max<int64_t>(WindowBytes(queue) / cell_bytes, 1),
+          std::max(scanning / d.heads.value_heads, 1));
+
+  const Window& largest = windows[0];
+  const int64_t cells = largest.Cells(d.batch);
+  const bool carries = largest.chunks < Window::Whole(d.batch).chunks;
+  const int64_t carry_bytes =
+      carries ? d.heads.StateOffset(d.batch.offsets ? 1 : largest.requests, 0) * sizeof(float) : 0;
+  const int64_t buffer_bytes = cells * cell_bytes + carry_bytes;
+  char* const scratch = static_cast<char*>(
+      queue.scratch.Allocate(std::min<size_t>(windows.size(), 2) * buffer_bytes));
+  const auto buffer = [&](size_t i) { return scratch + i % 2 * buffer_bytes; };
+  const auto carry = [&](size_t i) {
+    return reinterpret_cast<float*>(buffer(i) + cells * cell_bytes);
+  };
+
+  for (size_t i = 0; i < windows.size(); ++i) {
+    const Pass pass{windows[i],
+                    shortest,
+                    i == 0,
+                    reinterpret_cast<Record*>(buffer(i)),
+                    buffer(i) + cells * record_bytes,
+                    carry(i + 1),
+                    carry(i),
+                    queue.tune[3] >> 4};
+    Prepare(p, pass, queue);
+    (queue.wgmma ? ScanSm90 : ScanSm80)(p, pass, queue);
+  }
+}
+
+}  // namespace ortgdn::cuda

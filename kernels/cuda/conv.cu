@@ -1,0 +1,176 @@
+#include "cuda/conv.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/routes.h"
+#include "cuda/window.cuh"
+
+namespace ortgdn::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kRowRun = 8;  // tokens for each thread of RowKernel
+
+int64_t ChannelBlocks(const ConvParams& p) { return CeilDiv(p.channels, kThreads); }
+
+// Blocks go over the channels first, and then over `outer`.
+struct Place {
+  int outer, channel;
+
+  ORTGDN_DEVICE explicit Place(const ConvParams& p) {
+    const unsigned blocks = (p.channels + kThreads - 1) / kThreads;
+    outer = blockIdx.x / blocks;
+    channel = blockIdx.x % blocks * kThreads + threadIdx.x;
+  }
+};
+
+// Decode and verify: a thread does everything for one channel of one request.
+template <DType T, int kTokens>
+__global__ void __launch_bounds__(kThreads) StepKernel(const __grid_constant__ ConvParams p) {
+  const Place place(p);
+  TakeTurn();
+  if (place.channel >= p.channels) return;
+  const Request r = p.batch[place.outer];
+  const Signal<T> signal(p, r, place.channel);
+  ChannelStep<T, kTokens> step;
+  step.Load(signal, 0, r.length);
+  if (p.update) signal.Capture(place.outer, p.capture.Count(place.outer, r.length), step.x);
+  const Strided<T> output = signal.Output();
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) {
+    if (t >= r.length) break;
+    const float sum = step.Sum(t);
+    output[t] = Encode(p.silu ? Swish<T>(sum) : sum, T);
+  }
+  if (p.present) step.StoreState(signal, r.length);
+}
+
+// Token-major prefill: a block takes 128 channels of one chunk, and each warp a run of it. The
+// block with a request's first chunk is the only reader of that past state, so it writes the
+// present one.
+template <DType T>
+__global__ void __launch_bounds__(kThreads)
+    TileKernel(const __grid_constant__ ConvParams p, const Window window) {
+  const Place place(p);
+  TakeTurn();
+  const int request = window.RequestOf(p.batch, place.outer);
+  const Request r = p.batch[request];
+  const int chunk = window.ChunkOf(p.batch, place.outer, request, r);
+  if (chunk < 0 || chunk > r.length / kChunk) return;
+  const int first = chunk * kChunk + Warp() * kRun;
+  const int channel = place.channel - threadIdx.x + 4 * Lane();
+  if (first < r.length && channel < p.channels) {
+    const Strided<T> output({p.output, p.channels}, r.start + first, channel);
+    ConvolveRun<T>(p, r, channel, first, [&](int t, float (&y)[4]) {
+#pragma unroll
+      for (int c = 0; c < 4; ++c) y[c] = p.silu ? Swish<T>(y[c]) : y[c];
+      if (first + t < r.length) StoreQuad<T>(&output[t], 0, y);
+    });
+  }
+  if (chunk > 0) return;
+  __syncthreads();
+  if (place.channel < p.channels) Signal<T>(p, r, place.channel).Finish(request);
+}
+
+// Channels-first prefill: a warp takes a stretch of one channel's row.
+template <DType T>
+__global__ void __launch_bounds__(kThreads)
+    RowKernel(const __grid_constant__ ConvParams p, const int stretches) {
+  TakeTurn();
+  const int64_t warp = GlobalThread() / 32, row = warp / stretches;
+  if (row >= p.batch.requests * p.channels) return;
+  const Request r = p.batch[row / p.channels];
+  const Signal<T> signal(p, r, row % p.channels);
+  const int first = warp % stretches * 32 * kRowRun + Lane();
+  const Bits<T>* input = &signal.Input()[first];
+  uint32_t x[kRowRun][kTaps];
+#pragma unroll
+  for (int i = 0; i < kRowRun; ++i) {
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const int t = 32 * i + tap - (kTaps - 1);
+      x[i][tap] = first + 32 * i >= r.length ? 0 : t < 0 ? signal.At(first + t) : input[t];
+    }
+  }
+  float weights[kTaps];
+#pragma unroll
+  for (int tap = 0; tap < kTaps; ++tap) weights[tap] = Decode(signal.Weights(kTaps)[tap], T);
+  const float bias = Decode(signal.Bias(), T);
+  Bits<T>* output = &signal.Output()[first];
+#pragma unroll
+  for (int i = 0; i < kRowRun; ++i) {
+    float sum = bias;
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) sum += weights[tap] * Decode(x[i][tap], T);
+    if (first + 32 * i < r.length) output[32 * i] = Encode(p.silu ? Swish<T>(sum) : sum, T);
+  }
+}
+
+// Any filter and layout: a block takes 128 channels of one chunk, along the contiguous axis.
+template <DType T>
+__global__ void __launch_bounds__(kThreads)
+    GenericKernel(const __grid_constant__ ConvParams p, const Window window) {
+  const Place place(p);
+  TakeTurn();
+  const int request = window.RequestOf(p.batch, place.outer);
+  const Request r = p.batch[request];
+  const int chunk = window.ChunkOf(p.batch, place.outer, request, r);
+  if (chunk < 0 || chunk > r.length / kChunk) return;
+  const int tokens = min(r.length - chunk * kChunk, kChunk);
+  for (int i = threadIdx.x; i < tokens * kThreads; i += kThreads) {
+    const int t = chunk * kChunk + (p.channels_first ? i % tokens : i / kThreads);
+    const int channel = p.channels_first ? place.channel - threadIdx.x + i / tokens : place.channel;
+    if (channel >= p.channels) return;
+    const Signal<T> signal(p, r, channel);
+    signal.Output()[t] = Encode(signal.Convolve(t), T);
+  }
+}
+
+template <DType T>
+__global__ void __launch_bounds__(kThreads)
+    FinishKernel(const __grid_constant__ ConvParams p, const bool beside) {
+  const Place place(p);
+  if (!beside) AwaitPredecessor();
+  ReleaseSuccessor();
+  if (place.channel < p.channels) {
+    const Request r = p.batch[place.outer];
+    Signal<T>(p, r, place.channel).Finish(place.outer);
+  }
+  if (beside) OutlastPredecessor();
+}
+
+bool FitsTiles(const ConvParams& p) {
+  const int64_t quad = 4 * SizeOf(p.type);
+  return HasTunedFilter(p) && !p.channels_first && p.channels % 4 == 0 &&
+         Aligned(p.input, p.type, 4) && Aligned(p.weight, quad) && Aligned(p.output, quad);
+}
+
+}  // namespace
+
+void FinishConv(const ConvParams& p, bool beside, const Queue& queue) {
+  if (!p.present && !p.update) return;
+  WithType(p.type, [&](auto type) {
+    Launch(FinishKernel<type()>, {p.batch.requests * ChannelBlocks(p), kThreads}, queue, p, beside);
+  });
+}
+
+void Run(const ConvParams& p, const Queue& queue) {
+  const Batch& batch = p.batch;
+  const Window window = Window::Whole(batch);
+  const Grid tiles{window.Cells(batch) * ChannelBlocks(p), kThreads};
+  WithType(p.type, [&](auto type) {
+    if (FitsChannelStep(p) && batch.MostRows() <= kStep) {
+      return Launch(batch.MostRows() == 1 ? StepKernel<type(), 1> : StepKernel<type(), kStep>,
+                    {batch.requests * ChannelBlocks(p), kThreads}, queue, p);
+    }
+    if (FitsTiles(p) && tiles.blocks) return Launch(TileKernel<type()>, tiles, queue, p, window);
+    if (HasTunedFilter(p) && p.channels_first) {
+      const int stretches = CeilDiv(batch.uniform_rows, 32 * kRowRun);
+      const int64_t warps = batch.requests * p.channels * stretches;
+      Launch(RowKernel<type()>, {CeilDiv(warps, kThreads / 32), kThreads}, queue, p, stretches);
+    } else {
+      Launch(GenericKernel<type()>, tiles, queue, p, window);
+    }
+    FinishConv(p, false, queue);
+  });
+}
+
+}  // namespace ortgdn::cuda

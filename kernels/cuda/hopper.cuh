@@ -1,0 +1,133 @@
+// Hopper's bulk copies and warpgroup matrix products. For sm_90a only.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/barrier.cuh"
+#include "cuda/chunked.cuh"
+#include "cuda/mma.cuh"
+
+namespace ortgdn::cuda {
+
+// Orders this thread's shared-memory accesses before later bulk copies.
+ORTGDN_DEVICE void FenceBeforeCopies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// `last_use` makes the copied lines the first to leave L2.
+ORTGDN_DEVICE uint64_t CachePolicy(bool last_use) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return last_use ? first : normal;
+}
+
+ORTGDN_DEVICE void BulkCopy(void* to, const void* from, int bytes, uint64_t policy,
+                            Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(to)),
+      "l"(from), "r"(bytes), "r"(SharedAddress(&barrier)), "l"(policy)
+      : "memory");
+}
+
+// Whether this is the one lane of its warp that issues copies.
+ORTGDN_DEVICE bool Elected() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// Copies as many tokens as the boxes of `map` have, which are 64 channels wide, to `token` on.
+ORTGDN_DEVICE void TileCopy(TokenTile& to, int token, const CUtensorMap& map, int row, int column,
+                            uint64_t policy, Barrier& barrier) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(
+            SharedAddress(to.pieces[half][token])),
+        "l"(&map), "r"(column + 64 * half), "r"(row + token), "r"(SharedAddress(&barrier)),
+        "l"(policy)
+        : "memory");
+  }
+}
+
+// wgmma's description of a right operand: the bytes between its 8 x 8 cores along each axis.
+ORTGDN_DEVICE uint64_t Describe(const void* data, int along_sum, int along_output, bool swizzled) {
+  const uint32_t low = SharedAddress(data) / 16 % (1 << 14) | along_sum / 16 << 16;
+  const uint32_t high = along_output / 16 | swizzled << 30;
+  return uint64_t{high} << 32 | low;
+}
+
+// Keeps the compiler from moving accesses to an accumulator across the asynchronous products.
+template <int N>
+ORTGDN_DEVICE void Pin(float (&x)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
+}
+
+template <int N>
+ORTGDN_DEVICE void Pin(uint4 (&x)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    asm volatile("" : "+r"(x[i].x), "+r"(x[i].y), "+r"(x[i].z), "+r"(x[i].w)::"memory");
+  }
+}
+
+ORTGDN_DEVICE void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+ORTGDN_DEVICE void CommitProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kStillRunning>
+ORTGDN_DEVICE void AwaitProducts() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
+}
+
+// clang-format off
+#define ORTGDN_SUM8(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), \
+                       "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
+#define ORTGDN_SUM32(i) ORTGDN_SUM8(i), ORTGDN_SUM8(i + 8), ORTGDN_SUM8(i + 16), ORTGDN_SUM8(i + 24)
+#define ORTGDN_OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{add}), "n"(int{kByRows})
+#define ORTGDN_FIRST32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ORTGDN_NEXT32 \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ORTGDN_WGMMA(type)                                                                  \
+  if constexpr (N == 32) {                                                                  \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0;"                               \
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                \
+                 " {" ORTGDN_FIRST32 "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }"      \
+                 : ORTGDN_SUM32(0) : ORTGDN_OPERANDS);                                      \
+  } else {                                                                                  \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0;"                               \
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type               \
+                 " {" ORTGDN_FIRST32 ", " ORTGDN_NEXT32 "}, {%64, %65, %66, %67}, %68,"     \
+                 " add, 1, 1, %70; }"                                                       \
+                 : ORTGDN_SUM32(0), ORTGDN_SUM32(32) : ORTGDN_OPERANDS);                    \
+  }
+// clang-format on
+
+// Starts sum = a b, plus the old sum if `add`. With kByRows, b's rows run along the output axis.
+template <DType T, bool kByRows, int N>
+ORTGDN_DEVICE void Wgmma(float (&sum)[N], const uint4& a, uint64_t b, bool add) {
+  static_assert(N == 32 || N == 64);
+  if constexpr (T == DType::kFloat16) {
+    ORTGDN_WGMMA("f16")
+  } else {
+    ORTGDN_WGMMA("bf16")
+  }
+}
+
+#undef ORTGDN_SUM8
+#undef ORTGDN_SUM32
+#undef ORTGDN_OPERANDS
+#undef ORTGDN_FIRST32
+#undef ORTGDN_NEXT32
+#undef ORTGDN_WGMMA
+
+}  // namespace ortgdn::cuda

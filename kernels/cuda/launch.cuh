@@ -1,0 +1,74 @@
+// Host helpers for launching kernels.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#include "cuda/entry.h"
+
+namespace ortgdn::cuda {
+
+inline void Check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+inline bool Aligned(const void* data, int64_t bytes) {
+  return reinterpret_cast<uintptr_t>(data) % bytes == 0;
+}
+
+// Whether every row can be read `elements` at a time.
+inline bool Aligned(const Rows& rows, DType type, int elements) {
+  return Aligned(rows.data, elements * SizeOf(type)) && rows.stride % elements == 0;
+}
+
+// These turn a run-time value into a template argument: body(constant), with `constant()`
+// constexpr.
+template <typename Body>
+void WithHalfType(DType type, Body body) {
+  if (type == DType::kFloat16) return body(std::integral_constant<DType, DType::kFloat16>{});
+  body(std::integral_constant<DType, DType::kBFloat16>{});
+}
+
+template <typename Body>
+void WithType(DType type, Body body) {
+  if (type == DType::kFloat32) return body(std::integral_constant<DType, DType::kFloat32>{});
+  WithHalfType(type, body);
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  int cluster = 1;
+};
+
+// The kernel may start before its predecessor ends: see AwaitPredecessor.
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
+            const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX) throw std::invalid_argument("the batch is too large for one launch");
+  if (grid.shared_bytes > 48 << 10) {
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(grid.shared_bytes)));
+  }
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (queue.overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{
+      dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads), grid.shared_bytes,
+      static_cast<cudaStream_t>(queue.stream),  attributes,         count};
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace ortgdn::cuda

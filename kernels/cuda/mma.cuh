@@ -1,0 +1,91 @@
+// Warp-level matrix instructions, and the shared-memory tile that feeds them.
+//
+// A 16 x 16 accumulator is 8 floats a lane: pair i lies in row Lane() / 4 + 8 * (i % 2), from
+// column 2 * (Lane() % 4) + 8 * (i / 2). Wider ones continue the pattern, and wgmma's do too.
+// Packing each pair into a word gives the left operand of the next product.
+#pragma once
+
+#include "cuda/routes.h"
+#include "cuda/window.cuh"
+
+namespace ortgdn::cuda {
+
+ORTGDN_DEVICE int PairRow(int pair) { return Lane() / 4 + 8 * (pair % 2); }
+ORTGDN_DEVICE int PairColumn(int pair) { return 2 * (Lane() % 4) + 8 * (pair / 2); }
+
+// 64 tokens of one head, in the layout of TMA's and wgmma's 128-byte swizzle.
+struct TokenTile {
+  uint4 pieces[2][kChunk][8];
+
+  // `channel` is a multiple of 8.
+  ORTGDN_DEVICE uint4* At(unsigned token, unsigned channel) {
+    return &pieces[channel / 64][token][(channel / 8 ^ token) % 8];
+  }
+  // The row that this lane names to ldmatrix for a 16 x 16 block, whose four quarters then come in
+  // the order of the tokens first, or of the channels first.
+  ORTGDN_DEVICE uint4* TokensFirst(int token, int channel) {
+    return At(token + Lane() % 16, channel + Lane() / 16 * 8);
+  }
+  ORTGDN_DEVICE uint4* ChannelsFirst(int token, int channel) {
+    return At(token + Lane() % 8 + Lane() / 16 * 8, channel + (Lane() & 8));
+  }
+};
+
+ORTGDN_DEVICE uint4 LoadBlock(const void* row) {
+  uint4 x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(SharedAddress(row))
+               : "memory");
+  return x;
+}
+
+ORTGDN_DEVICE uint4 LoadBlockTransposed(const void* row) {
+  uint4 x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(SharedAddress(row))
+               : "memory");
+  return x;
+}
+
+template <DType T>
+ORTGDN_DEVICE uint4 PackBlock(const float* x) {
+  return {Pack<T>(x[0], x[1]), Pack<T>(x[2], x[3]), Pack<T>(x[4], x[5]), Pack<T>(x[6], x[7])};
+}
+
+template <DType T>
+ORTGDN_DEVICE void UnpackBlock(const uint4& block, float* x) {
+  const uint32_t words[4] = {block.x, block.y, block.z, block.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = Unpack<T>(words[i]);
+    x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
+  }
+}
+
+#define ORTGDN_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+
+template <DType T>
+ORTGDN_DEVICE void MmaHalf(float* sum, const uint4& a, uint32_t b0, uint32_t b1) {
+  if constexpr (T == DType::kFloat16) {
+    ORTGDN_MMA("f16");
+  } else {
+    ORTGDN_MMA("bf16");
+  }
+}
+
+#undef ORTGDN_MMA
+
+// sum += a b, on 16 x 16 blocks. The quarters of b come in the order of the summed axis first.
+template <DType T>
+ORTGDN_DEVICE void Mma(float* sum, const uint4& a, const uint4& b) {
+  MmaHalf<T>(sum, a, b.x, b.y);
+  MmaHalf<T>(sum + 4, a, b.z, b.w);
+}
+
+}  // namespace ortgdn::cuda

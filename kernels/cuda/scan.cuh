@@ -1,0 +1,252 @@
+// The second half of the chunked prefill (see chunked.cuh), apart from its copies and its matrix
+// products, which each architecture does its own way. A block takes one head of one request through
+// a window. Each of eight warps keeps 16 rows of the state in its accumulators.
+#pragma once
+
+#include "cuda/chunked.cuh"
+#include "cuda/gates.cuh"
+#include "cuda/mma.cuh"
+
+namespace ortgdn::cuda {
+
+inline constexpr int kStateWarps = kHeadSize / 16;
+
+// The matrix that holds q (section 0), k or v for the scan.
+ORTGDN_ANYWHERE Rows ScanInput(const Recurrence& p, const Pass& pass, int section) {
+  const DeltaParams& d = p.delta;
+  if (!p.mixer) return section == 0 ? d.query : section == 1 ? d.key : d.value;
+  return {Advance(pass.activations, d.type, section * d.heads.KeyWidth()), p.conv.channels};
+}
+
+inline int64_t ScanBlocks(const Recurrence& p, const Pass& pass) {
+  return int64_t{pass.window.requests} * p.delta.heads.value_heads;
+}
+
+// What one block scans.
+struct Job {
+  const Recurrence& p;
+  const Pass& pass;
+  int head, key_head, lane;  // `lane` counts the window's requests
+  Request r;
+  Span span{};
+
+  ORTGDN_DEVICE Job(const Recurrence& p, const Pass& pass)
+      : p(p),
+        pass(pass),
+        head(blockIdx.x % p.delta.heads.value_heads),
+        key_head(head / p.delta.heads.Group()),
+        lane(blockIdx.x / p.delta.heads.value_heads) {
+    const Batch& batch = p.delta.batch;
+    const int request = pass.window.RequestOf(batch, 0) + lane;
+    if (request >= batch.requests) return;
+    r = batch[request];
+    if (r.length > pass.shortest) span = pass.window.SpanOf(batch, request, r);
+  }
+
+  // From here on, n counts the span's chunks.
+  ORTGDN_DEVICE int Remaining(int n) const { return r.length - (span.first + n) * kChunk; }
+  ORTGDN_DEVICE int64_t TokenRow(int n) const { return r.start + (span.first + n) * kChunk; }
+  ORTGDN_DEVICE int64_t InputRow(int n) const {
+    return p.mixer ? (span.cell + n) * kChunk : TokenRow(n);
+  }
+  ORTGDN_DEVICE int InputColumn(int section) const {
+    return (section == 2 ? head : key_head) * kHeadSize;
+  }
+  ORTGDN_DEVICE const Record* RecordOf(int n) const {
+    return pass.records + int64_t{span.cell + n} * p.delta.heads.value_heads + head;
+  }
+  ORTGDN_DEVICE bool Resumes() const { return span.first > 0; }
+  ORTGDN_DEVICE int64_t CarryOffset() const {
+    return p.delta.heads.StateOffset(p.delta.batch.offsets ? 0 : lane, head);
+  }
+};
+
+// One lane's share of a scale for each token, indexed like its accumulator.
+class ColumnScales {
+ public:
+  ORTGDN_DEVICE explicit ColumnScales(const float (&scales)[kChunk]) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      LoadQuad<DType::kFloat32>(scales, Scales::Place(PairColumn(0)) + 16 * k).To(x_[k]);
+    }
+  }
+  ORTGDN_DEVICE float operator[](int e) const { return x_[e / 8][e / 4 % 2 * 2 + e % 2]; }
+  ORTGDN_DEVICE void Apply(float (&sums)[32]) const {
+#pragma unroll
+    for (int e = 0; e < 32; ++e) sums[e] *= (*this)[e];
+  }
+
+ private:
+  float x_[4][4];
+};
+
+// One warp's rows of the state, and the steps between its matrix products.
+//
+// A float state may exceed float16's range. Rows are independent and linear in the state and the
+// values, so the warp then shrinks both by a power of two and restores it at the end.
+template <DType T, bool kMixer>
+class StateRows {
+ public:
+  float s[64];
+
+  ORTGDN_DEVICE StateRows(const Job& job, int warp) : job_(job), row_(16 * warp) {
+    const DeltaParams& d = job.p.delta;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) s[i] = 0;
+    if (job.Resumes()) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) LoadQuad<kFloat>(job.pass.carry_in + Carried(i), 0).To(Four(i));
+    } else if (d.past) {
+      ForEachPair(d.past, [](auto tag, const void* at, float& x, float& y, int step) {
+        constexpr DType kType = decltype(tag)::kType;
+        if (kType == kFloat && step == 1) {
+          const float2 pair = *static_cast<const float2*>(at);
+          x = pair.x, y = pair.y;
+        } else {
+          x = Load(at, kType, 0), y = Load(at, kType, step);
+        }
+      });
+    }
+    if constexpr (T == DType::kFloat16) Shrink();
+  }
+
+  ORTGDN_DEVICE void Store() {
+    const DeltaParams& d = job_.p.delta;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) s[i] *= Restore();
+    if (job_.Remaining(job_.span.count) > 0) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) StoreQuad<kFloat>(job_.pass.carry_out + Carried(i), 0, Four(i));
+    } else if (d.present) {
+      ForEachPair(d.present, [](auto tag, void* at, float x, float y, int step) {
+        constexpr DType kType = decltype(tag)::kType;
+        if (kType == kFloat && step == 1) {
+          *static_cast<float2*>(at) = {x, y};
+        } else {
+          cuda::Store(at, kType, 0, x);
+          cuda::Store(at, kType, step, y);
+        }
+      });
+    }
+  }
+
+  ORTGDN_DEVICE float Restore() const { return T == DType::kFloat16 ? restore_ : 1; }
+
+  ORTGDN_DEVICE void Operand(uint4 (&operand)[8]) const {
+#pragma unroll
+    for (int k = 0; k < 8; ++k) operand[k] = PackBlock<T>(s + 8 * k);
+  }
+
+  ORTGDN_DEVICE void Decay(const Scales& scales) {
+    const float decay = scales.state;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) s[i] *= decay;
+  }
+
+  ORTGDN_DEVICE void LoadValues(TokenTile& tile, uint4 (&values)[4]) const {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) values[k] = LoadBlockTransposed(tile.ChannelsFirst(16 * k, row_));
+  }
+
+  // Turns the values into R, given S K^T. Tokens past the end may hold another request's NaN, so
+  // they are cleared, not scaled.
+  ORTGDN_DEVICE void Residual(uint4 (&residual)[4], const float (&recalled)[32],
+                              const ColumnScales& scales, int tokens) const {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      float v[8];
+      UnpackBlock<T>(residual[k], v);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const float known = recalled[8 * k + e] * scales[8 * k + e];
+        v[e] = T == DType::kFloat16 ? __fmaf_rn(v[e], shrink_, -known) : v[e] - known;
+      }
+      residual[k] = PackBlock<T>(v);
+    }
+    if (tokens >= kChunk) return;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const uint32_t near = Mask(tokens - PairColumn(4 * k)),
+                     far = Mask(tokens - PairColumn(4 * k + 2));
+      residual[k].x &= near, residual[k].y &= near, residual[k].z &= far, residual[k].w &= far;
+    }
+  }
+
+  // The output takes the place of this warp's values. The mixer's is scaled in float, by the norm.
+  ORTGDN_DEVICE void StageOutput(float (&output)[32], TokenTile& values) const {
+    if constexpr (!kMixer) {
+      const float gain = job_.p.delta.scale * Restore();
+#pragma unroll
+      for (int e = 0; e < 32; ++e) output[e] *= gain;
+    }
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const uint4 block = PackBlock<T>(output + 8 * k);
+#if __CUDA_ARCH__ >= 900
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       SharedAddress(values.ChannelsFirst(16 * k, row_))),
+                   "r"(block.x), "r"(block.y), "r"(block.z), "r"(block.w)
+                   : "memory");
+#else
+      uint32_t words[4] = {block.x, block.y, block.z, block.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(words[i]));
+        uint4* piece = values.At(16 * k + i / 2 * 8 + Lane() / 4, row_ + i % 2 * 8);
+        reinterpret_cast<uint32_t*>(piece)[Lane() % 4] = words[i];
+      }
+#endif
+    }
+  }
+
+ private:
+  static constexpr DType kFloat = DType::kFloat32;
+
+  ORTGDN_DEVICE auto& Four(int i) { return reinterpret_cast<float (&)[4]>(s[4 * i]); }
+  ORTGDN_DEVICE int64_t Carried(int i) const {
+    return job_.CarryOffset() + row_ * kHeadSize + 4 * (32 * i + Lane());
+  }
+
+  // Keeps the first `count` elements of a pair.
+  static ORTGDN_DEVICE uint32_t Mask(int count) {
+    return count > 1 ? ~0u : count > 0 ? 0xffffu : 0;
+  }
+
+  // Walks the op's state: visit(type tag, address of a pair, x, y, elements from x to y).
+  template <typename Data, typename Visit>
+  ORTGDN_DEVICE void ForEachPair(Data* states, Visit visit) {
+    const DeltaParams& d = job_.p.delta;
+    SwitchType(d.state_type, [&](auto tag) {
+      const auto walk = [&](int row_step, int key_step) {
+        Data* first = Advance(states, tag.kType,
+                              d.heads.StateOffset(job_.r.slot, job_.head) +
+                                  (row_ + PairRow(0)) * row_step + PairColumn(0) * key_step);
+#pragma unroll
+        for (int pair = 0; pair < 32; ++pair) {
+          visit(tag, Advance(first, tag.kType, 8 * (pair % 2 * row_step + pair / 2 * key_step)),
+                s[2 * pair], s[2 * pair + 1], key_step);
+        }
+      };
+      d.state_key_major ? walk(1, kHeadSize) : walk(kHeadSize, 1);
+    });
+  }
+
+  ORTGDN_DEVICE void Shrink() {
+    constexpr int kLargestExponent = 9;  // leaves room for sums over a head
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) largest = fmaxf(largest, fabsf(s[i]));
+    const int exponent = (__reduce_max_sync(kWholeWarp, __float_as_int(largest)) >> 23) - 127;
+    const int excess = max(exponent - kLargestExponent, 0);
+    shrink_ = __int_as_float((127 - excess) << 23);
+    restore_ = __int_as_float((127 + excess) << 23);
+#pragma unroll
+    for (int i = 0; i < 64; ++i) s[i] *= shrink_;
+  }
+
+  const Job& job_;
+  const int row_;
+  float shrink_ = 1, restore_ = 1;
+};
+
+}  // namespace ortgdn::cuda

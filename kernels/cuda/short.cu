@@ -1,0 +1,466 @@
+// Decode and verify, and float prefill, at head size 128. A block holds one head's state in
+// registers and takes eight tokens at a time in four phases:
+//
+//   stage    conv, gates and sums of squares
+//   project  the old state times every key and query; their products with each other
+//   solve    each state row's triangular system, which gives u and o
+//   finish   the state's rank-8 update; the gated norm
+//
+// so the state is read once and written once, and no phase walks the tokens through it one by one.
+// Where a small batch would leave most multiprocessors idle, twin blocks take half the rows each.
+#include "cuda/barrier.cuh"
+#include "cuda/conv.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/routes.h"
+#include "cuda/state_tile.cuh"
+
+namespace ortgdn::cuda {
+namespace {
+
+constexpr int kThreads = 2 * kHeadSize;
+constexpr int kLargestCluster = 8;
+constexpr DType kFloat = DType::kFloat32;
+static_assert(kThreads / 32 == kStep && kStep == kMaxCapture);
+
+enum Section { kQuery, kKey, kValue };
+
+template <int N>
+struct alignas(16) Shared {
+  float qk[2][N][kHeadSize];      // not normalised: the coefficients below carry the norms
+  float recall[2][N][kHeadSize];  // the old state times each of them
+  float update[N][kHeadSize], output[N][kHeadSize], gate[N][kHeadSize];
+  float squares[2][N][4];
+  float within[2][N][N];  // weight of u[s] in token t's query and key products
+  float carried[2][N];    // weight of `recall` in them
+  float decay[N], beta[N], inverse_key_norm[N], to_end[N];
+  float twin_squares[N];
+  Barrier twin_sent;
+};
+
+ORTGDN_DEVICE float Dot(const float (&a)[4], const float (&b)[4], float sum) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+struct Options {
+  int longest;
+  bool finishes_conv, clustered;
+  unsigned group;  // value heads for each key head
+  unsigned prefetch_ahead;
+};
+
+// Thread i stages channel i of q and k together. The first half of the threads also stage v and
+// solve; the second half stage z and the gates. N is 8, or 1 where no request is longer. With two
+// parts, no request is longer than N.
+template <DType T, bool kMixer, int N, int kParts>
+class Block {
+ public:
+  ORTGDN_DEVICE Block(const Recurrence& p, const Options& options, Shared<N>& shared)
+      : p_(p),
+        d_(p.delta),
+        options_(options),
+        m_(shared),
+        first_row_(blockIdx.x % kParts * kRows),
+        head_(blockIdx.x / kParts % d_.heads.value_heads),
+        request_(blockIdx.x / kParts / d_.heads.value_heads),
+        key_head_(head_ / options.group),
+        column_(threadIdx.x % kHeadSize),
+        warp_(Warp()),
+        half_(warp_ / 4) {}
+
+  // Before the block's turn: harmless even if the predecessor writes these lines.
+  ORTGDN_DEVICE void Prefetch() const {
+    if (d_.batch.slots || !d_.past) return;
+    if (blockIdx.x < options_.prefetch_ahead || !options_.prefetch_ahead) PrefetchState(blockIdx.x);
+    if (kMixer && p_.conv.past && threadIdx.x % 8 == 0) {
+      for (const int64_t channel : {ConvChannel(half_), ConvChannel(kValue)}) {
+        const int64_t row = int64_t{request_} * p_.conv.channels + channel;
+        PrefetchLine(Advance(p_.conv.past, T, row * p_.conv.state_length));
+        PrefetchLine(Advance(p_.conv.weight, T, channel * kTaps));
+      }
+    }
+  }
+
+  ORTGDN_DEVICE void Run() {
+    r_ = d_.batch[request_];
+#pragma unroll 1
+    for (int t = r_.length + half_; t < r_.rows; t += 2) *OutputRow(t, column_) = 0;
+    const bool whole = kOneStep || r_.length <= options_.longest;
+    const int length = whole ? r_.length : d_.update ? kStep : 0;
+    if (r_.slot < 0 || (!whole && length == 0)) return;
+
+    // The few small loads go first, so that staging overlaps the wait for the state.
+    const uint32_t wanted = LoadBitsIf<kFloat>(
+        d_.capture.counts, reinterpret_cast<const uint32_t*>(d_.capture.counts) + request_);
+    Fetch(0, min(length, N));
+    Tile tile;
+    FetchState(tile);
+    captured_ = d_.capture.Clamp(d_.capture.counts ? wanted : kMaxCapture, r_.length);
+    for (int first = 0;;) {
+      Step(tile, first, length, whole);
+      first += N;
+      if (kOneStep || first >= length) break;
+      Fetch(first, min(length - first, N));
+      __syncthreads();
+    }
+    if (!whole) return;
+    if (d_.present) tile.Store(d_, d_.heads.StateOffset(r_.slot, head_), first_row_);
+    if (kNormAcrossTwins && warp_ < length) {
+      m_.twin_sent.Wait(0);
+      Output(warp_ % N, warp_, Squares(warp_ % N) + m_.twin_squares[warp_ % N]);
+    }
+  }
+
+ private:
+  using Tile = StateTile<kParts>;
+  static constexpr int kRows = kHeadSize / kParts;
+  static constexpr bool kOneStep = N == 1 || kParts > 1, kNormAcrossTwins = kMixer && kParts > 1;
+
+  ORTGDN_DEVICE void FetchState(Tile& tile) const {
+    tile.Fetch(d_, d_.heads.StateOffset(r_.slot, head_), first_row_);
+    if (options_.prefetch_ahead && blockIdx.x + options_.prefetch_ahead < gridDim.x &&
+        !d_.batch.slots && d_.past) {
+      PrefetchState(blockIdx.x + options_.prefetch_ahead);
+    }
+  }
+
+  ORTGDN_DEVICE void Step(Tile& tile, int first, int length, bool whole) {
+    const int count = min(length - first, N);
+    const bool opening = first == 0, last = kOneStep || first + count == length;
+    if (opening && kMixer) CaptureConv();
+    if (kNormAcrossTwins && threadIdx.x == 0) {
+      m_.twin_sent.Init(1);
+      m_.twin_sent.ArriveExpecting(count * sizeof(float));
+      PublishBarriers();
+    }
+    Stage(count);
+    __syncthreads();
+    if (kMixer && last && options_.clustered) ClusterBarrier();
+    if (kMixer && last) StoreConvState(count);
+    if (warp_ < count) Weigh(warp_ % N, count);
+    if (opening) tile.Settle(d_);
+    Project(tile, count);
+    __syncthreads();
+    if (threadIdx.x < kRows) {
+      Solve(opening && d_.update ? captured_ : 0);
+    } else if (opening && half_ == 1 && d_.update && first_row_ == 0) {
+      CaptureKeysAndDecays();
+    }
+    if (!whole) return;
+    __syncthreads();
+    if (warp_ < count) {
+      const float squares = kMixer ? Squares(warp_ % N) : 0;
+      if (!kNormAcrossTwins) {
+        Output(warp_ % N, first + warp_, squares);
+      } else if (Lane() == 0) {
+        SendToTwin(m_.twin_squares[warp_ % N], squares, m_.twin_sent);
+      }
+    }
+    if (d_.present || !last) Update(tile, count);
+  }
+
+  ORTGDN_DEVICE void PrefetchState(unsigned block) const {
+    const void* state = Advance(d_.past, d_.state_type, int64_t{block} * kRows * kHeadSize);
+    const int bytes = kRows * kHeadSize * SizeOf(d_.state_type);
+#pragma unroll
+    for (int i = 0; i < 2 / kParts; ++i) {
+      const int at = 128 * (threadIdx.x + i * kThreads);
+      if (at < bytes) PrefetchLine(static_cast<const char*>(state) + at);
+    }
+  }
+
+  ORTGDN_DEVICE int Channel(int section) const {
+    return (section == kValue ? head_ : key_head_) * kHeadSize + column_;
+  }
+  ORTGDN_DEVICE int ConvChannel(int section) const {
+    return section * d_.heads.key_heads * kHeadSize + Channel(section);
+  }
+  ORTGDN_DEVICE Signal<T, true> SignalOf(int section) const {
+    return {p_.conv, r_, ConvChannel(section)};
+  }
+  // One block of each group writes what belongs to the group.
+  ORTGDN_DEVICE bool LeadsGroup() const {
+    return first_row_ == 0 && head_ == key_head_ * options_.group;
+  }
+  ORTGDN_DEVICE bool OwnsValue() const {
+    return half_ == 0 && column_ / kRows * kRows == first_row_;
+  }
+  ORTGDN_DEVICE CapsuleLayout Layout() const { return {d_.heads, d_.capture.capacity, false}; }
+  ORTGDN_DEVICE Strided<kFloat> Capsule(int64_t offset, int heads) const {
+    return {d_.update, request_ * Layout().size + offset, heads * kHeadSize};
+  }
+
+  ORTGDN_DEVICE Bits<T>* OutputRow(int t, int column) const {
+    const Rows output{kMixer ? p_.norm.output : d_.output, d_.heads.value_heads * kHeadSize};
+    return Strided<T>(output, r_.start + t, head_ * kHeadSize + column).data;
+  }
+
+  ORTGDN_DEVICE void Fetch(int first, int count) {
+    if constexpr (kMixer) {
+      qk_.Load(SignalOf(half_), first, count);
+      if (half_ == 0) {
+        vz_.Load(SignalOf(kValue), first, count);
+      } else {
+        vz_.LoadTokens({p_.norm.gate, r_.start + first, Channel(kValue)}, count);
+        vz_.bias = LoadBits(p_.norm.weight, T, column_);
+      }
+    } else {
+      qk_.LoadTokens({half_ ? d_.key : d_.query, r_.start + first, Channel(kKey)}, count);
+      if (half_ == 0) vz_.LoadTokens({d_.value, r_.start + first, Channel(kValue)}, count);
+    }
+    if (warp_ == 4 && count > 0) gates_.Load(d_, r_.start + first + min(column_, count - 1), head_);
+  }
+
+  ORTGDN_DEVICE void CaptureConv() const {
+    if (!options_.finishes_conv || !p_.conv.update) return;
+    if (LeadsGroup()) SignalOf(half_).Capture(request_, captured_, qk_.x);
+    if (OwnsValue()) SignalOf(kValue).Capture(request_, captured_, vz_.x);
+  }
+
+  // Tokens past `count` are staged and solved too, which is cheaper than a branch for each. Nothing
+  // of them reaches an earlier token, the state or the outputs.
+  ORTGDN_DEVICE void Stage(int count) {
+    float squares[N];
+#pragma unroll
+    for (int t = 0; t < N; ++t) {
+      const float x = kMixer ? Swish<T>(qk_.Sum(t)) : Decode(qk_.x[t], T);
+      m_.qk[half_][t][column_] = x;
+      squares[t] = x * x;
+    }
+    const float sum = TransposedSum<32>(squares);
+    if (Lane() < N) m_.squares[half_][Lane()][column_ / 32] = sum;
+    if (half_ == 0) {
+#pragma unroll
+      for (int t = 0; t < N; ++t) {
+        m_.update[t][column_] = kMixer ? Swish<T>(vz_.Sum(t)) : Decode(vz_.x[t], T);
+      }
+    } else if constexpr (kMixer) {
+#pragma unroll
+      for (int t = 0; t < N; ++t) {
+        m_.gate[t][column_] = Decode(vz_.bias, T) * Swish<T>(Decode(vz_.x[t], T), !p_.norm.sigmoid);
+      }
+    }
+    if (half_ == 1 && column_ < N) {
+      m_.decay[column_] = column_ < count ? expf(gates_.LogDecay(d_)) : 1;
+      m_.beta[column_] = gates_.Beta(d_);
+    }
+  }
+
+  // The blocks of a group share the q and k history. In place, a cluster barrier comes first.
+  ORTGDN_DEVICE void StoreConvState(int count) const {
+    if (!options_.finishes_conv || !p_.conv.present) return;
+    if (OwnsValue()) vz_.StoreState(SignalOf(kValue), count);
+    if (LeadsGroup()) qk_.StoreState(SignalOf(half_), count);
+  }
+
+  // The decay over the tokens after `from`, up to and including `to`. A product stays exact where a
+  // difference of summed logarithms would not.
+  ORTGDN_DEVICE float Decay(int from, int to) const {
+    float product = 1;
+#pragma unroll
+    for (int t = 0; t < N; ++t) product *= from < t && t <= to ? m_.decay[t] : 1;
+    return product;
+  }
+
+  ORTGDN_DEVICE float InverseNormOf(int section, int t) const {
+    const float (&parts)[4] = m_.squares[section][t];
+    return InverseNorm(d_, (parts[0] + parts[1]) + (parts[2] + parts[3]));
+  }
+
+  // A warp finds token t's coefficients. Each 32 / N lanes take one earlier token.
+  ORTGDN_DEVICE void Weigh(int t, int count) {
+    constexpr int kLanes = 32 / N;
+    const int s = Lane() / kLanes;
+    float sums[2] = {};
+#pragma unroll
+    for (int quad = 0; quad < N; ++quad) {
+      // Each token starts at a quad of its own, or all would meet in the same banks.
+      const int at = 4 * ((quad + s) % N * kLanes + Lane() % kLanes);
+      float key[4], x[4];
+      LoadQuad<kFloat>(m_.qk[kKey][s], at).To(key);
+#pragma unroll
+      for (int section = 0; section < 2; ++section) {
+        LoadQuad<kFloat>(m_.qk[section][t], at).To(x);
+        sums[section] = Dot(key, x, sums[section]);
+      }
+    }
+    const float inverse[2] = {InverseNormOf(kQuery, t) * d_.scale, InverseNormOf(kKey, t)};
+    const float weight = Decay(s, t) * InverseNormOf(kKey, s), sum = TransposedSum<kLanes>(sums);
+    if (Lane() % kLanes < 2) {
+      m_.within[Lane() % 2][t][s] = sum * (Lane() % 2 ? inverse[kKey] : inverse[kQuery]) * weight;
+    }
+    if (Lane() > 0) return;
+    const float decay = Decay(-1, t);
+    m_.carried[kQuery][t] = decay * inverse[kQuery];
+    m_.carried[kKey][t] = decay * inverse[kKey];
+    m_.inverse_key_norm[t] = inverse[kKey];
+    m_.to_end[t] = Decay(t, count - 1) * inverse[kKey];
+  }
+
+  ORTGDN_DEVICE void Project(const Tile& tile, int count) {
+    constexpr int kTogether = N == 1 ? 1 : kParts;  // tokens, so that each lane ends with one sum
+#pragma unroll 1
+    for (int t = 0; t < count; t += kTogether) {
+      float sums[8 * kTogether] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * kTogether * Tile::kQuads; ++i) {
+        const int vector = i % (2 * kTogether), quad = i / (2 * kTogether);
+        float x[4];
+        LoadQuad<kFloat>(m_.qk[vector % 2][t + vector / 2], Tile::Key(quad)).To(x);
+#pragma unroll
+        for (int row = 0; row < 4; ++row) {
+          sums[4 * vector + row] = Dot(tile.s[row][quad], x, sums[4 * vector + row]);
+        }
+      }
+      const float sum = TransposedSum<Tile::kLanes>(sums);
+      const int mine = Lane() % Tile::kLanes;
+      if (mine < 8 * kTogether) m_.recall[mine / 4 % 2][t + mine / 8][Tile::Row() + mine % 4] = sum;
+    }
+  }
+
+  // `update` holds v on entry.
+  ORTGDN_DEVICE void Solve(int captured) {
+    const int row = first_row_ + column_;
+    float u[N], output[N];
+#pragma unroll
+    for (int t = 0; t < N; ++t) {
+      float recalled = m_.carried[kKey][t] * m_.recall[kKey][t][column_];
+      output[t] = m_.carried[kQuery][t] * m_.recall[kQuery][t][column_];
+#pragma unroll
+      for (int s = 0; s < t; ++s) {
+        recalled += m_.within[kKey][t][s] * u[s];
+        output[t] += m_.within[kQuery][t][s] * u[s];
+      }
+      u[t] = m_.beta[t] * (m_.update[t][row] - (kMixer || d_.beta.data ? recalled : 0));
+      output[t] += m_.within[kQuery][t][t] * u[t];
+    }
+#pragma unroll
+    for (int t = 0; t < N; ++t)
+      m_.output[t][column_] = output[t], m_.update[t][row] = m_.to_end[t] * u[t];
+    if (captured == 0) return;
+    const Strided<kFloat> deltas =
+        Capsule(Layout().deltas + Channel(kValue) + first_row_, d_.heads.value_heads);
+#pragma unroll
+    for (int t = 0; t < N; ++t) {
+      if (t < captured) deltas[t] = Encode(u[t], kFloat);
+    }
+  }
+
+  ORTGDN_DEVICE void CaptureKeysAndDecays() const {
+    if (column_ < captured_) {
+      Capsule(column_ * d_.heads.value_heads + head_, 0)[0] = Encode(m_.decay[column_], kFloat);
+    }
+    if (!LeadsGroup()) return;
+    const Strided<kFloat> keys = Capsule(Layout().keys + Channel(kKey), d_.heads.key_heads);
+#pragma unroll
+    for (int t = 0; t < N; ++t) {
+      if (t < captured_) keys[t] = Encode(m_.qk[kKey][t][column_] * m_.inverse_key_norm[t], kFloat);
+    }
+  }
+
+  // These two take a warp for a token.
+  ORTGDN_DEVICE float Squares(int t) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kRows; i += 32) sum += m_.output[t][Lane() + i] * m_.output[t][Lane() + i];
+    return LaneSum(sum);
+  }
+
+  ORTGDN_DEVICE void Output(int t, int token, float squares) const {
+    const float inverse = kMixer ? InverseRms(p_.norm, squares) : 1;
+    Bits<T>* output = OutputRow(token, first_row_ + Lane());
+#pragma unroll
+    for (int i = 0; i < kRows; i += 32) {
+      const float o = m_.output[t][Lane() + i];
+      output[i] = Encode(kMixer ? o * inverse * m_.gate[t][first_row_ + Lane() + i] : o, T);
+    }
+  }
+
+  ORTGDN_DEVICE void Update(Tile& tile, int count) const {
+    const float decay = Decay(-1, N);
+#pragma unroll
+    for (int i = 0; i < 16 * Tile::kQuads; ++i) tile.s[i / 4 % 4][i / 16][i % 4] *= decay;
+#pragma unroll kParts
+    for (int t = 0; t < count; ++t) {
+      float u[4], key[4];
+      LoadQuad<kFloat>(m_.update[t], first_row_ + Tile::Row()).To(u);
+#pragma unroll
+      for (int quad = 0; quad < Tile::kQuads; ++quad) {
+        LoadQuad<kFloat>(m_.qk[kKey][t], Tile::Key(quad)).To(key);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) tile.s[i / 4][quad][i % 4] += u[i / 4] * key[i % 4];
+      }
+    }
+  }
+
+  const Recurrence& p_;
+  const DeltaParams& d_;
+  const Options& options_;
+  Shared<N>& m_;
+  const int first_row_, head_, request_, key_head_, column_, warp_, half_;
+  Request r_;
+  int captured_;
+  ChannelStep<T, N> qk_, vz_;  // for z, `bias` holds the norm's weight
+  Gates gates_;
+};
+
+template <DType T, bool kMixer, int N, int kParts>
+__global__ void __launch_bounds__(kThreads, 2)
+    ShortKernel(const __grid_constant__ Recurrence p, const __grid_constant__ Options options) {
+  __shared__ Shared<N> shared;
+  Block<T, kMixer, N, kParts> block(p, options, shared);
+  block.Prefetch();
+  TakeTurn();
+  block.Run();
+}
+
+// The heads that must meet in a cluster before their conv history is overwritten.
+int SharingHeads(const Recurrence& p) {
+  return p.conv.present && p.conv.present == p.conv.past ? p.delta.heads.Group() : 1;
+}
+
+bool FitsCluster(int blocks, const Queue& queue) {
+  return blocks <= (queue.clusters ? kLargestCluster : 1);
+}
+
+template <DType T, bool kMixer>
+auto KernelFor(bool decode, int parts) {
+  if (decode) return parts == 1 ? ShortKernel<T, kMixer, 1, 1> : ShortKernel<T, kMixer, 1, 2>;
+  return parts == 1 ? ShortKernel<T, kMixer, kStep, 1> : ShortKernel<T, kMixer, kStep, 2>;
+}
+
+}  // namespace
+
+bool FitsShort(const Recurrence& p) {
+  const DeltaParams& d = p.delta;
+  return d.heads.key_size == kHeadSize && d.heads.value_size == kHeadSize && !d.per_key_decay &&
+         Aligned(d.past, 16) && Aligned(d.present, 16) && (!p.mixer || FitsChannelStep(p.conv));
+}
+
+bool ShortCanFinishConv(const Recurrence& p, const Queue& queue) {
+  return FitsCluster(SharingHeads(p), queue);
+}
+
+void RunShort(const Recurrence& p, int longest, bool finishes_conv, const Queue& queue) {
+  const Batch& batch = p.delta.batch;
+  const int64_t heads = batch.requests * p.delta.heads.value_heads;
+  const int sharing = finishes_conv ? SharingHeads(p) : 1;
+  const bool small = queue.tune[3] & 4   ? true
+                     : queue.tune[3] & 8 ? false
+                                         : 2 * heads <= queue.multiprocessors;
+  const bool twins =
+      small && batch.MostRows() <= kStep && (!p.mixer || FitsCluster(2 * sharing, queue));
+  const int parts = twins ? 2 : 1, cluster = p.mixer ? parts * sharing : 1;
+  const Options options{longest, finishes_conv, cluster > 1,
+                        static_cast<unsigned>(p.delta.heads.Group()),
+                        static_cast<unsigned>(queue.tune[3] & 3) * queue.multiprocessors};
+  const bool decode = batch.MostRows() == 1;
+  WithType(p.delta.type, [&](auto type) {
+    Launch(
+        p.mixer ? KernelFor<type(), true>(decode, parts) : KernelFor<type(), false>(decode, parts),
+        {heads * parts, kThreads, 0, cluster}, queue, p, options);
+  });
+}
+
+}  // namespace ortgdn::cuda

@@ -1,0 +1,96 @@
+// One head's state, or one of kParts equal runs of its rows, in the registers of 256 threads.
+#pragma once
+
+#include "cuda/routes.h"
+#include "cuda/threads.cuh"
+
+namespace ortgdn::cuda {
+
+// A thread holds 4 rows and kQuads quads of keys. kLanes neighbouring lanes share the rows.
+template <int kParts>
+class StateTile {
+ public:
+  static constexpr int kQuads = 4 / kParts, kLanes = 8 * kParts;
+
+  float s[4][kQuads][4];  // [row][quad][key]
+
+  // Within the part.
+  static ORTGDN_DEVICE int Row() { return threadIdx.x / kLanes * 4; }
+  static ORTGDN_DEVICE int Key(int quad) { return 4 * (kLanes * quad + threadIdx.x % kLanes); }
+
+  // Starts the loads. There is no branch on the format, which would have to wait for them.
+  ORTGDN_DEVICE void Fetch(const DeltaParams& p, int64_t head_offset, int first_row) {
+    const bool wide = p.past && p.state_type == kFloat, narrow = p.past && p.state_type != kFloat;
+    const Places places(p, first_row);
+    const char* first =
+        static_cast<const char*>(Advance(p.past, p.state_type, head_offset + places.first));
+    const int size = SizeOf(p.state_type);
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) {
+      const char* at = first + static_cast<unsigned>(places[i] * size);
+      uint4 bits{};
+      LoadWordsIf(wide, at, bits);
+      LoadWordsIf(narrow, at, bits.x, bits.y);
+      float (&x)[4] = s[i % 4][i / 4];
+      x[0] = __uint_as_float(bits.x), x[1] = __uint_as_float(bits.y);
+      x[2] = __uint_as_float(bits.z), x[3] = __uint_as_float(bits.w);
+    }
+  }
+
+  // Waits for the loads, and turns their bits into the state.
+  ORTGDN_DEVICE void Settle(const DeltaParams& p) {
+    if (p.state_type == DType::kFloat16) Widen<DType::kFloat16>();
+    if (p.state_type == DType::kBFloat16) Widen<DType::kBFloat16>();
+    if (p.state_key_major) Transpose();
+  }
+
+  ORTGDN_DEVICE void Store(const DeltaParams& p, int64_t head_offset, int first_row) {
+    if (p.state_key_major) Transpose();
+    const Places places(p, first_row);
+    SwitchType(p.state_type, [&](auto tag) {
+      constexpr DType kType = decltype(tag)::kType;
+      void* first = Advance(p.present, kType, head_offset + places.first);
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; ++i) StoreQuad<kType>(first, places[i], s[i % 4][i / 4]);
+    });
+  }
+
+ private:
+  static constexpr DType kFloat = DType::kFloat32;
+
+  // In either layout the thread's share is kQuads squares of 4 x 4. Place i is line i % 4 of square
+  // i / 4.
+  struct Places {
+    unsigned first, square_step;
+
+    ORTGDN_DEVICE Places(const DeltaParams& p, int first_row)
+        : first(p.state_key_major ? Key(0) * kHeadSize + first_row + Row()
+                                  : (first_row + Row()) * kHeadSize + Key(0)),
+          square_step(4 * kLanes * (p.state_key_major ? kHeadSize : 1)) {}
+    ORTGDN_DEVICE int64_t operator[](int i) const {
+      return int64_t{i / 4 * square_step} + i % 4 * kHeadSize;
+    }
+  };
+
+  ORTGDN_DEVICE void Transpose() {
+#pragma unroll
+    for (int i = 0; i < 16 * kQuads; ++i) {
+      const int quad = i / 16, row = i / 4 % 4, key = i % 4;
+      if (row >= key) continue;
+      const float upper = s[row][quad][key];
+      s[row][quad][key] = s[key][quad][row];
+      s[key][quad][row] = upper;
+    }
+  }
+
+  template <DType T>
+  ORTGDN_DEVICE void Widen() {
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) {
+      float (&x)[4] = s[i % 4][i / 4];
+      Quad<T>{__float_as_uint(x[0]), __float_as_uint(x[1])}.To(x);
+    }
+  }
+};
+
+}  // namespace ortgdn::cuda
