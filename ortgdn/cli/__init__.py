@@ -7,7 +7,7 @@ import onnxruntime as ort
 import typer
 
 import ortgdn
-from ortgdn.cli import demo, export, fuse, generate, inspect, verify
+from ortgdn.cli import bench, demo, export, fuse, generate, inspect, verify
 from ortgdn.cli.output import err, out, plain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +17,7 @@ app.command("fuse")(fuse.command)
 app.command("inspect")(inspect.command)
 app.command("verify")(verify.command)
 app.command("generate")(generate.command)
+app.command("bench")(bench.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""Timing the library beside stock ONNX Runtime and other implementations."""

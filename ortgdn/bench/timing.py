@@ -1,0 +1,123 @@
+"""Turning workloads into repeatable steps, and timing steps side by side."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnxruntime as ort
+from onnx import helper
+
+from ortgdn.bench.workloads import Tensor, Workload
+from ortgdn.runtime import Device, create_session
+from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+
+Step = Callable[[], object]
+"""Runs all the layers once and waits for them."""
+
+_WARM_UPS, _ROUNDS, _REPEATS = 3, 5, 5
+_SECONDS_A_ROUND = 0.2
+
+
+@functools.cache
+def _noise(like: Tensor) -> npt.NDArray[Any]:
+    values = np.random.default_rng(0).normal(like.mean, like.spread, 1_000_003)
+    return values.astype(like.dtype.numpy())
+
+
+def _bytes(tensor: Tensor, seed: int) -> npt.NDArray[np.uint8]:
+    noise = _noise(Tensor((), tensor.dtype, tensor.mean, tensor.spread))
+    count, start = prod(tensor.shape), seed * 7919 % (len(noise) // 2)
+    return np.resize(noise[start : start + count], count).view(np.uint8)
+
+
+class Memory:
+    """Tensors on one device. Workloads that are timed together share those of equal name and form."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._values: dict[tuple[str, Tensor], ort.OrtValue] = {}
+
+    def bind(self, method: Callable[..., None], name: str, buffer: str, tensor: Tensor) -> None:
+        if (buffer, tensor) not in self._values:
+            data = _bytes(tensor, len(self._values))
+            self._values[buffer, tensor] = ort.OrtValue.ortvalue_from_numpy(data, self.device, 0)
+        pointer = self._values[buffer, tensor].data_ptr()
+        method(name, self.device, 0, int(tensor.dtype), tensor.shape, pointer)
+
+
+def _model(work: Workload, layers: int) -> bytes:
+    graph = helper.make_graph([], "bench", [], [])
+    for layer in range(layers):
+        for node in work.nodes:
+            copy = graph.node.add()
+            copy.CopyFrom(node)
+            for names in (copy.input, copy.output):
+                names[:] = [name and f"{name}.{layer}" for name in names]
+        for ports, tensors in ((graph.input, work.inputs), (graph.output, work.outputs)):
+            ports.extend(
+                helper.make_tensor_value_info(f"{name}.{layer}", tensor.dtype, tensor.shape)
+                for name, tensor in tensors.items()
+            )
+        for name, tensor in work.weights.items():
+            data = _bytes(tensor, len(graph.initializer)).tobytes()
+            graph.initializer.append(
+                helper.make_tensor(f"{name}.{layer}", tensor.dtype, tensor.shape, data, raw=True)
+            )
+    versions = {"": 21, CONTRIB_DOMAIN: 1} | ({DOMAIN: 1} if work.library else {})
+    opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
+    model: onnx.ModelProto = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    return bytes(model.SerializeToString())
+
+
+def session_step(work: Workload, layers: int, memory: Memory, threads: int = 0) -> Step:
+    """Independent copies of the workload, so that none finds its tensors in a cache.
+
+    On CUDA they replay as one graph.
+    """
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    # An idle session must not spin on the cores that the next one is timed on.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = create_session(
+        _model(work, layers),
+        memory.device,
+        library=work.library,
+        options=options,
+        cuda_options={"enable_cuda_graph": "1"},
+    )
+    binding = session.io_binding()
+    for layer in range(layers):
+        for method, tensors in (
+            (binding.bind_input, work.inputs),
+            (binding.bind_output, work.outputs),
+        ):
+            for name, tensor in tensors.items():
+                buffer = work.in_place.get(name, name)
+                memory.bind(method, f"{name}.{layer}", f"{buffer}.{layer}", tensor)
+    return functools.partial(session.run_with_iobinding, binding)
+
+
+def _seconds(step: Step) -> float:
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
+
+
+def median_seconds(steps: Mapping[str, Step]) -> dict[str, float]:
+    """The steps take turns, so that a drift in the machine's speed touches all alike."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(_ROUNDS):
+        for name, step in steps.items():
+            deadline = time.perf_counter() + _SECONDS_A_ROUND
+            runs = []
+            while len(runs) < _WARM_UPS + _REPEATS and time.perf_counter() < deadline:
+                runs.append(_seconds(step))
+            times[name] += runs[min(_WARM_UPS, len(runs) - 1) :]
+    return {name: statistics.median(runs) for name, runs in times.items()}

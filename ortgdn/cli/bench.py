@@ -1,0 +1,119 @@
+"""`ortgdn bench`."""
+
+import dataclasses
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+import onnx_ir as ir
+import typer
+from rich.table import Table
+
+from ortgdn.bench import model as whole_model
+from ortgdn.bench import ops
+from ortgdn.cli.output import JsonFlag, err, out, print_json
+from ortgdn.errors import OrtgdnError
+from ortgdn.runtime import Device, default_device
+
+_TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_Work = StrEnum("_Work", ops.WORKS)  # type: ignore[misc]  # typer wants an enum in a list
+
+
+def _shape(text: str) -> tuple[int, int, int]:
+    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)(?:c([0-8]))?", text)
+    if not match:
+        raise OrtgdnError(f"--shape {text} is not like 1x2048, or 8x8c7 to capture 7 tokens")
+    return int(match[1]), int(match[2]), int(match[3] or 0)
+
+
+def _print_ops(rows: Sequence[ops.Row]) -> None:
+    for work in dict.fromkeys(row.work for row in rows):
+        own = [row for row in rows if row.work == work]
+        names = list(dict.fromkeys(name for row in own for name in row.microseconds))
+        table = Table("shape", title=f"{work}: microseconds", title_justify="left")
+        for name in [*names, "speed-up"]:
+            table.add_column(name, justify="right")
+        for row in own:
+            times = row.microseconds
+            stock = [time for name, time in times.items() if name.startswith("stock")]
+            table.add_row(
+                f"{row.batch}x{row.tokens}" + (f"c{row.capture}" if row.capture else ""),
+                *(f"{times[name]:.1f}" if name in times else "" for name in names),
+                f"{min(stock) / times[ops.OURS]:.1f}x" if stock else "",
+            )
+        out.print(table)
+
+
+def _print_records(records: Iterable[whole_model.StepTime | whole_model.Throughput]) -> None:
+    rows = [dataclasses.asdict(record) for record in records]
+    table = Table(*(name.replace("_", " ") for name in rows[0]))
+    for row in rows:
+        table.add_row(*(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row.values()))
+    out.print(table)
+
+
+def command(
+    device: Annotated[Device | None, typer.Option(help="Default: CUDA if it works.")] = None,
+    work: Annotated[list[_Work] | None, typer.Option(help="Time only these.")] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(help="Batch x tokens, as 1x2048; 8x8c7 also captures 7.")
+    ] = None,
+    value_heads: Annotated[int, typer.Option(min=16, help="A multiple of 16.")] = 48,
+    dtype: Annotated[
+        Literal["fp32", "fp16", "bf16"] | None,
+        typer.Option(help="Default: bf16 on CUDA, fp32 on the CPU."),
+    ] = None,
+    threads: Annotated[int, typer.Option(min=0, help="CPU threads; 0 is one a core.")] = 0,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Time a whole model instead: its folder, or 0.8b for random weights."),
+    ] = None,
+    draft: Annotated[
+        list[str] | None,
+        typer.Option(help="With --model, time generation too: none, ngram or a drafter's folder."),
+    ] = None,
+    stock: Annotated[
+        bool, typer.Option("--stock", help="With --model, leave the library out.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time the library's kernels beside stock ONNX Runtime and any installed peers."""
+    device = device or default_device()
+    if model is not None:
+        with tempfile.TemporaryDirectory() as scratch, err.status("timing the model"):
+            folder = Path(model)
+            if model.lower() == "0.8b":
+                folder = whole_model.export_random_model(Path(scratch), device, dtype)
+            steps = whole_model.time_steps(folder, device, library=not stock)
+            drafters = [None if name == "none" else name for name in draft or ()]
+            lanes = whole_model.time_lanes(folder, drafters=drafters)
+        if as_json:
+            print_json({"device": device, "steps": steps, "generation": lanes})
+        else:
+            for records in filter(None, (steps, lanes)):
+                _print_records(records)
+        return
+
+    if value_heads % 16:
+        raise OrtgdnError(f"--value-heads must be a multiple of the 16 key heads, not {value_heads}")
+    if device == "cpu" and dtype not in (None, "fp32"):
+        raise OrtgdnError("stock ONNX Runtime's CPU kernels need --dtype fp32")
+    rows = []
+    with err.status("timing") as status:
+        for row in ops.time_ops(
+            device,
+            works=[name for name in ops.WORKS if not work or name in work],
+            shapes=[_shape(text) for text in shape or ()],
+            value_heads=value_heads,
+            dtype=_TYPES[dtype] if dtype else None,
+            threads=threads,
+        ):
+            rows.append(row)
+            status.update(f"timed {row.work} at {row.batch}x{row.tokens}")
+    if as_json:
+        print_json({"device": device, "rows": rows})
+    else:
+        _print_ops(rows)
