@@ -26,8 +26,8 @@ class Matrix:
         order = indices.ravel()
         return Matrix(len(order), self.columns, lambda rows, dtype: self.read(order[rows], dtype))
 
-    def blocks(self, dtype: npt.DTypeLike) -> Iterator[Array]:
-        step = max(_BLOCK_ELEMENTS // self.columns, 1)
+    def blocks(self, dtype: npt.DTypeLike, elements: int = _BLOCK_ELEMENTS) -> Iterator[Array]:
+        step = max(elements // self.columns, 1)
         for start in range(0, self.rows, step):
             yield self.read(np.arange(start, min(start + step, self.rows)), dtype)
 

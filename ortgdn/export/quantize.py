@@ -10,6 +10,8 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.matrix import Array, Matrix
 
 BLOCK_SIZE = 32
+_ELEMENTS_A_CALL = 2**22
+"""Many, because the quantiser starts a thread pool on each call."""
 _QUANTISERS = {4: _pybind_state.quantize_matmul_4bits, 8: _pybind_state.quantize_matmul_8bits}
 
 
@@ -32,13 +34,16 @@ class QuantisedMatrix:
 
     def codes(self) -> Iterator[Array]:
         self._scales = []
-        for codes, scales in map(self._quantise, self._matrix.blocks(np.float32)):
+        for codes, scales in self._pieces():
             self._scales.append(scales)
             yield codes
 
     def scales(self) -> list[Array]:
         kept, self._scales = self._scales, []
-        return kept or [self._quantise(block)[1] for block in self._matrix.blocks(np.float32)]
+        return kept or [scales for _, scales in self._pieces()]
+
+    def _pieces(self) -> Iterator[tuple[Array, Array]]:
+        return map(self._quantise, self._matrix.blocks(np.float32, _ELEMENTS_A_CALL))
 
     def _quantise(self, block: Array) -> tuple[Array, Array]:
         # The quantiser takes inputs by outputs. As one tall column, each row keeps its own blocks
