@@ -4,15 +4,14 @@ namespace ortgdn {
 
 void Compute(const schema::GatedRMSNorm& op, const Call& call) {
   const Tensor x = call.Input(op.kX), scale = call.Input(op.kScale), gate = call.Input(op.kGate);
-  Require(scale.Rank() == 1 && scale.shape[0] > 0, "scale must be [C] with C positive, not ",
-          scale.shape);
-  Require(x.Rank() > 0 && x.shape.back() % scale.shape[0] == 0,
-          "X must be [..., H * C] with C = ", scale.shape[0], " from scale, not ", x.shape);
+  Require(scale.Count() > 0, "scale must be [C] with C positive, not ", scale.shape);
+  Require(x.Rank() > 0 && x.shape.back() % scale.Count() == 0,
+          "X must be [..., H * C] with C = ", scale.Count(), " from scale, not ", x.shape);
   gate.RequireShape(x.shape, "the shape of X");
 
   NormParams p{};
   p.type = x.Type();
-  p.size = Extent(scale.shape[0], "the length of scale");
+  p.size = Extent(scale.Count(), "the length of scale");
   p.heads = x.shape.back() / p.size;
   p.tokens = Product(x.shape, 0, x.Rank() - 1);
   p.input = x.data;

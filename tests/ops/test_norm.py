@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.op_case import DTYPES
+from support.op_case import DTYPES, F32
 from support.op_inputs import norm_case
 
 
@@ -26,6 +26,12 @@ def test_shapes(runner, dtype, form):
         ((2, 0, 128), 128),
     ]
     runner.check_all(norm_case(dtype, shape, size, **form) for shape, size in shapes)
+
+
+def test_scale_of_any_shape_as_stock_accepts(runner):
+    case = norm_case(F32, (2, 48), 24)
+    scale = case.inputs["scale"]
+    runner.check_all(case.with_inputs(scale=x) for x in (scale.reshape(2, 12), scale[0, ...]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

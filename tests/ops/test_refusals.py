@@ -44,7 +44,7 @@ def port(name):
     [
         *each(CONV, "weight", "bias", "past_state"),
         *each(VARLEN),
-        *each(NORM, "scale", "gate"),
+        *each(NORM, "gate"),
         *each(DELTA),
         *each(PACKED, "cu_seqlens"),
         *each(MIXER),
@@ -164,6 +164,7 @@ def test_wrong_attribute(runner, case, name, value):
         (DELTA.with_inputs(cu_seqlens=ints([0, 5, 10])), "cu_seqlens needs .* one token axis"),
         (RAGGED_MIXER.with_inputs(lengths=ints([1, 1])), "lengths must not be given with cu_seq"),
         (MIXER.with_attributes(key_head_size=2**30), "must be at most"),
+        (NORM.with_inputs(scale=NORM.inputs["scale"][:0]), "scale must be .* with C positive"),
         (COMMIT.without_inputs("capsule1"), "four tensors a layer"),
     ],
     ids=lambda x: getattr(x, "op", None),
