@@ -3,7 +3,8 @@
 namespace ortgdn::cpu {
 namespace {
 
-constexpr int kChunksInSlice = 16;
+// A pause lets the state fall out of cache, so slices are as long as an even load allows.
+constexpr int kMostSlices = 12, kShortestSlice = 8 * kChunk;
 // How many fetches the state is kept ahead of its use.
 constexpr int kHeadStart = 16;
 
@@ -34,7 +35,8 @@ Recurrence::Recurrence(const DeltaParams& params, int64_t index)
 
 bool Recurrence::RunSlice() {
   if (request_.length == 0 && request_.slot >= 0) states_.Carry();
-  for (int i = 0; i < kChunksInSlice && position_ < request_.length; ++i) {
+  const int slice = std::max<int>(kShortestSlice, DivideUp(request_.length, kMostSlices));
+  for (const int start = position_; position_ < request_.length && position_ - start < slice;) {
     RunChunk(std::min(chunk_, request_.length - position_));
   }
   return position_ < request_.length;

@@ -69,16 +69,18 @@ ORTGDN_INLINE void Store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+template <int kBlock, bool kOdd, int kLane>
+inline constexpr int kInterleavedFrom =
+    (kLane & kBlock ? kLanes + kLane - kBlock : kLane) + (kOdd ? kBlock : 0);
+
 // Views a and b as alternating blocks of kBlock lanes, and interleaves their even or odd blocks.
 template <int kBlock, bool kOdd, int... kLane>
 ORTGDN_INLINE Vec Interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
-#define ORTGDN_PICK (kLane & kBlock ? kLanes + kLane - kBlock : kLane) + kOdd* kBlock
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (ORTGDN_PICK)...);
+  return __builtin_shufflevector(a, b, kInterleavedFrom<kBlock, kOdd, kLane>...);
 #else
-  return __builtin_shuffle(a, b, Bits{(ORTGDN_PICK)...});
+  return __builtin_shuffle(a, b, Bits{kInterleavedFrom<kBlock, kOdd, kLane>...});
 #endif
-#undef ORTGDN_PICK
 }
 
 template <int kBlock, bool kOdd>
