@@ -6,6 +6,7 @@ import pytest
 from ortgdn import reference
 from support.op_case import BF16, DTYPES, F16, F32, TOLERANCE, assert_close, assert_same_bits
 from support.op_inputs import (
+    BORDERS,
     LENGTHS,
     MIXED,
     ODD,
@@ -44,6 +45,17 @@ def test_head_sizes(runner, dtype):
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_all_the_heads_of_a_real_layer(each_path, dtype):
     each_path.check_all(qwen_case(dtype, (1, steps), Heads(16, 48, 128, 128)) for steps in (1, 66))
+
+
+@pytest.mark.parametrize("ratio", [5, 9])
+def test_large_head_groups(each_path, ratio):
+    cases = (qwen_case(BF16, (2, n), Heads(1, ratio, 128, 128)) for n in (1, 8, 100))
+    each_path.check_all(cases, in_place=True)
+
+
+@pytest.mark.parametrize("batch", [1, 6])
+def test_borders_between_kernels(each_path, batch):
+    each_path.check_all((qwen_case(F16, (batch, n), TUNED) for n in BORDERS), in_place=True)
 
 
 def test_long_sequence(each_path):

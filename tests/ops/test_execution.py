@@ -72,6 +72,12 @@ def test_registering_twice_is_harmless():
     case.assert_matches(dict(zip(case.expected, session.run(None, case.inputs), strict=True)))
 
 
+def test_too_old_a_runtime_is_refused(monkeypatch):
+    monkeypatch.setattr(ort, "__version__", "1.21.1")
+    with pytest.raises(ortgdn.OrtgdnError, match=r"1\.21\.1 is too old: install 1\.22"):
+        ortgdn.register(ort.SessionOptions())
+
+
 def test_concurrent_runs_on_one_session(runner):
     cases = [mixer_case(F16, (2, steps), TUNED, seed=steps) for steps in (1, 8, 70, 130)]
     session = runner.session(cases[0])

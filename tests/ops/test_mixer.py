@@ -5,6 +5,7 @@ import pytest
 
 from support.op_case import BF16, DTYPES, F16, F32, assert_close
 from support.op_inputs import (
+    BORDERS,
     LENGTHS,
     MIXED,
     ODD,
@@ -37,13 +38,22 @@ def test_all_the_heads_of_a_real_layer(each_path):
     each_path.check_all(cases, in_place=True)
 
 
+@pytest.mark.parametrize("ratio", [5, 9])
+def test_large_head_groups(each_path, ratio):
+    cases = (mixer_case(BF16, (2, n), Heads(1, ratio, 128, 128)) for n in (1, 8, 100))
+    each_path.check_all(cases, in_place=True)
+
+
+@pytest.mark.parametrize("batch", [1, 6])
+def test_borders_between_kernels(each_path, batch):
+    each_path.check_all((mixer_case(F16, (batch, n), TUNED) for n in BORDERS), in_place=True)
+
+
 def test_long_sequence(each_path):
     each_path.check(mixer_case(BF16, (1, 2500), Heads(1, 3, 128, 128)), in_place=True)
 
 
-@pytest.mark.parametrize(
-    "heads", [Heads(1, 2, 256, 256), Heads(2, 4, 64, 64), Heads(1, 9, 128, 128)]
-)
+@pytest.mark.parametrize("heads", [Heads(1, 2, 256, 256), Heads(2, 4, 64, 64)])
 def test_other_heads(runner, heads):
     runner.check_all((mixer_case(F16, (2, steps), heads) for steps in (1, 5, 27)), in_place=True)
 

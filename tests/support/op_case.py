@@ -117,12 +117,12 @@ class Case:
             ir_version=10,
         )
 
-    def report(self, actual):
+    def report(self, actual, expected=None):
         """Every way in which these outputs differ from the reference's; empty if they agree."""
         faults = [
             f"{name}: {fault}\n"
-            for name in self.expected
-            if (fault := self._fault(name, actual[name]))
+            for name, wanted in (expected or self.expected).items()
+            if (fault := self._fault(name, actual[name], wanted))
         ]
         return f"{''.join(faults)}  in {self!r}\n" if faults else ""
 
@@ -141,8 +141,7 @@ class Case:
         names = [port.name for port in schemas.ops()[self.op].outputs]
         return ["" if name in self.unnamed_outputs else name for name in names]
 
-    def _fault(self, name, actual):
-        expected = self.expected[name]
+    def _fault(self, name, actual, expected):
         partly_specified = name.endswith("update") and self.op.startswith("GatedDelta")
         if partly_specified and actual.shape == expected.shape:
             actual = np.where(expected == 0, 0, actual.astype(np.float64))

@@ -12,6 +12,8 @@ import numpy as np
 from support.op_case import F32, Case
 
 LENGTHS = [0, 1, 2, 3, 5, 8, 9, 16, 17, 24, 63, 64, 65, 257]
+# Where one kernel hands over to the next, or a CPU chunk ends.
+BORDERS = [12, 13, 16, 17, 24, 25]
 # Prefill, empty, decode and verify requests in one call.
 MIXED = [70, 0, 1, 8, 0, 3, 129, 1, 9]
 
