@@ -14,26 +14,18 @@ from ortgdn.fusions.reading import Channels, Reading
 from ortgdn.fusions.region import RAGGED_CONV, Region
 from ortgdn.reference.elementwise import Array
 
-_MOVEMENTS = frozenset(
-    [
-        "Cast",
-        "CastLike",
-        "Concat",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Identity",
-        "Pad",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
-)
-_USES = {"Add": "added", "Mul": "factor", "Div": "divisor", "Max": "floor", "Clip": "floor"}
+_MOVEMENTS = {
+    *("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
+    *("Concat", "Split", "Slice", "Gather", "Expand", "Pad", "Where"),
+}
+_USES = {
+    "Add": "added",
+    "Exp": "exponent",
+    "Mul": "factor",
+    "Div": "divisor",
+    "Max": "floor",
+    "Clip": "floor",
+}
 _SLOT_USES = {
     ("Conv", 2): "added",
     ("CausalConvWithState", 2): "added",
@@ -47,8 +39,8 @@ _SLOT_USES = {
     ("SimplifiedLayerNormalization", 1): "factor",
 }
 _ATTRIBUTE_USES = {"epsilon": "added", "scale": "factor"}
-_ZERO_STAYS_ZERO = 1e-18
-"""A least norm that changes only the zero vector, and whose square is still a normal float."""
+_NEGLIGIBLE_EPSILON = 1e-32
+"""Keeps the zero vector zero, as `LpNormalization` does, and changes no norm above 1e-13."""
 
 
 class Taps:
@@ -170,11 +162,13 @@ class Clues:
             a_logs.append(np.log(np.maximum(np.abs(factor), np.finfo(np.float32).tiny)))
         capacities = [node.attributes.get_int("state_update_capacity", 0) for node in self._nodes]
         value_size = len(self.channels.z) // heads
+        gains = self._vectors("factor", value_size, gated=True)
+        gains += [x[:value_size] for x in self._vectors("factor", heads * value_size, gated=True)]
         for (geometry, layout), a_log, dt_bias, norm_weight, order in itertools.product(
             self._geometries(state),
             a_logs or [np.zeros(heads)],
             [*self._vectors("added", heads), np.zeros(heads)],
-            self._vectors("factor", value_size, gated=True) or [np.ones(value_size)],
+            gains or [np.ones(value_size)],
             (self.channels, replace(self.channels, b=self.channels.a, a=self.channels.b)),
         ):
             formula = Formula(
@@ -222,7 +216,7 @@ class Clues:
                     yield float(np.float32(STOCK_QK_EPSILON / factors[0] ** 2)), 0.0
             yield STOCK_QK_EPSILON, 0.0
         if any(node.op_type == "LpNormalization" for node in self._nodes):
-            yield 0.0, _ZERO_STAYS_ZERO
+            yield _NEGLIGIBLE_EPSILON, 0.0
         for gated in (False, True):  # a loop may hold the norm together with the gates
             for epsilon in self._scalars("added", gated):
                 yield from ((epsilon, 0.0), (epsilon * geometry.key_size, 0.0))

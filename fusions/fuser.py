@@ -7,6 +7,7 @@ from typing import Literal, TypeVar, get_args
 
 import onnx
 import onnx_ir as ir
+from onnx.external_data_helper import uses_external_data
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from ortgdn.errors import OrtgdnError
@@ -82,6 +83,10 @@ def fuse(
         copy = model.clone()
     else:
         check_limits(model)
+        if any(map(uses_external_data, model.graph.initializer)):
+            raise OrtgdnError(
+                "the model's external data is not loaded: pass `ortgdn.modelfile.load(path)`"
+            )
         copy = ir.serde.deserialize_model(model)
     report = fuse_in_place(copy, options)
     if not report.layers:
@@ -131,7 +136,7 @@ def fuse_in_place(
         else:
             rewrite.discard(plan.build.nodes)
     if applied:
-        rewrite.sweep(applied, model, set(nodes))
+        rewrite.sweep(applied, model, nodes)
         model.graph.sort()
         NameFixPass()(model)
     return Report(reports, nodes_before, sum(1 for _ in nested(model.graph)))

@@ -4,11 +4,11 @@
 2. The remaining constants must then fit on tiny, zero, huge and saturating inputs.
 3. The result must hold, states included, at every size that the source supports.
 
-A layer that differs from a proved one only in its weights gets step 1 and a part of step 2.
+A layer that differs from a proved one only in its weights is spot-checked with its own weights.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -26,7 +26,7 @@ from ortgdn.fusions.trials import Regime, Trial
 TOLERANCE = 2e-4
 _NO_FIT = "it is not a gated delta net: no choice of its constants fits"
 _ROUGH_TOLERANCE = 2e-2
-_ROUGH_TOKENS = 2
+_OPENING_TOKENS = 2
 _EDGE_TOKENS = 16
 """Where a graph runs only at greater lengths, edge trials compare this many tokens."""
 
@@ -61,15 +61,20 @@ class Identifier:
         self._last_start = specimen.start
         structure = cutout.fingerprint(proto)
 
+        readings = specimen.clues.readings(specimen.recurrent_shape, specimen.history)
+        candidates = {(structure, i, r.formula): r for i, r in enumerate(readings)}
+        for key in [key for key in candidates if key in self._proved]:
+            formula, notes = self._proved[key]
+            reading = dataclasses.replace(candidates[key], formula=formula)
+            runs = _runs(specimen, reading, trials.SPOT_CHECKS, specimen.start)
+            if all(_opening_error(specimen, reading, run) <= TOLERANCE for run in runs):
+                return Identified(reading, specimen.exits, notes)
+
         refusals = []
-        for index, rough in _rough_fits(specimen):
-            key = (structure, index, rough.formula)
-            if key in self._proved:
-                formula, notes = self._proved[key]
-                reading = dataclasses.replace(rough, formula=formula)
-                runs = _runs(specimen, reading, trials.SPOT_CHECKS, specimen.start)
-                if not _first_mismatch(specimen, reading, runs):
-                    return Identified(reading, specimen.exits, notes)
+        loud_runs: dict[bytes, _Run] = {}
+        for key, rough in candidates.items():
+            if not _fits_roughly(specimen, rough, loud_runs):
+                continue
             try:
                 reading = _choose_formula(specimen, rough, specimen.clues.formulas(rough.formula))
                 notes = _check_sizes(specimen, reading)
@@ -97,17 +102,16 @@ def _runs(
     return runs
 
 
-def _rough_fits(specimen: Specimen) -> Iterator[tuple[int, Reading]]:
-    runs: dict[bytes, _Run] = {}
-    readings = specimen.clues.readings(specimen.recurrent_shape, specimen.history)
-    for index, reading in enumerate(readings):
-        if (order := reading.channels.a.tobytes()) not in runs:
-            (runs[order],) = _runs(specimen, reading, [trials.LOUD], specimen.start)
-        loud = runs[order]
-        guess = dataclasses.replace(reading, formula=next(specimen.clues.formulas(reading.formula)))
-        error = specimen.opening_error(guess, loud.trial, loud.results, _ROUGH_TOKENS)
-        if error <= _ROUGH_TOLERANCE:
-            yield index, reading
+def _opening_error(specimen: Specimen, reading: Reading, run: _Run) -> float:
+    return specimen.opening_error(reading, run.trial, run.results, _OPENING_TOKENS)
+
+
+def _fits_roughly(specimen: Specimen, reading: Reading, runs: dict[bytes, _Run]) -> bool:
+    """`runs` keeps one run for each order of the two gates."""
+    if (order := reading.channels.a.tobytes()) not in runs:
+        (runs[order],) = _runs(specimen, reading, [trials.LOUD], specimen.start)
+    guess = dataclasses.replace(reading, formula=next(specimen.clues.formulas(reading.formula)))
+    return _opening_error(specimen, guess, runs[order]) <= _ROUGH_TOLERANCE
 
 
 def _choose_formula(specimen: Specimen, rough: Reading, formulas: Iterable[Formula]) -> Reading:

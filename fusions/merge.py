@@ -61,7 +61,7 @@ class Gatherer:
 
     def gather(self, channels: Array, *, padded: bool) -> ir.Value:
         """A tensor of `channels`. If `padded`, further channels may follow them."""
-        build, runs = self._build, self._runs(channels)
+        runs = self._runs(channels)
         first, width = runs[0], len(channels)
         if len(runs) == 1 and first.start == 0 and (padded or width == first.source.width):
             value, width = first.source.value, first.source.width
@@ -71,13 +71,7 @@ class Gatherer:
             width += -width % ALIGNMENT if padded else 0
             value = self._merged(runs, width)
         else:
-            parts = [
-                run.source.value
-                if run.stop - run.start == run.source.width
-                else build.slice(run.source.value, run.start, run.stop)
-                for run in runs
-            ]
-            value = build.op("Concat", *parts, axis=-1) if len(parts) > 1 else parts[0]
+            value = self._copied(runs)
         return typed(value, self._region.dtype, [*self._tokens, width])
 
     def _runs(self, channels: Array) -> list[_Run]:
@@ -95,6 +89,22 @@ class Gatherer:
         products = [self._products[run.source] for run in runs]
         signatures = [product.signature() for product in dict.fromkeys(products) if product]
         return all(products) and all(signature == signatures[0] for signature in signatures)
+
+    def _copied(self, runs: list[_Run]) -> ir.Value:
+        """Join the sources at run time, then pick from them unless they are wanted whole."""
+        sources = list(dict.fromkeys(run.source for run in runs))
+        firsts = np.cumsum([0, *(source.width for source in sources)])
+        value, *others = (source.value for source in sources)
+        if others:
+            value = self._build.op("Concat", value, *others, axis=-1)
+        wanted = np.concatenate(
+            [firsts[sources.index(run.source)] + np.arange(run.start, run.stop) for run in runs]
+        )
+        if np.array_equal(wanted, np.arange(firsts[-1])):
+            return value
+        if len(runs) == 1:
+            return self._build.slice(value, runs[0].start, runs[0].stop)
+        return self._build.op("Gather", value, self._build.constant(wanted), axis=-1)
 
     def _merged(self, runs: list[_Run], width: int) -> ir.Value:
         products = [product for run in runs if (product := self._products[run.source])]

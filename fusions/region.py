@@ -4,6 +4,7 @@ A region grows from a depthwise conv: forwards to the output projection and the 
 then backwards to the input projections and the graph's inputs.
 """
 
+import functools
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -67,7 +68,7 @@ class Region:
     def token_axes(self) -> int:
         return 1 if "cu_seqlens" in self.inputs else 2
 
-    @property
+    @functools.cached_property
     def form(self) -> str:
         """How the recurrence is written."""
         ops = {node.op_type for node in nested(self.nodes)}

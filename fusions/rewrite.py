@@ -1,6 +1,6 @@
 """Replacing the nodes of an identified layer, and clearing away what they leave unused."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -63,7 +63,8 @@ def plan_region(region: Region, identified: Identified, prefix: str) -> Plan:
         dtype = FLOAT if name in ("a_log", "dt_bias") else region.dtype
         inputs[name] = build.weight(ir.Tensor(array.astype(dtype.numpy()), dtype))
     if (past := region.inputs.get("past_conv")) and past.dtype != region.dtype:
-        raise DeclinedError("the conv state and the activations differ in type")
+        narrowed = build.cast(past, dtype_of(past), region.dtype)
+        inputs["past_conv"] = typed(narrowed, region.dtype, dims_of(past))
     return Plan(Layer(**vars(reading.formula), **inputs), build, identified.exits, region.nodes)
 
 
@@ -138,7 +139,8 @@ def _is_in_place(plan: Plan, options: Options) -> bool:
     write_contrib(rehearsal, plan.layer, options.device)
     new = census([*plan.build.nodes, *rehearsal.nodes])
     discard(rehearsal.nodes)
-    adapters = Counter({("Cast", frozenset({"to"})): 1, ("Reshape", frozenset[str]()): 1})
+    # `_redirect` may add these at the exits.
+    adapters = Counter({("Cast", frozenset({"to"})): 2, ("Reshape", frozenset[str]()): 1})
     return census(plan.old_nodes) <= new + adapters
 
 
@@ -186,32 +188,36 @@ def discard(nodes: Iterable[ir.Node]) -> None:
             inner.replace_input_with(position, None)
 
 
-def sweep(plans: Iterable[Plan], model: ir.Model, survivors: set[ir.Node]) -> None:
+def sweep(plans: Iterable[Plan], model: ir.Model, old_nodes: list[ir.Node]) -> None:
     """Remove the nodes, weights and functions that only the replaced layers used.
 
-    `survivors` are the nodes from before the rewrite. A function goes with its last old caller,
-    even if a new node has its name, for that node means the built-in op.
+    `old_nodes` are all nodes from before the rewrite, in order. A function goes with its last old
+    caller even if a new node has its name, for that node means the built-in op.
     """
-    pending = [exit.value for plan in plans for exit in plan.exits]
-    called: set[ir.OperatorIdentifier] = set()
-    while pending:
-        value = pending.pop()
-        node, graph = value.producer(), value.graph
-        if graph is None or value.uses() or value.is_graph_output() or value.is_graph_input():
-            continue
-        if node is None:
-            graph.initializers.pop(value.name or "", None)
-        elif not any(output.uses() or output.is_graph_output() for output in node.outputs):
-            removed = list(nested([node]))
-            pending += [operand for inner in removed for operand in inner.inputs if operand]
-            called.update(inner.op_identifier() for inner in removed)
-            survivors.difference_update(removed)
+
+    def is_unused(value: ir.Value) -> bool:
+        return not (value.uses() or value.is_graph_output() or value.is_graph_input())
+
+    released = {exit.value for plan in plans for exit in plan.exits}
+    removed: set[ir.Node] = set()
+    by_graph = defaultdict(list)
+    for node in reversed(old_nodes):
+        if not released.isdisjoint(node.outputs) and all(map(is_unused, node.outputs)):
+            for inner in nested([node]):
+                released.update(filter(None, inner.inputs))
+                removed.add(inner)
             discard([node])
-            graph.remove(node)
-    bodies = nested(node for function in model.functions.values() for node in function)
-    kept = {
-        node.op_identifier()
-        for node in (*survivors, *bodies, *filter(is_mixer, nested(model.graph)))
-    }
-    for identifier in called - kept:
+            by_graph[node.graph].append(node)
+    for graph, nodes in by_graph.items():
+        assert graph is not None
+        graph.remove(nodes)
+    for value in released:
+        if value.is_initializer() and value.graph is not None and is_unused(value):
+            del value.graph.initializers[value.name or ""]
+
+    callers = [node for node in old_nodes if node not in removed]
+    callers += filter(is_mixer, nested(model.graph))
+    callers += nested(node for function in model.functions.values() for node in function)
+    still_called = {node.op_identifier() for node in callers}
+    for identifier in {node.op_identifier() for node in removed} - still_called:
         model.functions.pop(identifier, None)

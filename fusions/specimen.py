@@ -138,18 +138,18 @@ class Specimen:
 
     def run_if_supported(self, trial: Trial) -> Results | None:
         """None where the source fails, or where it is a trace that plainly does not fit."""
-        is_trace = self.region.form not in RECURRENCES
-        if (
-            is_trace
-            and "past_conv" not in self.state_shapes
-            and trial.size.length < (self.history or 0)
-        ):
-            return None  # a trace of a longer prompt does not pad the conv state
         try:
             results = self.run(trial)
         except RunError:
             return None
-        return results if self._is_whole(trial, results) else None
+        if not self._is_whole(trial, results):
+            return None
+        # A trace of a longer prompt does not pad a short one to fill the conv state.
+        widths = [
+            results[exit.value].shape[-1] for exit in self.exits if exit.role == "present_conv"
+        ]
+        unpadded = trial.size.length in widths and trial.size.length < (self.history or 0)
+        return None if unpadded and "past_conv" not in self.state_shapes else results
 
     def _is_whole(self, trial: Trial, results: Results) -> bool:
         """False if unrolled nodes stopped at their traced length, leaving tokens out or zero."""

@@ -1,5 +1,6 @@
 """Seeded inputs that tell a gated delta net from its look-alikes."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,7 +37,7 @@ EDGES = (
     Regime("small", qkv=1e-2, state=1e-2),
     Regime("faint", state=1e-2, b_offset=-3),
     Regime("minute", qkv=1e-7),
-    Regime("vanishing", qkv=1e-14),
+    Regime("vanishing", qkv=1e-13),
     Regime("zero", qkv=0),
     Regime("huge", qkv=1e4, state=1e4, z=100),
     Regime("saturating", saturated=True),
@@ -81,11 +82,15 @@ def numbered(region: Region, size: Size, state_shapes: dict[str, tuple[int, ...]
     return Trial(size, np.tile(numbers, (*axes, 1)), inputs)
 
 
+@functools.lru_cache(maxsize=3)
+def _normal(shape: tuple[int, ...]) -> Array:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
 def randomised(template: Trial, reading: Reading, regime: Regime) -> Trial:
     """`template` refilled. The gates land where `regime` wants them if `reading` is right."""
-    random = np.random.default_rng([template.size.batch, template.size.length])
     channels = reading.channels
-    tokens = random.standard_normal(template.tokens.shape, np.float32)
+    tokens = _normal(template.tokens.shape).copy()
     tokens[..., channels.qkv] *= regime.qkv
     tokens[..., channels.z] *= regime.z
     if regime.saturated:
@@ -100,7 +105,5 @@ def randomised(template: Trial, reading: Reading, regime: Regime) -> Trial:
     inputs = dict(template.inputs)
     for role, scale in (("past_conv", regime.qkv), ("past_recurrent", regime.state)):
         if role in inputs:
-            inputs[role] = random.standard_normal(inputs[role].shape, np.float32) * np.float32(
-                scale
-            )
+            inputs[role] = _normal(inputs[role].shape) * np.float32(scale)
     return Trial(template.size, tokens, inputs)

@@ -75,9 +75,6 @@ def refuse_lfs_pointer(file: Path) -> None:
             raise OrtgdnError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch the file")
 
 
-_refuse_lfs_pointer = refuse_lfs_pointer
-
-
 def _parse(file: Path) -> onnx.ModelProto:
     size = file.stat().st_size
     if size == 0:

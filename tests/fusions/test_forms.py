@@ -126,6 +126,29 @@ def test_fused_trace_is_right_past_the_length_where_its_source_fails():
     assert_same_results(result, exact.proto(), feed)
 
 
+@pytest.mark.parametrize("ops", ["mixer", "contrib"])
+def test_half_model_with_float_states(ops):
+    source = Source(dtype=ir.DataType.FLOAT16)
+    model, feed = source.model(), source.feed()
+    graph = model.graph
+    for index in (1, 2):
+        past, present = graph.inputs[index], graph.outputs[index]
+        narrow = ir.node("Cast", [None], {"to": int(past.dtype)})
+        past.replace_all_uses_with(narrow.outputs[0])
+        narrow.replace_input_with(0, past)
+        past.dtype, feed[past.name] = ir.DataType.FLOAT, feed[past.name].astype(np.float32)
+        wide = ir.val(f"wide_{present.name}", ir.DataType.FLOAT, present.shape)
+        graph.outputs[index] = wide
+        graph.extend([narrow, ir.node("Cast", [present], {"to": int(wide.dtype)}, outputs=[wide])])
+    graph.sort()
+    proto = ir.to_proto(model)
+    result, report = fused(proto, ops=ops)
+    assert statuses(report) == ["fused"]
+    assert_same_interface(result, proto)
+    assert_same_results(result, proto, feed, 5e-3)
+    assert fused(result, ops=ops)[0] == result
+
+
 def test_layer_inside_a_local_function():
     source = Source()
     inner = source.proto()
@@ -168,3 +191,9 @@ def test_api_returns_the_same_kind_and_leaves_its_argument_alone(make):
     before, after = (ir.to_proto(m) if isinstance(m, ir.Model) else m for m in (model, result))
     assert before == Source().proto()
     assert census(after)["GatedDeltaMixer"] == 1
+
+
+def test_api_refuses_a_proto_whose_weights_are_elsewhere(tmp_path):
+    ir.save(Source().model(), tmp_path / "model.onnx", external_data="weights")
+    with pytest.raises(ortgdn.OrtgdnError, match="external data is not loaded"):
+        ortgdn.fuse(onnx.load(tmp_path / "model.onnx", load_external_data=False))
