@@ -51,7 +51,7 @@ bool FitsChunked(const Recurrence& p) {
          Aligned(d.output, 16);
 }
 
-void RunChunked(const Recurrence& p, int shortest, const Queue& queue) {
+void RunChunked(const Recurrence& p, const Share& share, const Queue& queue) {
   const DeltaParams& d = p.delta;
   const int64_t record_bytes = d.heads.value_heads * sizeof(Record);
   const int64_t cell_bytes =
@@ -79,7 +79,7 @@ void RunChunked(const Recurrence& p, int shortest, const Queue& queue) {
 
   for (size_t i = 0; i < windows.size(); ++i) {
     const Pass pass{windows[i],
-                    shortest,
+                    share,
                     i == 0,
                     reinterpret_cast<Record*>(buffer(i)),
                     buffer(i) + cells * record_bytes,

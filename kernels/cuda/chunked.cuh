@@ -13,6 +13,8 @@
 //   O^T = S Q^T diag(exp(c)) + R M^T
 //   S   = exp(c[63]) S + R W
 //
+// The plain op's scale is folded into M and exp(c); the mixer's norm applies it in float.
+//
 // The usual form rounds U = R T^T to 16 bits. With similar keys its columns nearly cancel, and the
 // rounding grows eightfold. Here that cancellation happens inside M and W, at twice the precision.
 #pragma once
@@ -48,7 +50,7 @@ struct alignas(128) Record {
 // One window's work.
 struct Pass {
   Window window;
-  int shortest;     // requests of no more tokens are skipped
+  Share share;
   bool opening;     // the first of a call
   Record* records;  // [cell][value head]
   // The mixer's convolved and normalised q, k and v, as [cell * 64 + token][channel].

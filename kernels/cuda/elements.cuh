@@ -101,6 +101,13 @@ ORTGDN_DEVICE float2 Unpack(uint32_t word) {
   }
 }
 
+template <DType T>
+ORTGDN_DEVICE uint32_t Multiply(uint32_t a, uint32_t b) {
+  using Pair = std::conditional_t<T == DType::kFloat16, __half2, __nv_bfloat162>;
+  const Pair product = __hmul2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
+  return reinterpret_cast<const uint32_t&>(product);
+}
+
 // Four consecutive elements, moved in one aligned access.
 template <DType T>
 struct alignas(8) Quad {

@@ -49,7 +49,9 @@ bool IsSet(const char* name, const std::string& value, const std::string& usual)
 }
 
 // The longest request that the short kernel finishes sooner than the chunked ones.
-int ShortLimit(const Queue& queue) { return queue.tune[0] ? queue.tune[0] : 16; }
+int ShortLimit(const Recurrence& p, const Queue& queue) {
+  return queue.tune[0] ? queue.tune[0] : p.mixer ? 16 : 12;
+}
 
 void Route(const Recurrence& p, const Queue& queue) {
   if (!FitsShort(p)) {
@@ -58,17 +60,22 @@ void Route(const Recurrence& p, const Queue& queue) {
     return;
   }
   const Batch& batch = p.delta.batch;
-  const int limit = ShortLimit(queue);
+  const int limit = ShortLimit(p, queue);
   if (batch.MostRows() <= limit || !FitsChunked(p)) {
     const bool whole = p.mixer && ShortCanFinishConv(p, queue);
-    RunShort(p, INT32_MAX, whole, queue);
+    RunShort(p, {}, whole, queue);
     if (p.mixer && !whole) FinishConv(p.conv, false, queue);
     return;
   }
-  if (batch.offsets || batch.lengths || batch.slots || p.delta.update) {
-    RunShort(p, limit, false, queue);
+  Share share{limit};
+  if (p.delta.type == DType::kFloat16 && p.delta.past) {
+    share.taken =
+        static_cast<uint8_t*>(queue.scratch.Allocate(batch.requests * p.delta.heads.value_heads));
   }
-  RunChunked(p, limit, queue);
+  if (batch.offsets || batch.lengths || batch.slots || p.delta.update || share.taken) {
+    RunShort(p, share, false, queue);
+  }
+  RunChunked(p, share, queue);
   if (p.mixer) FinishConv(p.conv, true, queue);
 }
 

@@ -47,7 +47,7 @@ ORTGDN_DEVICE void TileCopy(TokenTile& to, int token, const CUtensorMap& map, in
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(
-            SharedAddress(to.pieces[half][token])),
+            SharedAddress(&to.pieces[TokenTile::Index(token & ~7, 64 * half)])),
         "l"(&map), "r"(column + 64 * half), "r"(row + token), "r"(SharedAddress(&barrier)),
         "l"(policy)
         : "memory");

@@ -13,21 +13,23 @@ namespace ortgdn::cuda {
 ORTGDN_DEVICE int PairRow(int pair) { return Lane() / 4 + 8 * (pair % 2); }
 ORTGDN_DEVICE int PairColumn(int pair) { return 2 * (Lane() % 4) + 8 * (pair / 2); }
 
-// 64 tokens of one head, in the layout of TMA's and wgmma's 128-byte swizzle.
+// 64 tokens of one head, in the layout of TMA's and wgmma's 128-byte swizzle: two halves of 64
+// channels, each token by token, in pieces of eight channels.
 struct TokenTile {
-  uint4 pieces[2][kChunk][8];
+  static constexpr int kHalf = kChunk * 8;
 
-  // `channel` is a multiple of 8.
-  ORTGDN_DEVICE uint4* At(unsigned token, unsigned channel) {
-    return &pieces[channel / 64][token][(channel / 8 ^ token) % 8];
+  uint4 pieces[2 * kHalf];
+
+  static ORTGDN_DEVICE int Index(unsigned token, unsigned channel) {
+    return channel / 64 * kHalf + token * 8 + (channel / 8 ^ token) % 8;
   }
-  // The row that this lane names to ldmatrix for a 16 x 16 block, whose four quarters then come in
-  // the order of the tokens first, or of the channels first.
-  ORTGDN_DEVICE uint4* TokensFirst(int token, int channel) {
-    return At(token + Lane() % 16, channel + Lane() / 16 * 8);
+  // The piece that this lane names to ldmatrix for a 16 x 16 block, whose four quarters then come
+  // in the order of the tokens first, or of the channels first. `token` is a multiple of 16.
+  static ORTGDN_DEVICE int TokensFirst(unsigned token, unsigned channel) {
+    return Index(token, 0) + Index(Lane() % 16, channel + Lane() / 16 * 8);
   }
-  ORTGDN_DEVICE uint4* ChannelsFirst(int token, int channel) {
-    return At(token + Lane() % 8 + Lane() / 16 * 8, channel + (Lane() & 8));
+  static ORTGDN_DEVICE int ChannelsFirst(unsigned token, unsigned channel) {
+    return Index(token, 0) + Index(Lane() % 8 + Lane() / 16 * 8, channel + (Lane() & 8));
   }
 };
 

@@ -90,7 +90,8 @@ class Block {
     const int request = pass_.window.RequestOf(d_.batch, cell_);
     r_ = d_.batch[request];
     const int chunk = pass_.window.ChunkOf(d_.batch, cell_, request, r_);
-    const bool real = r_.length > pass_.shortest && chunk >= 0 && chunk <= (r_.length - 1) / kChunk;
+    const bool real =
+        r_.length > pass_.share.longest_short && chunk >= 0 && chunk <= (r_.length - 1) / kChunk;
     first_ = real ? chunk * kChunk : -1;
   }
 
@@ -133,7 +134,11 @@ class Block {
 #pragma unroll 1
     for (const int item : {warp_, 2 * kWarps - 1 - warp_}) {
       const int j = (item >= heads_) + (item >= 2 * heads_) + (item >= 3 * heads_);
-      if (item < kBlocks * heads_) WriteRows(item - j * heads_, j);
+      const int head = item - j * heads_;
+      if (j == 0) WriteRows<0>(head);
+      if (j == 1) WriteRows<1>(head);
+      if (j == 2) WriteRows<2>(head);
+      if (j == 3 && head < heads_) WriteRows<3>(head);
     }
   }
 
@@ -205,7 +210,7 @@ class Block {
       const float inverse = __shfl_sync(kWholeWarp, mine, t);
 #pragma unroll
       for (int c = 0; c < 4; ++c) x[t][c] *= inverse;
-      StoreQuad<T>(tile.At(token + t, Lane() / 2 * 8), Lane() % 2 * 4, x[t]);
+      StoreQuad<T>(&tile.pieces[TokenTile::Index(token + t, Lane() / 2 * 8)], Lane() % 2 * 4, x[t]);
     }
   }
 
@@ -231,7 +236,7 @@ class Block {
     for (int i = 0; i < 2; ++i) {
       const int t = token + i;
       const float decay = Exp2(m_.decay_sum[head][t] = i ? sum : sum - logs[1]);
-      scales.query[Scales::Place(t)] = kMixer ? decay : decay * m_.inverse_norm[0][t];
+      scales.query[Scales::Place(t)] = kMixer ? decay : decay * m_.inverse_norm[0][t] * d_.scale;
       scales.key[Scales::Place(t)] = kMixer         ? decay
                                      : d_.beta.data ? decay * m_.inverse_norm[1][t]
                                                     : 0;
@@ -246,14 +251,14 @@ class Block {
     float sums[2][8] = {}, x[8];  // two chains hide the products' latency
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
-      cuda::Mma<T>(sums[k % 2], LoadBlock(left.TokensFirst(16 * i, 16 * k)),
-                   LoadBlock(m_.key.ChannelsFirst(16 * m, 16 * k)));
+      cuda::Mma<T>(sums[k % 2], LoadBlock(&left.pieces[TokenTile::TokensFirst(16 * i, 16 * k)]),
+                   LoadBlock(&m_.key.pieces[TokenTile::ChannelsFirst(16 * m, 16 * k)]));
     }
-    const float sign = part == 0 ? 1 : kMixer || d_.beta.data ? -1 : 0;
+    const float factor = part == 0 ? (kMixer ? 1 : d_.scale) : (kMixer || d_.beta.data ? -1 : 0);
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       const bool above = i == m && PairColumn(e / 2) + e % 2 > PairRow(e / 2);
-      x[e] = above ? 0 : sign * (sums[0][e] + sums[1][e]);
+      x[e] = above ? 0 : factor * (sums[0][e] + sums[1][e]);
     }
     if (part == 0 || i != m) {
       (part ? m_.minus_kk[StrictlyLower(i, m)] : m_.qk[block]).template SetTransposed<T>(x);
@@ -292,50 +297,45 @@ class Block {
     }
   }
 
-  ORTGDN_DEVICE void WriteRows(int head, int j) {
+  template <int j>
+  ORTGDN_DEVICE void WriteRows(int head) {
     Record& record = RecordOf(head);
     const float* decay_sum = m_.decay_sum[head];
     const float row_sums[2] = {decay_sum[16 * j + PairRow(0)], decay_sum[16 * j + PairRow(1)]};
-    Split x[kBlocks] = {};
+    Split x[kBlocks];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       float out[8] = {};
       if (i >= j) {
         x[i] = SolveBlock(x, m_.diagonal[head][i], j, i);
 #pragma unroll
-        for (int m = 0; m <= i; ++m) {
-          if (m >= j) Mma<T>(out, x[m], m_.qk[Lower(i, m)].Get());
-        }
+        for (int m = j; m <= i; ++m) Mma<T>(out, x[m], m_.qk[Lower(i, m)].Get());
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
-          const int s = 16 * j + PairRow(e / 2), t = 16 * i + PairColumn(e / 2) + e % 2;
-          out[e] = t >= s ? out[e] * Exp2(decay_sum[t] - row_sums[e / 2 % 2]) : 0;
+          const int s = PairRow(e / 2), t = PairColumn(e / 2) + e % 2;
+          const float decay = Exp2(decay_sum[16 * i + t] - row_sums[e / 2 % 2]);
+          out[e] = i > j || t >= s ? out[e] * decay : 0;
         }
       }
       StoreBlock(&record.m[2 * j][2 * i], kChunk / 8, out);
     }
     const float to_end[2] = {Exp2(decay_sum[kChunk - 1] - row_sums[0]),
                              Exp2(decay_sum[kChunk - 1] - row_sums[1])};
-#pragma unroll
-    for (int channel = 0; channel < kHeadSize; channel += 64) {
-      float out[32] = {};
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) {
-        if (i < j) continue;
-        uint4 keys[4];
-#pragma unroll
-        for (int n = 0; n < 4; ++n) {
-          keys[n] = LoadBlockTransposed(m_.key.TokensFirst(16 * i, channel + 16 * n));
-        }
-#pragma unroll
-        for (int n = 0; n < 8; ++n)
-          cuda::Mma<T>(out + n % 4 * 8, n < 4 ? x[i].low : x[i].high, keys[n % 4]);
-      }
-#pragma unroll
-      for (int e = 0; e < 32; ++e) out[e] *= to_end[e / 2 % 2];
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const uint4* keys = m_.key.pieces + half * TokenTile::kHalf;
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        StoreBlock(&record.w[2 * j][channel / 8 + 2 * n], kHeadSize / 8, out + 8 * n);
+        float out[8] = {};
+#pragma unroll
+        for (int i = j; i < kBlocks; ++i) {
+          const uint4 block = LoadBlockTransposed(keys + TokenTile::TokensFirst(16 * i, 16 * n));
+          cuda::Mma<T>(out, x[i].low, block);
+          cuda::Mma<T>(out, x[i].high, block);
+        }
+#pragma unroll
+        for (int e = 0; e < 8; ++e) out[e] *= to_end[e / 2 % 2];
+        StoreBlock(&record.w[2 * j][8 * half + 2 * n], kHeadSize / 8, out);
       }
     }
   }
@@ -347,9 +347,7 @@ class Block {
     if (i == j) return {LoadBlock(high), LoadBlock(low)};
     float sum[8] = {}, product[8] = {};
 #pragma unroll
-    for (int m = 0; m < kBlocks; ++m) {
-      if (j <= m && m < i) Mma<T>(sum, x[m], m_.minus_kk[StrictlyLower(i, m)].Get());
-    }
+    for (int m = j; m < i; ++m) Mma<T>(sum, x[m], m_.minus_kk[StrictlyLower(i, m)].Get());
     Mma<T>(product, Split::Of<T>(sum), {LoadBlockTransposed(high), LoadBlockTransposed(low)});
     return Split::Of<T>(product);
   }
@@ -366,7 +364,7 @@ class Block {
 
 // After the opening pass it runs beside the previous window's scan, which uses the other buffers.
 template <DType T, bool kMixer>
-__global__ void __launch_bounds__(32 * kWarps, 2)
+__global__ void __launch_bounds__(32 * kWarps, kMixer ? 2 : 3)
     PrepareKernel(const __grid_constant__ Recurrence p, const __grid_constant__ Pass pass,
                   const Division division) {
   extern __shared__ uint4 shared[];

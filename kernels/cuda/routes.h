@@ -15,17 +15,25 @@ struct Recurrence : MixerParams {
 // Any shape. Leaves the conv's state and update to FinishConv.
 void RunGeneric(const Recurrence& p, const Queue& queue);
 
-// Eight tokens at a time, in float. It zeroes all padding, but for a request of more than `longest`
-// tokens it does nothing else except capture. It writes the conv's state and update only if
-// `finishes_conv`, which needs ShortCanFinishConv.
+// How the short and the chunked kernels divide a batch.
+struct Share {
+  int longest_short = INT32_MAX;  // requests up to this length are the short kernel's
+  // Unless null, it also takes each head whose state float16 products could not hold, and marks
+  // every head of the longer requests here as taken or not: [request][value head].
+  uint8_t* taken = nullptr;
+};
+
+// Eight tokens at a time, in float. It zeroes all padding and captures for every request, also
+// outside its share. It writes the conv's state and update only if `finishes_conv`, which needs
+// ShortCanFinishConv.
 bool FitsShort(const Recurrence& p);
 bool ShortCanFinishConv(const Recurrence& p, const Queue& queue);
-void RunShort(const Recurrence& p, int longest, bool finishes_conv, const Queue& queue);
+void RunShort(const Recurrence& p, const Share& share, bool finishes_conv, const Queue& queue);
 
-// On tensor cores, for the requests of more than `shortest` tokens. Needs FitsShort too. Leaves
-// capture and padding to RunShort, and the conv's state and update to FinishConv.
+// On tensor cores, for the rest of the share. Needs FitsShort too. Leaves capture and padding to
+// RunShort, and the conv's state and update to FinishConv.
 bool FitsChunked(const Recurrence& p);
-void RunChunked(const Recurrence& p, int shortest, const Queue& queue);
+void RunChunked(const Recurrence& p, const Share& share, const Queue& queue);
 
 // `beside` lets it overlap the previous kernel, which must not read the conv's past state.
 void FinishConv(const ConvParams& p, bool beside, const Queue& queue);

@@ -40,7 +40,10 @@ struct Job {
     const int request = pass.window.RequestOf(batch, 0) + lane;
     if (request >= batch.requests) return;
     r = batch[request];
-    if (r.length > pass.shortest) span = pass.window.SpanOf(batch, request, r);
+    const uint8_t* taken = pass.share.taken;
+    if (r.length <= pass.share.longest_short) return;
+    if (taken && taken[int64_t{request} * p.delta.heads.value_heads + head]) return;
+    span = pass.window.SpanOf(batch, request, r);
   }
 
   // From here on, n counts the span's chunks.
@@ -64,11 +67,10 @@ struct Job {
 // One lane's share of a scale for each token, indexed like its accumulator.
 class ColumnScales {
  public:
-  ORTGDN_DEVICE explicit ColumnScales(const float (&scales)[kChunk]) {
+  // `first` is this lane's first.
+  ORTGDN_DEVICE explicit ColumnScales(const float* first) {
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      LoadQuad<DType::kFloat32>(scales, Scales::Place(PairColumn(0)) + 16 * k).To(x_[k]);
-    }
+    for (int k = 0; k < 4; ++k) LoadQuad<DType::kFloat32>(first, 16 * k).To(x_[k]);
   }
   ORTGDN_DEVICE float operator[](int e) const { return x_[e / 8][e / 4 % 2 * 2 + e % 2]; }
   ORTGDN_DEVICE void Apply(float (&sums)[32]) const {
@@ -81,23 +83,24 @@ class ColumnScales {
 };
 
 // One warp's rows of the state, and the steps between its matrix products.
-//
-// A float state may exceed float16's range. Rows are independent and linear in the state and the
-// values, so the warp then shrinks both by a power of two and restores it at the end.
-template <DType T, bool kMixer>
+template <DType T>
 class StateRows {
  public:
   float s[64];
 
-  ORTGDN_DEVICE StateRows(const Job& job, int warp) : job_(job), row_(16 * warp) {
+  ORTGDN_DEVICE StateRows(const Job& job, int warp)
+      : row_(16 * warp),
+        first_scale_(Kept(Scales::Place(PairColumn(0)))),
+        first_piece_(Kept(TokenTile::ChannelsFirst(0, row_))) {
     const DeltaParams& d = job.p.delta;
 #pragma unroll
     for (int i = 0; i < 64; ++i) s[i] = 0;
     if (job.Resumes()) {
 #pragma unroll
-      for (int i = 0; i < 16; ++i) LoadQuad<kFloat>(job.pass.carry_in + Carried(i), 0).To(Four(i));
+      for (int i = 0; i < 16; ++i)
+        LoadQuad<kFloat>(job.pass.carry_in + Carried(job, i), 0).To(Four(i));
     } else if (d.past) {
-      ForEachPair(d.past, [](auto tag, const void* at, float& x, float& y, int step) {
+      ForEachPair(job, d.past, [](auto tag, const void* at, float& x, float& y, int step) {
         constexpr DType kType = decltype(tag)::kType;
         if (kType == kFloat && step == 1) {
           const float2 pair = *static_cast<const float2*>(at);
@@ -107,18 +110,16 @@ class StateRows {
         }
       });
     }
-    if constexpr (T == DType::kFloat16) Shrink();
   }
 
-  ORTGDN_DEVICE void Store() {
-    const DeltaParams& d = job_.p.delta;
+  ORTGDN_DEVICE void Store(const Job& job) {
+    const DeltaParams& d = job.p.delta;
+    if (job.Remaining(job.span.count) > 0) {
 #pragma unroll
-    for (int i = 0; i < 64; ++i) s[i] *= Restore();
-    if (job_.Remaining(job_.span.count) > 0) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i) StoreQuad<kFloat>(job_.pass.carry_out + Carried(i), 0, Four(i));
+      for (int i = 0; i < 16; ++i)
+        StoreQuad<kFloat>(job.pass.carry_out + Carried(job, i), 0, Four(i));
     } else if (d.present) {
-      ForEachPair(d.present, [](auto tag, void* at, float x, float y, int step) {
+      ForEachPair(job, d.present, [](auto tag, void* at, float x, float y, int step) {
         constexpr DType kType = decltype(tag)::kType;
         if (kType == kFloat && step == 1) {
           *static_cast<float2*>(at) = {x, y};
@@ -130,22 +131,23 @@ class StateRows {
     }
   }
 
-  ORTGDN_DEVICE float Restore() const { return T == DType::kFloat16 ? restore_ : 1; }
+  ORTGDN_DEVICE ColumnScales Mine(const float (&scales)[kChunk]) const {
+    return ColumnScales(scales + first_scale_);
+  }
 
   ORTGDN_DEVICE void Operand(uint4 (&operand)[8]) const {
 #pragma unroll
     for (int k = 0; k < 8; ++k) operand[k] = PackBlock<T>(s + 8 * k);
   }
 
-  ORTGDN_DEVICE void Decay(const Scales& scales) {
-    const float decay = scales.state;
+  ORTGDN_DEVICE void Decay(float decay) {
 #pragma unroll
     for (int i = 0; i < 64; ++i) s[i] *= decay;
   }
 
   ORTGDN_DEVICE void LoadValues(TokenTile& tile, uint4 (&values)[4]) const {
 #pragma unroll
-    for (int k = 0; k < 4; ++k) values[k] = LoadBlockTransposed(tile.ChannelsFirst(16 * k, row_));
+    for (int k = 0; k < 4; ++k) values[k] = LoadBlockTransposed(Piece(tile, k));
   }
 
   // Turns the values into R, given S K^T. Tokens past the end may hold another request's NaN, so
@@ -157,10 +159,7 @@ class StateRows {
       float v[8];
       UnpackBlock<T>(residual[k], v);
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const float known = recalled[8 * k + e] * scales[8 * k + e];
-        v[e] = T == DType::kFloat16 ? __fmaf_rn(v[e], shrink_, -known) : v[e] - known;
-      }
+      for (int e = 0; e < 8; ++e) v[e] -= recalled[8 * k + e] * scales[8 * k + e];
       residual[k] = PackBlock<T>(v);
     }
     if (tokens >= kChunk) return;
@@ -172,19 +171,14 @@ class StateRows {
     }
   }
 
-  // The output takes the place of this warp's values. The mixer's is scaled in float, by the norm.
-  ORTGDN_DEVICE void StageOutput(float (&output)[32], TokenTile& values) const {
-    if constexpr (!kMixer) {
-      const float gain = job_.p.delta.scale * Restore();
-#pragma unroll
-      for (int e = 0; e < 32; ++e) output[e] *= gain;
-    }
+  // The output takes the place of this warp's values.
+  ORTGDN_DEVICE void StageOutput(const float (&output)[32], TokenTile& values) const {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       const uint4 block = PackBlock<T>(output + 8 * k);
 #if __CUDA_ARCH__ >= 900
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       SharedAddress(values.ChannelsFirst(16 * k, row_))),
+                       SharedAddress(Piece(values, k))),
                    "r"(block.x), "r"(block.y), "r"(block.z), "r"(block.w)
                    : "memory");
 #else
@@ -192,7 +186,8 @@ class StateRows {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(words[i]));
-        uint4* piece = values.At(16 * k + i / 2 * 8 + Lane() / 4, row_ + i % 2 * 8);
+        uint4* piece =
+            &values.pieces[TokenTile::Index(16 * k + i / 2 * 8 + Lane() / 4, row_ + i % 2 * 8)];
         reinterpret_cast<uint32_t*>(piece)[Lane() % 4] = words[i];
       }
 #endif
@@ -203,8 +198,13 @@ class StateRows {
   static constexpr DType kFloat = DType::kFloat32;
 
   ORTGDN_DEVICE auto& Four(int i) { return reinterpret_cast<float (&)[4]>(s[4 * i]); }
-  ORTGDN_DEVICE int64_t Carried(int i) const {
-    return job_.CarryOffset() + row_ * kHeadSize + 4 * (32 * i + Lane());
+  ORTGDN_DEVICE int64_t Carried(const Job& job, int i) const {
+    return job.CarryOffset() + row_ * kHeadSize + 4 * (32 * i + Lane());
+  }
+
+  // This lane's row of the k-th 16 tokens, for ldmatrix and stmatrix.
+  ORTGDN_DEVICE uint4* Piece(TokenTile& tile, int k) const {
+    return &tile.pieces[first_piece_] + TokenTile::Index(16 * k, 0);
   }
 
   // Keeps the first `count` elements of a pair.
@@ -214,12 +214,12 @@ class StateRows {
 
   // Walks the op's state: visit(type tag, address of a pair, x, y, elements from x to y).
   template <typename Data, typename Visit>
-  ORTGDN_DEVICE void ForEachPair(Data* states, Visit visit) {
-    const DeltaParams& d = job_.p.delta;
+  ORTGDN_DEVICE void ForEachPair(const Job& job, Data* states, Visit visit) {
+    const DeltaParams& d = job.p.delta;
     SwitchType(d.state_type, [&](auto tag) {
       const auto walk = [&](int row_step, int key_step) {
         Data* first = Advance(states, tag.kType,
-                              d.heads.StateOffset(job_.r.slot, job_.head) +
+                              d.heads.StateOffset(job.r.slot, job.head) +
                                   (row_ + PairRow(0)) * row_step + PairColumn(0) * key_step);
 #pragma unroll
         for (int pair = 0; pair < 32; ++pair) {
@@ -231,22 +231,7 @@ class StateRows {
     });
   }
 
-  ORTGDN_DEVICE void Shrink() {
-    constexpr int kLargestExponent = 9;  // leaves room for sums over a head
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < 64; ++i) largest = fmaxf(largest, fabsf(s[i]));
-    const int exponent = (__reduce_max_sync(kWholeWarp, __float_as_int(largest)) >> 23) - 127;
-    const int excess = max(exponent - kLargestExponent, 0);
-    shrink_ = __int_as_float((127 - excess) << 23);
-    restore_ = __int_as_float((127 + excess) << 23);
-#pragma unroll
-    for (int i = 0; i < 64; ++i) s[i] *= shrink_;
-  }
-
-  const Job& job_;
-  const int row_;
-  float shrink_ = 1, restore_ = 1;
+  const int row_, first_scale_, first_piece_;
 };
 
 }  // namespace ortgdn::cuda

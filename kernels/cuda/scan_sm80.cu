@@ -12,7 +12,6 @@ struct Shared {
   TokenTile query, key, values[2];
   Record record;  // its scales go unused, for the pair below
   Scales scales[2];
-  float restore[kStateWarps];
 };
 static_assert(sizeof(Shared) <= 99 << 10);
 
@@ -44,7 +43,7 @@ ORTGDN_DEVICE void CopyInputs(const Job& job, int n, Shared& m) {
     for (int t = threadIdx.x / 16; t < kChunk; t += kThreads / 16) {
       const bool real = t < job.Remaining(n);
       const int64_t row = job.InputRow(n) + (real ? t : 0);
-      CopyPiece(tile.At(t, channel),
+      CopyPiece(&tile.pieces[TokenTile::Index(t, channel)],
                 Advance(rows.data, T, row * rows.stride + job.InputColumn(section) + channel),
                 real);
     }
@@ -59,7 +58,8 @@ ORTGDN_DEVICE void Project(float (&sum)[32], const uint4 (&state)[8], TokenTile&
   for (int k = 0; k < 8; ++k) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      Mma<T>(sum + 8 * n, state[k], LoadBlock(tile.ChannelsFirst(16 * n, 16 * k)));
+      Mma<T>(sum + 8 * n, state[k],
+             LoadBlock(&tile.pieces[TokenTile::ChannelsFirst(16 * n, 16 * k)]));
     }
   }
 }
@@ -86,9 +86,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Job job(p, pass);
   if (job.span.count <= 0) return;
   CopyInputs<T>(job, 0, m);
-  StateRows<T, kMixer> state(job, Warp());
-  if (Lane() == 0) m.restore[threadIdx.x / 32] = state.Restore();
-  Writer<T, kMixer, 1> writer(job, threadIdx.x / 32 * 8);
+  StateRows<T> state(job, Warp());
+  Writer<T, kMixer, 8> writer(job, threadIdx.x / 32 * 8);
 
   for (int n = 0; n < job.span.count; ++n) {
     TokenTile& values = m.values[n % 2];
@@ -101,9 +100,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     Project<T>(recalled, operand, m.key);
     Project<T>(output, operand, m.query);
     state.LoadValues(values, residual);
-    state.Residual(residual, recalled, ColumnScales(scales.key), job.Remaining(n));
-    ColumnScales(scales.query).Apply(output);
-    state.Decay(scales);
+    state.Residual(residual, recalled, state.Mine(scales.key), job.Remaining(n));
+    state.Mine(scales.query).Apply(output);
+    state.Decay(scales.state);
 
     AwaitCopies();
     if (n + 1 < job.span.count) CopyInputs<T>(job, n + 1, m);
@@ -111,9 +110,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     state.StageOutput(output, values);
     Spread<T, false>(state.s, residual, m.record.w);
     __syncthreads();
-    writer.Write(values, m.restore);
+    writer.Write(values);
   }
-  state.Store();
+  state.Store(job);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // The scan on Hopper. Two warpgroups hold 64 state rows each and take turns at the tensor cores;
-// every accumulator becomes the next wgmma's register operand. A third feeds them through three
-// stages of TMA copies and writes their outputs.
+// every accumulator becomes the next wgmma's register operand. The other warps feed them through
+// three stages of TMA copies and write their outputs.
 #include <cudaTypedefs.h>
 
 #include "cuda/hopper.cuh"
@@ -10,10 +10,19 @@
 namespace ortgdn::cuda {
 namespace {
 
-constexpr int kWarpgroup = 128, kThreads = 3 * kWarpgroup;
 constexpr unsigned kStages = 3;
-constexpr int kFeederTokens = kChunk / 4;  // for each warp of the third warpgroup
 constexpr int kSwizzleAlignment = 1024;
+
+// The mixer's norm needs a second warpgroup of feeders.
+template <bool kMixer>
+struct Crew {
+  static constexpr int kFeederWarps = kMixer ? 8 : 4;
+  static constexpr int kFeederTokens = kChunk / kFeederWarps;
+  static constexpr int kThreads = 32 * (kStateWarps + kFeederWarps);
+  static constexpr int kStateRegisters = kMixer ? 200 : 216, kFeederRegisters = kMixer ? 56 : 72;
+  static_assert(32 * (kStateWarps * kStateRegisters + kFeederWarps * kFeederRegisters) <=
+                65536 / kThreads / 8 * 8 * kThreads);
+};
 
 struct alignas(kSwizzleAlignment) Stage {
   TokenTile query, key, values;
@@ -24,7 +33,6 @@ struct Shared {
   Stage stages[kStages];
   Barrier filled[kStages];    // the copies have landed
   Barrier consumed[kStages];  // the products are done, and the output is staged in `values`
-  float restore[kStateWarps];
 };
 
 struct Maps {
@@ -33,17 +41,14 @@ struct Maps {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-constexpr int kStateRegisters = 200, kFeederRegisters = 104;
-static_assert(2 * kStateRegisters + kFeederRegisters <= 3 * 168);
-
 // sum = state times the transpose of a tile.
 template <DType T>
 ORTGDN_DEVICE void Project(float (&sum)[32], const uint4 (&state)[8], const TokenTile& tile) {
-  const uint64_t base = Describe(&tile, 16, sizeof(tile.pieces[0]) / 8, true);
+  const uint64_t base = Describe(&tile, 16, 8 * 8 * sizeof(uint4), true);
   BeginProducts();
 #pragma unroll
   for (int k = 0; k < 8; ++k) {
-    Wgmma<T, false>(sum, state[k], base + k / 4 * sizeof(tile.pieces[0]) / 16 + k % 4 * 2, k > 0);
+    Wgmma<T, false>(sum, state[k], base + k / 4 * TokenTile::kHalf + k % 4 * 2, k > 0);
   }
   CommitProducts();
 }
@@ -66,31 +71,32 @@ ORTGDN_DEVICE void Spread(float (&sum)[N], const uint4 (&residual)[4],
 template <DType T, bool kMixer>
 ORTGDN_DEVICE void Scan(const Job& job, int warp, Shared& m) {
   if (job.Resumes()) AwaitPredecessor();
-  StateRows<T, kMixer> state(job, warp);
-  if (Lane() == 0) m.restore[warp] = state.Restore();
+  StateRows<T> state(job, warp);
   uint4 operand[8];
   state.Operand(operand);
   Pin(operand);
-  asm volatile("bar.arrive 1, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("bar.arrive 1, %0;" ::"n"(Crew<kMixer>::kThreads) : "memory");
 
-  for (unsigned n = 0; n < job.span.count; ++n) {
+  const unsigned chunks = Uniform(job.span.count);
+  const int tokens = Uniform(job.Remaining(0));
+  for (unsigned n = 0; n < chunks; ++n) {
     Stage& stage = m.stages[n % kStages];
     const Scales& scales = stage.record.scales;
     uint4 residual[4];
     float recalled[32], output[32];
     m.filled[n % kStages].Wait(n / kStages);
-    Project<T>(recalled, operand, stage.key);
-    state.Decay(scales);
-    Pin(state.s);
+    const float decay = scales.state;
     state.LoadValues(stage.values, residual);
-    const ColumnScales key_scales(scales.key);
+    Project<T>(recalled, operand, stage.key);
+    state.Decay(decay);
+    Pin(state.s);
     Project<T>(output, operand, stage.query);
 
     AwaitProducts<1>();
     Pin(recalled);
-    state.Residual(residual, recalled, key_scales, job.Remaining(n));
+    state.Residual(residual, recalled, state.Mine(scales.key), tokens - n * kChunk);
     Pin(residual);
-    const ColumnScales query_scales(scales.query);
+    const ColumnScales query_scales = state.Mine(scales.query);
     Spread<T>(state.s, residual, stage.record.w);
 
     AwaitProducts<1>();
@@ -106,49 +112,53 @@ ORTGDN_DEVICE void Scan(const Job& job, int warp, Shared& m) {
     Pin(output);
     state.StageOutput(output, stage.values);
     __syncwarp();
-    if (Lane() == 0) m.consumed[n % kStages].Arrive();
+    if (Elected()) m.consumed[n % kStages].Arrive();
   }
-  state.Store();
+  state.Store(job);
 }
 
 template <DType T, bool kMixer>
 ORTGDN_DEVICE void Feed(const Job& job, int warp, const Maps& maps, Shared& m) {
-  const int token = warp * kFeederTokens, first_row = job.InputRow(0);
+  const int token = warp * Crew<kMixer>::kFeederTokens, first_row = Uniform(job.InputRow(0));
+  const int key_column = Uniform(job.InputColumn(0)), value_column = Uniform(job.InputColumn(2));
+  const unsigned chunks = Uniform(job.span.count);
+  const int first_record = Uniform(job.RecordOf(0) - job.pass.records);
   const auto copy_operands = [&](unsigned n) {
-    if (n >= job.span.count || !Elected()) return;
+    if (n >= chunks || warp > 3 || !Elected()) return;
     Stage& stage = m.stages[n % kStages];
     Barrier& filled = m.filled[n % kStages];
     if (warp < 2) {
-      TileCopy(warp ? stage.key : stage.query, 0, maps.of[warp], first_row + n * kChunk,
-               job.InputColumn(0), CachePolicy(job.pass.tune & 1), filled);
+      TileCopy(warp ? stage.key : stage.query, 0, maps.of[warp], first_row + n * kChunk, key_column,
+               CachePolicy(job.pass.tune & 1), filled);
     } else if (warp == 2) {
-      BulkCopy(&stage.record, job.RecordOf(n), sizeof(Record), CachePolicy(job.pass.tune & 2),
-               filled);
+      const Record* record = job.pass.records + (first_record + n * job.p.delta.heads.value_heads);
+      BulkCopy(&stage.record, record, sizeof(Record), CachePolicy(job.pass.tune & 2), filled);
     } else {
       filled.ArriveExpecting(3 * sizeof(TokenTile) + sizeof(Record));
     }
   };
   // The values come later, each warp's once it has written the outputs that took their place.
   const auto copy_values = [&](unsigned n) {
-    if (n >= job.span.count || !Elected()) return;
-    TileCopy(m.stages[n % kStages].values, token, maps.of[2], first_row + n * kChunk,
-             job.InputColumn(2), CachePolicy(true), m.filled[n % kStages]);
+    if (n >= chunks || !Elected()) return;
+    TileCopy(m.stages[n % kStages].values, token, maps.of[2], first_row + n * kChunk, value_column,
+             CachePolicy(true), m.filled[n % kStages]);
   };
 
-  Writer<T, kMixer, kFeederTokens / 8> writer(job, token);
+  Writer<T, kMixer, Crew<kMixer>::kFeederTokens> writer(job, token);
   TakeTurn();
 #pragma unroll 1
   for (unsigned n = 0; n < kStages; ++n) {
     copy_operands(n);
     copy_values(n);
     // The state is needed before the second chunk, and shares the way from L2.
-    if (n == 0) asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+    if (n == 0) asm volatile("bar.sync 1, %0;" ::"n"(Crew<kMixer>::kThreads) : "memory");
   }
 #pragma unroll 1
-  for (unsigned n = 0; n < job.span.count; ++n) {
+  for (unsigned n = 0; n < chunks; ++n) {
     m.consumed[n % kStages].Wait(n / kStages);
     copy_operands(n + kStages);
-    writer.Write(m.stages[n % kStages].values, m.restore);
+    writer.Write(m.stages[n % kStages].values);
+    __syncwarp();
     copy_values(n + kStages);
   }
 }
@@ -157,12 +167,13 @@ ORTGDN_DEVICE void Feed(const Job& job, int warp, const Maps& maps, Shared& m) {
 
 // It may read the op's inputs before its turn: Prepare has waited for whatever wrote them.
 template <DType T, bool kMixer>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(Crew<kMixer>::kThreads, 1)
     ScanKernel(const __grid_constant__ Recurrence p, const __grid_constant__ Pass pass,
                const __grid_constant__ Maps maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ char shared[];
-  Shared& m = *reinterpret_cast<Shared*>(shared + -SharedAddress(shared) % kSwizzleAlignment);
+  const int start = (SharedAddress(shared) + kSwizzleAlignment - 1) & ~(kSwizzleAlignment - 1);
+  Shared& m = *static_cast<Shared*>(__cvta_shared_to_generic(Uniform(start)));
   const Job job(p, pass);
   if (job.span.count <= 0) return OutlastPredecessor();
   if (threadIdx.x < kStages) {
@@ -173,10 +184,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   const int warp = Warp();
   if (warp < kStateWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kStateRegisters));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Crew<kMixer>::kStateRegisters));
     Scan<T, kMixer>(job, warp, m);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFeederRegisters));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Crew<kMixer>::kFeederRegisters));
     Feed<T, kMixer>(job, warp - kStateWarps, maps, m);
   }
 #endif
@@ -201,21 +212,24 @@ CUtensorMap MapOf(const Rows& matrix, int64_t rows, int64_t columns, cuuint32_t 
   return map;
 }
 
+template <DType T, bool kMixer>
+void LaunchScan(const Recurrence& p, const Pass& pass, const Queue& queue) {
+  const DeltaParams& d = p.delta;
+  const int64_t rows = kMixer ? pass.window.Cells(d.batch) * kChunk : d.batch.tokens;
+  const Maps maps{{
+      MapOf(ScanInput(p, pass, 0), rows, d.heads.KeyWidth(), kChunk),
+      MapOf(ScanInput(p, pass, 1), rows, d.heads.KeyWidth(), kChunk),
+      MapOf(ScanInput(p, pass, 2), rows, d.heads.ValueWidth(), Crew<kMixer>::kFeederTokens),
+  }};
+  const Grid grid{ScanBlocks(p, pass), Crew<kMixer>::kThreads, sizeof(Shared) + kSwizzleAlignment};
+  Launch(ScanKernel<T, kMixer>, grid, queue, p, pass, maps);
+}
+
 }  // namespace
 
 void ScanSm90(const Recurrence& p, const Pass& pass, const Queue& queue) {
-  const DeltaParams& d = p.delta;
-  const int64_t rows = p.mixer ? pass.window.Cells(d.batch) * kChunk : d.batch.tokens;
-  Maps maps;
-  for (int section = 0; section < 3; ++section) {
-    maps.of[section] = MapOf(ScanInput(p, pass, section), rows,
-                             section == 2 ? d.heads.ValueWidth() : d.heads.KeyWidth(),
-                             section == 2 ? kFeederTokens : kChunk);
-  }
-  WithHalfType(d.type, [&](auto type) {
-    Launch(p.mixer ? ScanKernel<type(), true> : ScanKernel<type(), false>,
-           {ScanBlocks(p, pass), kThreads, sizeof(Shared) + kSwizzleAlignment}, queue, p, pass,
-           maps);
+  WithHalfType(p.delta.type, [&](auto type) {
+    (p.mixer ? LaunchScan<type(), true> : LaunchScan<type(), false>)(p, pass, queue);
   });
 }
 

@@ -19,6 +19,7 @@ namespace {
 
 constexpr int kThreads = 2 * kHeadSize;
 constexpr int kLargestCluster = 8;
+constexpr int64_t kMostPrefetched = 32 << 20;
 constexpr DType kFloat = DType::kFloat32;
 static_assert(kThreads / 32 == kStep && kStep == kMaxCapture);
 
@@ -44,7 +45,7 @@ ORTGDN_DEVICE float Dot(const float (&a)[4], const float (&b)[4], float sum) {
 }
 
 struct Options {
-  int longest;
+  Share share;
   bool finishes_conv, clustered;
   unsigned group;  // value heads for each key head
   unsigned prefetch_ahead;
@@ -86,7 +87,7 @@ class Block {
     r_ = d_.batch[request_];
 #pragma unroll 1
     for (int t = r_.length + half_; t < r_.rows; t += 2) *OutputRow(t, column_) = 0;
-    const bool whole = kOneStep || r_.length <= options_.longest;
+    const bool whole = kOneStep || r_.length <= options_.share.longest_short || TakesHugeState();
     const int length = whole ? r_.length : d_.update ? kStep : 0;
     if (r_.slot < 0 || (!whole && length == 0)) return;
 
@@ -116,6 +117,17 @@ class Block {
   using Tile = StateTile<kParts>;
   static constexpr int kRows = kHeadSize / kParts;
   static constexpr bool kOneStep = N == 1 || kParts > 1, kNormAcrossTwins = kMixer && kParts > 1;
+
+  ORTGDN_DEVICE bool TakesHugeState() const {
+    constexpr float kLargest = 1024;  // leaves float16 room for sums over a head
+    if (T != DType::kFloat16 || !options_.share.taken) return false;
+    Tile tile;
+    tile.Fetch(d_, d_.heads.StateOffset(r_.slot, head_), 0);
+    tile.Settle(d_);
+    const bool huge = __syncthreads_or(tile.Largest() > kLargest);
+    if (threadIdx.x == 0) options_.share.taken[blockIdx.x] = huge;
+    return huge;
+  }
 
   ORTGDN_DEVICE void FetchState(Tile& tile) const {
     tile.Fetch(d_, d_.heads.StateOffset(r_.slot, head_), first_row_);
@@ -442,19 +454,20 @@ bool ShortCanFinishConv(const Recurrence& p, const Queue& queue) {
   return FitsCluster(SharingHeads(p), queue);
 }
 
-void RunShort(const Recurrence& p, int longest, bool finishes_conv, const Queue& queue) {
+void RunShort(const Recurrence& p, const Share& share, bool finishes_conv, const Queue& queue) {
   const Batch& batch = p.delta.batch;
   const int64_t heads = batch.requests * p.delta.heads.value_heads;
   const int sharing = finishes_conv ? SharingHeads(p) : 1;
-  const bool small = queue.tune[3] & 4   ? true
-                     : queue.tune[3] & 8 ? false
-                                         : 2 * heads <= queue.multiprocessors;
+  // Twins stage the same inputs twice, which only the mixer's conv makes costly.
   const bool twins =
-      small && batch.MostRows() <= kStep && (!p.mixer || FitsCluster(2 * sharing, queue));
+      batch.MostRows() <= kStep &&
+      (!p.mixer || (2 * heads <= queue.multiprocessors && FitsCluster(2 * sharing, queue)));
   const int parts = twins ? 2 : 1, cluster = p.mixer ? parts * sharing : 1;
-  const Options options{longest, finishes_conv, cluster > 1,
-                        static_cast<unsigned>(p.delta.heads.Group()),
-                        static_cast<unsigned>(queue.tune[3] & 3) * queue.multiprocessors};
+  // Asking L2 for the next wave's states keeps memory busy, unless they push each other out.
+  const bool cached = heads * kHeadSize * kHeadSize * SizeOf(p.delta.state_type) <= kMostPrefetched;
+  const unsigned wave = cached ? (1 + parts) * queue.multiprocessors : 0;
+  const Options options{share, finishes_conv, cluster > 1,
+                        static_cast<unsigned>(p.delta.heads.Group()), wave};
   const bool decode = batch.MostRows() == 1;
   WithType(p.delta.type, [&](auto type) {
     Launch(

@@ -44,6 +44,14 @@ class StateTile {
     if (p.state_key_major) Transpose();
   }
 
+  ORTGDN_DEVICE float Largest() const {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 16 * kQuads; ++i)
+      largest = fmaxf(largest, fabsf(s[i / 4 % 4][i / 16][i % 4]));
+    return largest;
+  }
+
   ORTGDN_DEVICE void Store(const DeltaParams& p, int64_t head_offset, int first_row) {
     if (p.state_key_major) Transpose();
     const Places places(p, first_row);

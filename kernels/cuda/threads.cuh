@@ -11,8 +11,13 @@ ORTGDN_ANYWHERE int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; 
 
 ORTGDN_DEVICE unsigned Lane() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the value is the same in all lanes.
-ORTGDN_DEVICE int Warp() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
+// Tells the compiler that a value is the same in all lanes.
+ORTGDN_DEVICE int Uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+// Makes the compiler keep a value, where it would read it again from slow special registers.
+ORTGDN_DEVICE int Kept(int value) { return __shfl_sync(kWholeWarp, value, Lane()); }
+
+ORTGDN_DEVICE int Warp() { return Uniform(threadIdx.x / 32); }
 
 ORTGDN_DEVICE int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
