@@ -110,8 +110,7 @@ def _fits_roughly(specimen: Specimen, reading: Reading, runs: dict[bytes, _Run])
     """`runs` keeps one run for each order of the two gates."""
     if (order := reading.channels.a.tobytes()) not in runs:
         (runs[order],) = _runs(specimen, reading, [trials.LOUD], specimen.start)
-    guess = dataclasses.replace(reading, formula=next(specimen.clues.formulas(reading.formula)))
-    return _opening_error(specimen, guess, runs[order]) <= _ROUGH_TOLERANCE
+    return _opening_error(specimen, reading, runs[order]) <= _ROUGH_TOLERANCE
 
 
 def _choose_formula(specimen: Specimen, rough: Reading, formulas: Iterable[Formula]) -> Reading:

@@ -17,6 +17,7 @@ class Regime:
 
     name: str
     qkv: float = 1.0
+    """The size of the conv's output."""
     state: float = 1.0
     z: float = 1.0
     decay: float = 0.3
@@ -88,22 +89,40 @@ def _normal(shape: tuple[int, ...]) -> Array:
 
 
 def randomised(template: Trial, reading: Reading, regime: Regime) -> Trial:
-    """`template` refilled. The gates land where `regime` wants them if `reading` is right."""
-    channels = reading.channels
+    """`template` refilled, so that the conv and gates land in `regime` if `reading` is right."""
+    channels, weights = reading.channels, reading.weights
     tokens = _normal(template.tokens.shape).copy()
-    tokens[..., channels.qkv] *= regime.qkv
+    conv_scales = _conv_scales(reading, regime)
+    tokens[..., channels.qkv] *= conv_scales
     tokens[..., channels.z] *= regime.z
+
+    # Chunked forms subtract running sums of the log decay, which must stay small to be exact.
+    rate = np.exp(weights["a_log"].clip(-30, 30))
+    spread = np.exp(0.5 * tokens[..., channels.a])
     if regime.saturated:
-        heads = np.arange(len(channels.a))
-        tokens[..., channels.a] += np.array([-30, 25, 8, -8])[heads % 4]
-        tokens[..., channels.b] += np.array([-12, 25, 9])[heads % 3]
+        heads = np.arange(len(rate))
+        softplus = np.minimum(np.array([25, 1e-12, 8, 1e-3])[heads % 4] * spread, 30 / rate)
+        tokens[..., channels.b] += np.array([25, -12, 9])[heads % 3]
     else:
-        rate = np.exp(reading.weights["a_log"].clip(-30, 30))
-        softplus = (regime.decay * np.exp(0.5 * tokens[..., channels.a]) / rate).clip(1e-3, 30)
-        tokens[..., channels.a] = np.log(np.expm1(softplus)) - reading.weights["dt_bias"]
+        softplus = np.maximum(regime.decay * spread / rate, 1e-3)
         tokens[..., channels.b] += regime.b_offset
+    tokens[..., channels.a] = np.log(np.expm1(np.minimum(softplus, 60))) - weights["dt_bias"]
+
     inputs = dict(template.inputs)
-    for role, scale in (("past_conv", regime.qkv), ("past_recurrent", regime.state)):
+    for role, scale in (("past_conv", conv_scales[:, None]), ("past_recurrent", regime.state)):
         if role in inputs:
-            inputs[role] = _normal(inputs[role].shape) * np.float32(scale)
+            inputs[role] = _normal(inputs[role].shape) * np.asarray(scale, np.float32)
     return Trial(template.size, tokens, inputs)
+
+
+def _conv_scales(reading: Reading, regime: Regime) -> Array:
+    """For each channel, the input size that gives the conv's output the regime's size."""
+    gains = np.linalg.norm(reading.weights["conv_weight"], axis=(1, 2))
+    sizes = np.full(len(gains), float(regime.qkv))
+    # SiLU turns large negative values into rounding noise. No q or k head may be only that,
+    # because its norm would blow the noise up.
+    qk = sizes[: 2 * reading.formula.geometry.key_channels]
+    np.minimum(qk, 100, out=qk)
+    np.minimum(qk[::4], 1, out=qk[::4])
+    scales: Array = sizes / np.maximum(gains, 0.1 * gains.mean() or 1)
+    return scales
