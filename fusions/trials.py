@@ -1,14 +1,19 @@
 """Seeded inputs that tell a gated delta net from its look-alikes."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from ortgdn.fusions.layer import DeclinedError
 from ortgdn.fusions.reading import Reading
 from ortgdn.fusions.region import Region
 from ortgdn.fusions.sizes import Size
 from ortgdn.reference.elementwise import Array
+
+_LARGEST = 2**28
+"""Elements in one input of a trial."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +81,13 @@ def numbered(region: Region, size: Size, state_shapes: dict[str, tuple[int, ...]
         "capture_count": np.resize([8, 1, 0], size.batch),
     }
     inputs = {role: counts[role].astype(np.int32) for role in counts.keys() & region.inputs.keys()}
+    width = sum(source.width for source in region.sources)
+    if size.batch * max([size.length * width, *map(math.prod, state_shapes.values())]) > _LARGEST:
+        raise DeclinedError(f"it is too large to check at {size}")
     for role, shape in state_shapes.items():
         inputs[role] = np.zeros((size.batch, *shape), np.float32)
     axes = (size.batch, size.length) if region.token_axes == 2 else (int(lengths.sum()),)
-    numbers = np.arange(sum(source.width for source in region.sources), dtype=np.float32) + 1
+    numbers = np.arange(width, dtype=np.float32) + 1
     return Trial(size, np.tile(numbers, (*axes, 1)), inputs)
 
 

@@ -150,4 +150,5 @@ def _drive(
             return results
     kernels = "the library's" if library else "stock"
     cause = " ".join(str(failures[-1]).split())
-    raise OrtgdnError(f"{path} does not run on {kernels} {device} kernels: {cause}")
+    remedy = "\nIf its inputs follow other conventions, give them with --feeds." if session else ""
+    raise OrtgdnError(f"{path} does not run on {kernels} {device} kernels: {cause}{remedy}")

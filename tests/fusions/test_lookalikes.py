@@ -140,6 +140,12 @@ def test_wrong_branch_that_only_decode_takes():
     assert_declined(model, "x 1 tokens")
 
 
+def test_absurd_declared_state():
+    model = Source().model()
+    model.graph.inputs[2].shape = ir.Shape(["batch", 10**4, 10**4, 10**4])
+    assert_declined(model, "too large to check")
+
+
 def test_weights_that_the_caller_can_override():
     model = Source().model()
     model.graph.inputs.append(nodes(model, "Exp")[0].inputs[0])
