@@ -1,6 +1,5 @@
-// Runs the chunked prefill window by window. That bounds the scratch, lets the scan find its
-// records in L2, and lets each window be prepared on the multiprocessors that the previous scan
-// leaves idle.
+// Runs the chunked prefill window by window. That bounds the scratch, and lets each window be
+// prepared on the multiprocessors that the previous scan leaves idle.
 #include <algorithm>
 #include <vector>
 
@@ -10,10 +9,9 @@
 namespace ortgdn::cuda {
 namespace {
 
-// There are two of these, and two sets of carried states of at most 9 MiB.
-int64_t WindowBytes(const Queue& queue) {
-  return int64_t{queue.tune[1] ? queue.tune[1] : 28} << 20;
-}
+// There are two buffers. Each window costs the scan a few microseconds, more than a smaller one
+// would save by staying in L2.
+constexpr int64_t kBufferBytes = 58 << 20;
 
 // The size of the equal parts, none over `most`, that make `total`.
 int EvenPart(int64_t total, int64_t most) { return CeilDiv(total, CeilDiv(total, most)); }
@@ -57,19 +55,17 @@ void RunChunked(const Recurrence& p, const Share& share, const Queue& queue) {
   const int64_t cell_bytes =
       record_bytes + (p.mixer ? kChunk * p.conv.channels * SizeOf(d.type) : 0);
   // Requests scanned side by side. While Prepare overlaps the scan, it needs the larger share.
-  const int scanning = queue.tune[2]   ? queue.tune[2]
-                       : queue.overlap ? queue.multiprocessors / 2
-                                       : queue.multiprocessors;
+  const int scanning = queue.multiprocessors / (queue.overlap ? 2 : 1);
+  const int lanes = std::max(scanning / d.heads.value_heads, 1);
+  const int64_t state_bytes = d.heads.StateOffset(1, 0) * sizeof(float);
   const std::vector<Window> windows =
-      Cut(d.batch, std::max<int64_t>(WindowBytes(queue) / cell_bytes, 1),
-          std::max(scanning / d.heads.value_heads, 1));
+      Cut(d.batch, std::max<int64_t>((kBufferBytes - lanes * state_bytes) / cell_bytes, 1), lanes);
 
   const Window& largest = windows[0];
   const int64_t cells = largest.Cells(d.batch);
   const bool carries = largest.chunks < Window::Whole(d.batch).chunks;
-  const int64_t carry_bytes =
-      carries ? d.heads.StateOffset(d.batch.offsets ? 1 : largest.requests, 0) * sizeof(float) : 0;
-  const int64_t buffer_bytes = cells * cell_bytes + carry_bytes;
+  const int carried = !carries ? 0 : d.batch.offsets ? 1 : largest.requests;
+  const int64_t buffer_bytes = cells * cell_bytes + carried * state_bytes;
   char* const scratch = static_cast<char*>(
       queue.scratch.Allocate(std::min<size_t>(windows.size(), 2) * buffer_bytes));
   const auto buffer = [&](size_t i) { return scratch + i % 2 * buffer_bytes; };
@@ -84,8 +80,7 @@ void RunChunked(const Recurrence& p, const Share& share, const Queue& queue) {
                     reinterpret_cast<Record*>(buffer(i)),
                     buffer(i) + cells * record_bytes,
                     carry(i + 1),
-                    carry(i),
-                    queue.tune[3] >> 4};
+                    carry(i)};
     Prepare(p, pass, queue);
     (queue.wgmma ? ScanSm90 : ScanSm80)(p, pass, queue);
   }

@@ -59,7 +59,6 @@ struct Pass {
   // scan's registers. A ragged batch has only one.
   const float* carry_in;
   float* carry_out;
-  int tune;
 };
 
 void Prepare(const Recurrence& p, const Pass& pass, const Queue& queue);

@@ -48,9 +48,12 @@ bool IsSet(const char* name, const std::string& value, const std::string& usual)
   throw std::invalid_argument(name + (" must be " + usual + " or " + value + ", not ") + found);
 }
 
-// The longest request that the short kernel finishes sooner than the chunked ones.
+// The longest request that the short kernel finishes sooner than the chunked ones, from a sweep on
+// an H100. While each head has a multiprocessor to itself only latency counts, and the mixer's
+// chunked kernels start more slowly.
 int ShortLimit(const Recurrence& p, const Queue& queue) {
-  return queue.tune[0] ? queue.tune[0] : p.mixer ? 16 : 12;
+  if (p.delta.batch.requests * p.delta.heads.value_heads > queue.multiprocessors) return 16;
+  return p.mixer ? 20 : 12;
 }
 
 void Route(const Recurrence& p, const Queue& queue) {
@@ -82,10 +85,7 @@ void Route(const Recurrence& p, const Queue& queue) {
 }  // namespace
 
 Switches SwitchesFromEnvironment() {
-  Switches s{IsSet("ORTGDN_CUDA_PATH", "sm80", "auto"), !IsSet("ORTGDN_CUDA_PDL", "0", "1"), {}};
-  if (const char* t = std::getenv("ORTGDN_TUNE"))
-    sscanf(t, "%d,%d,%d,%d", s.tune, s.tune + 1, s.tune + 2, s.tune + 3);
-  return s;
+  return {IsSet("ORTGDN_CUDA_PATH", "sm80", "auto"), !IsSet("ORTGDN_CUDA_PDL", "0", "1")};
 }
 
 Queue Open(void* stream, Scratch& scratch, const Switches& switches) {
@@ -96,8 +96,7 @@ Queue Open(void* stream, Scratch& scratch, const Switches& switches) {
           device.multiprocessors,
           modern && switches.overlap,
           modern,
-          modern && kBuiltForHopper && device.capability == 90,
-          switches.tune};
+          modern && kBuiltForHopper && device.capability == 90};
 }
 
 const char* Problem() {

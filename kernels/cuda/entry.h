@@ -18,7 +18,6 @@ class Scratch {
 struct Switches {
   bool portable;  // ORTGDN_CUDA_PATH=sm80: use nothing that sm_80 lacks
   bool overlap;   // unless ORTGDN_CUDA_PDL=0: programmatic dependent launch
-  int tune[4];
 };
 Switches SwitchesFromEnvironment();
 
@@ -28,7 +27,6 @@ struct Queue {
   Scratch& scratch;
   int multiprocessors;
   bool overlap, clusters, wgmma;
-  const int* tune;
 };
 Queue Open(void* stream, Scratch& scratch, const Switches& switches);
 

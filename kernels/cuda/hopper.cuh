@@ -22,12 +22,11 @@ ORTGDN_DEVICE uint64_t CachePolicy(bool last_use) {
   return last_use ? first : normal;
 }
 
-ORTGDN_DEVICE void BulkCopy(void* to, const void* from, int bytes, uint64_t policy,
-                            Barrier& barrier) {
+ORTGDN_DEVICE void BulkCopy(void* to, const void* from, int bytes, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(to)),
-      "l"(from), "r"(bytes), "r"(SharedAddress(&barrier)), "l"(policy)
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(SharedAddress(to)),
+      "l"(from), "r"(bytes), "r"(SharedAddress(&barrier))
       : "memory");
 }
 

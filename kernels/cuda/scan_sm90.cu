@@ -129,10 +129,10 @@ ORTGDN_DEVICE void Feed(const Job& job, int warp, const Maps& maps, Shared& m) {
     Barrier& filled = m.filled[n % kStages];
     if (warp < 2) {
       TileCopy(warp ? stage.key : stage.query, 0, maps.of[warp], first_row + n * kChunk, key_column,
-               CachePolicy(job.pass.tune & 1), filled);
+               CachePolicy(false), filled);
     } else if (warp == 2) {
       const Record* record = job.pass.records + (first_record + n * job.p.delta.heads.value_heads);
-      BulkCopy(&stage.record, record, sizeof(Record), CachePolicy(job.pass.tune & 2), filled);
+      BulkCopy(&stage.record, record, sizeof(Record), filled);
     } else {
       filled.ArriveExpecting(3 * sizeof(TokenTile) + sizeof(Record));
     }

@@ -47,8 +47,8 @@ ORTGDN_DEVICE float Dot(const float (&a)[4], const float (&b)[4], float sum) {
 struct Options {
   Share share;
   bool finishes_conv, clustered;
-  unsigned group;  // value heads for each key head
-  unsigned prefetch_ahead;
+  unsigned group;           // value heads for each key head
+  unsigned prefetch_ahead;  // in blocks; 0 for each to prefetch only its own state
 };
 
 // Thread i stages channel i of q and k together. The first half of the threads also stage v and
