@@ -100,8 +100,13 @@ class Builder:
         filled = self.op("ConstantOfShape", shape, value=ir.tensor(np.full(1, fill, np.float32)))
         return self.cast(filled, ir.DataType.FLOAT, dtype)
 
-    def where(self, keep: ir.Value, x: ir.Value, dtype: ir.DataType, fill: float) -> ir.Value:
+    def where(
+        self, keep: ir.Value, x: ir.Value, dtype: ir.DataType, fill: ir.Value | float
+    ) -> ir.Value:
         """`x` where `keep`, else `fill`. The CPU provider has no bfloat16 `Where`."""
         wide = ir.DataType.FLOAT if dtype == ir.DataType.BFLOAT16 else dtype
-        chosen = self.op("Where", keep, self.cast(x, dtype, wide), self.constant(fill, wide))
-        return self.cast(chosen, wide, dtype)
+        if isinstance(fill, ir.Value):
+            other = self.cast(fill, dtype, wide)
+        else:
+            other = self.constant(fill, wide)
+        return self.cast(self.op("Where", keep, self.cast(x, dtype, wide), other), wide, dtype)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.builder import Builder, Dim, dims_of, dtype_of, typed
+from ortgdn.fusions.builder import END, Builder, Dim, dims_of, dtype_of, typed
 from ortgdn.fusions.layer import CONTRIB_DOMAIN, STOCK_QK_EPSILON, Device, Layer, LayerOutputs
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
@@ -175,16 +175,21 @@ class _Chain:
         return list(node.outputs)
 
     def _ragged_conv(self, counts: ir.Value | None) -> list[ir.Value]:
-        return self._conv_node(
+        build, offsets, past = self.build, self.layer.cu_seqlens, self._past_conv()
+        assert offsets is not None
+        qkv, present, *update = self._conv_node(
             "VarlenCausalConvWithState",
             self._channels(0, self.geometry.conv_channels),
             self._weight_for_history(),
-            self.layer.cu_seqlens,
+            offsets,
             self.layer.conv_bias,
-            self._past_conv(),
+            past,
             counts,
             state_update_capacity=self.capacity,
         )
+        # The stock CUDA kernel leaves an empty request's state unwritten.
+        ran = build.op("Less", build.slice(offsets, 0, -1), build.slice(offsets, 1, END))
+        return [qkv, build.where(build.unsqueeze(ran, 1, 2), present, self.dtype, past), *update]
 
     def _conv_in_place(self) -> list[ir.Value]:
         layer = self.layer
