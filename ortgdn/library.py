@@ -65,9 +65,12 @@ def register(
 ) -> ort.SessionOptions:
     """Make sessions created with `options` run on the library's kernels. Returns `options`.
 
-    Where the runtime could use an accelerator that this build cannot, the library registers nothing,
-    so that no node is pulled off that accelerator. `device="cpu"` promises a CPU session and lifts
-    that caution; `device="cuda"` turns it into an error.
+    Where the runtime could use an accelerator that this build cannot, the library registers
+    nothing, so that no node is pulled off that accelerator. `device="cpu"` promises a CPU session
+    and lifts that caution; `device="cuda"` turns it into an error.
+
+    Use `options` only for models that import the `com.microsoft` opset, as all do that hold one of
+    the library's ops. In any other, the runtime would not find the ops that its optimiser makes.
     """
     version = tuple(int(part) for part in ort.__version__.split(".")[:2])
     if version < OLDEST_RUNTIME:
