@@ -13,13 +13,13 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from ortgdn.errors import OrtgdnError
+from ortgdn.files import belongs_to, publish, refuse_lfs_pointer
 from ortgdn.fusions.limits import check_limits
 
 _PROTOBUF_LIMIT = 2**31
 _INLINE_MODEL_BYTES = 2**30
 _INLINE_TENSOR_BYTES = 1024
 _PAGE = 4096
-_LFS_POINTER = b"version https://git-lfs"
 _SOURCE = "ortgdn.source"
 
 _Slot = tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]
@@ -69,12 +69,6 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
     return model
 
 
-def refuse_lfs_pointer(file: Path) -> None:
-    with file.open("rb") as stream:
-        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise OrtgdnError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch the file")
-
-
 def _parse(file: Path) -> onnx.ModelProto:
     size = file.stat().st_size
     if size == 0:
@@ -101,10 +95,7 @@ def _data_file(model_file: Path, location: str) -> Path:
     if "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
         raise outside
     data = Path(os.path.realpath(model_file.parent / location))
-    # In the Hugging Face cache, a model and its data are links into one folder of blobs.
-    store = model_file.resolve().parent
-    in_cache = store.name == "blobs" and data.parent == store
-    if not in_cache and not data.is_relative_to(model_file.parent.resolve()):
+    if not belongs_to(data, model_file.parent):
         raise outside
     if not data.is_file():
         raise OrtgdnError(f"{model_file} needs its data file {location!r}: put it beside the model")
@@ -166,7 +157,7 @@ def save(
             stream.write(_serialize(model, slots, Path(data.name), offsets))
             _sync(stream)
         overwrites_weights = any(_is_stored_in(tensor, data) for tensor, _ in slots)
-        _publish(staging, [data, path] if slots else [path])
+        publish(staging, [data, path] if slots else [path])
     except OSError as error:
         raise OrtgdnError(f"cannot write {path} ({error}); nothing was changed") from error
     finally:
@@ -236,27 +227,3 @@ def _serialize(model: ir.Model, slots: list[_Slot], location: Path, offsets: lis
     finally:
         for tensor, replace in slots:
             replace(tensor)
-
-
-def _publish(staging: Path, targets: list[Path]) -> None:
-    """Move the staged files to `targets`, the model last, or else put everything back.
-
-    The old model leaves first, so that at no moment does a model stand beside another's data.
-    """
-    earlier = staging / "earlier"
-    earlier.mkdir()
-    moves = [(file, earlier / file.name) for file in reversed(targets) if os.path.lexists(file)]
-    if len(targets) == 1:
-        moves.clear()
-    if folders := [file for file in targets if file.is_dir()]:
-        raise IsADirectoryError(f"{folders[0]} is a folder")
-    moves += [(staging / file.name, file) for file in targets]
-    try:
-        for source, target in moves:
-            source.replace(target)
-    except BaseException:
-        if (staging / targets[-1].name).exists():
-            for source, target in reversed(moves):
-                if os.path.lexists(target) and not os.path.lexists(source):
-                    target.replace(source)
-        raise

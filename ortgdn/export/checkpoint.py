@@ -14,8 +14,8 @@ import safetensors
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.config import CONFIG_FILE
 from ortgdn.export.matrix import Array, Matrix
+from ortgdn.files import belongs_to, refuse_lfs_pointer
 from ortgdn.jsonfile import Settings
-from ortgdn.modelfile import refuse_lfs_pointer
 
 SINGLE_FILE = "model.safetensors"
 _TYPES: dict[str, npt.DTypeLike] = {
@@ -43,12 +43,10 @@ def shard_names(folder: Path) -> list[str]:
 
 def member(folder: Path, name: str) -> Path:
     """A file of the checkpoint, which may be a link only within the folder or the hub's cache."""
-    file, home = folder / name, folder.resolve()
+    file = folder / name
     if not file.is_file():
         raise OrtgdnError(f"{file} is missing: download the whole checkpoint, as safetensors")
-    real = file.resolve()
-    in_cache = home.parent.name == "snapshots" and real.parent == home.parent.parent / "blobs"
-    if not in_cache and not real.is_relative_to(home):
+    if not belongs_to(file, folder):
         raise OrtgdnError(f"{file} is a link that leaves its folder: put the file itself there")
     refuse_lfs_pointer(file)
     return file

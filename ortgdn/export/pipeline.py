@@ -16,6 +16,7 @@ from ortgdn.export.config import read_config
 from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.options import ExportOptions, ExportReport
 from ortgdn.export.sidecars import COPIED_FILES, write_sidecars
+from ortgdn.files import publish
 from ortgdn.folder import MANIFEST, MODEL_FILE
 from ortgdn.generate.text import TOKENIZER_FILE
 
@@ -94,6 +95,6 @@ def _staged(folder: Path, size: int) -> Iterator[Path]:
             return
         names = sorted((file.name for file in staging.iterdir()), key=MODEL_FILE.__eq__)
         stale = set(COPIED_FILES) - set(names) if (folder / MANIFEST).exists() else set()
-        modelfile._publish(staging, [folder / name for name in names])
+        publish(staging, [folder / name for name in names])
         for name in stale:  # an earlier export's chat template, say, is not this model's
             (folder / name).unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 import ortgdn
 from support.checkpoints import edit_json, random_checkpoint, random_ids, transformers_model
 from support.decoders import BareDecoder
+from support.folders import into_hub_cache
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -94,12 +95,10 @@ def test_fp16_checkpoint(checkpoint):
     np.testing.assert_array_equal(half, logits_of(checkpoint))
 
 
-def test_hub_cache_links(checkpoint, tmp_path):
-    snapshot, blobs = tmp_path / "repo/snapshots/abc", tmp_path / "repo/blobs"
-    snapshot.mkdir(parents=True)
+@pytest.mark.parametrize("shared", [False, True])
+def test_hub_cache_links(checkpoint, tmp_path, shared):
     expected = logits_of(checkpoint)
-    for file in checkpoint.rename(blobs).iterdir():
-        (snapshot / file.name).symlink_to(f"../../blobs/{file.name}")
+    snapshot = into_hub_cache(checkpoint, tmp_path / "cache", shared=shared)
     np.testing.assert_array_equal(logits_of(snapshot), expected)
 
 

@@ -11,12 +11,7 @@ import ortgdn
 from ortgdn.export import check
 from ortgdn.export.matrix import StreamedTensor
 from support.checkpoints import edit_json, random_checkpoint
-
-
-def contents(folder):
-    return {
-        path.relative_to(folder): path.is_dir() or path.read_bytes() for path in folder.rglob("*")
-    }
+from support.folders import contents
 
 
 def test_exporting_again_replaces_only_the_export(checkpoint, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 from ortgdn import OrtgdnError, modelfile
 from ortgdn.fusions import limits
+from support.folders import contents, into_hub_cache
 from support.source_graphs import Source
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
@@ -21,12 +22,6 @@ def write_external(folder, name="model.onnx", data="model.onnx.data", **form):
     folder.mkdir(parents=True, exist_ok=True)
     ir.save(Source(**form).model(), folder / name, external_data=data)
     return folder / name
-
-
-def contents(folder):
-    return {
-        file.relative_to(folder): file.is_file() and file.read_bytes() for file in folder.rglob("*")
-    }
 
 
 def weights(model):
@@ -89,18 +84,24 @@ def test_hostile_external_data(tmp_path, key, value, message):
         modelfile.load(path)
 
 
-def test_hugging_face_cache_and_hard_links(tmp_path):
-    write_external(tmp_path / "blobs", "1a")
-    (tmp_path / "blobs/model.onnx.data").rename(tmp_path / "blobs/2b")
-    os.link(tmp_path / "blobs/2b", tmp_path / "elsewhere")
-    snapshot = tmp_path / "snapshots/main/onnx"
-    snapshot.mkdir(parents=True)
-    (snapshot / "model.onnx").symlink_to("../../../blobs/1a")
-    (snapshot / "model.onnx.data").symlink_to("../../../blobs/2b")
-    blobs = contents(tmp_path / "blobs")
-    modelfile.save(modelfile.load(snapshot), snapshot)
-    assert weights(modelfile.load(snapshot)) == weights(Source().model())
-    assert contents(tmp_path / "blobs") == blobs
+@pytest.mark.parametrize("shared", [False, True])
+def test_hugging_face_cache_and_hard_links(tmp_path, shared):
+    write_external(tmp_path / "download/onnx")
+    os.link(tmp_path / "download/onnx/model.onnx.data", tmp_path / "elsewhere")
+    folder = into_hub_cache(tmp_path / "download", tmp_path / "cache", shared=shared) / "onnx"
+    blobs = {file.resolve(): file.read_bytes() for file in folder.iterdir()}
+    modelfile.save(modelfile.load(folder), folder)
+    assert weights(modelfile.load(folder)) == weights(Source().model())
+    assert {blob: blob.read_bytes() for blob in blobs} == blobs
+
+
+def test_link_in_the_cache_may_lead_only_to_its_blobs(tmp_path):
+    write_external(tmp_path / "download")
+    folder = into_hub_cache(tmp_path / "download", tmp_path / "cache", shared=False)
+    blob = (folder / "model.onnx.data").resolve()
+    blob.symlink_to(blob.rename(tmp_path / "cache/secret"))
+    with pytest.raises(OrtgdnError, match="outside its folder"):
+        modelfile.load(folder)
 
 
 def test_folder_stands_for_its_model(tmp_path):

@@ -1,0 +1,53 @@
+"""Checks on files that come with a model, and replacing several files as one."""
+
+import os
+from pathlib import Path
+
+from ortgdn.errors import OrtgdnError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def belongs_to(file: Path, folder: Path) -> bool:
+    """Whether `file`, with its links followed, is in `folder` or is one of that folder's blobs.
+
+    In the Hugging Face cache, the files of `<cache>/models--*/snapshots/*` are links into the
+    repository's `blobs`, and from there perhaps into the whole cache's.
+    """
+    home = Path(os.path.realpath(folder))
+    roots = [home]
+    for snapshots in home.parents:
+        repository = snapshots.parent
+        if snapshots.name == "snapshots" and repository.name.startswith("models--"):
+            roots += [repository / "blobs", repository.parent / "blobs"]
+    return any(map(Path(os.path.realpath(file)).is_relative_to, roots))
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise OrtgdnError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch the file")
+
+
+def publish(staging: Path, targets: list[Path]) -> None:
+    """Move the staged files to `targets`, the model last, or else put everything back.
+
+    The old model leaves first, so that at no moment does a model stand beside another's data.
+    """
+    earlier = staging / "earlier"
+    earlier.mkdir()
+    moves = [(file, earlier / file.name) for file in reversed(targets) if os.path.lexists(file)]
+    if len(targets) == 1:
+        moves.clear()
+    if folders := [file for file in targets if file.is_dir()]:
+        raise IsADirectoryError(f"{folders[0]} is a folder")
+    moves += [(staging / file.name, file) for file in targets]
+    try:
+        for source, target in moves:
+            source.replace(target)
+    except BaseException:
+        if (staging / targets[-1].name).exists():
+            for source, target in reversed(moves):
+                if os.path.lexists(target) and not os.path.lexists(source):
+                    target.replace(source)
+        raise
