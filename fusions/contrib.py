@@ -7,7 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.builder import END, Builder, Dim, dims_of, dtype_of, typed
-from ortgdn.fusions.layer import CONTRIB_DOMAIN, STOCK_QK_EPSILON, Device, Layer, LayerOutputs
+from ortgdn.fusions.layer import STOCK_QK_EPSILON, Layer, LayerOutputs
+from ortgdn.runtime import Device
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 _CLOSED_GATE = -3e4

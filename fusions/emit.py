@@ -4,8 +4,10 @@ import onnx_ir as ir
 
 from ortgdn.fusions.builder import Builder, typed
 from ortgdn.fusions.contrib import output_types, write_contrib
-from ortgdn.fusions.layer import CONTRIB_DOMAIN, Device, Layer, LayerOutputs, Ops
+from ortgdn.fusions.layer import Layer, LayerOutputs
 from ortgdn.fusions.mixer import write_mixer
+from ortgdn.runtime import Device
+from ortgdn.schemas import CONTRIB_DOMAIN, Ops
 
 
 def emit_layer(

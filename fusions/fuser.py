@@ -15,23 +15,16 @@ from ortgdn.fusions import rewrite
 from ortgdn.fusions.builder import OLDEST_OPSET
 from ortgdn.fusions.flow import Flow, nested
 from ortgdn.fusions.identify import Identifier
-from ortgdn.fusions.layer import (
-    CONTRIB_DOMAIN,
-    MIXER,
-    MIXER_DOMAIN,
-    DeclinedError,
-    Device,
-    Formula,
-    Ops,
-)
+from ortgdn.fusions.layer import MIXER, DeclinedError, Formula
 from ortgdn.fusions.limits import check_limits
 from ortgdn.fusions.mixer import is_mixer
 from ortgdn.fusions.region import anchor_of, find_region, is_depthwise_conv
 from ortgdn.fusions.rewrite import Options, Plan
+from ortgdn.runtime import Device
+from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN, MOST_CAPTURED, Ops
 
 Status = Literal["fused", "would fuse", "already fused", "declined"]
 _Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
-_MOST_CAPTURED = 8
 
 
 @dataclass
@@ -148,8 +141,8 @@ def _check(model: ir.Model, options: Options) -> None:
             raise OrtgdnError(
                 f"{name} must be {' or '.join(choices)}, not {getattr(options, name)!r}"
             )
-    if not 0 <= options.capture <= _MOST_CAPTURED:
-        raise OrtgdnError(f"capture must be from 0 to {_MOST_CAPTURED}, not {options.capture}")
+    if not 0 <= options.capture <= MOST_CAPTURED:
+        raise OrtgdnError(f"capture must be from 0 to {MOST_CAPTURED}, not {options.capture}")
     if (opset := model.opset_imports.get("", 0)) < OLDEST_OPSET:
         raise OrtgdnError(f"the model has opset {opset}: export it with {OLDEST_OPSET} or newer")
 
@@ -158,7 +151,7 @@ def _prepare(model: ir.Model) -> Flow:
     """Inline local functions, except those that stand in for a runtime's op, and index it all."""
 
     def is_plain(function: ir.Function) -> bool:
-        return function.domain not in ("", CONTRIB_DOMAIN, MIXER_DOMAIN)
+        return function.domain not in ("", CONTRIB_DOMAIN, DOMAIN)
 
     try:
         if any(map(is_plain, model.functions.values())):

@@ -5,12 +5,8 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-Ops = Literal["mixer", "contrib"]
-Device = Literal["cpu", "cuda"]
 StateLayout = Literal["vk", "kv"]
 
-CONTRIB_DOMAIN = "com.microsoft"
-MIXER_DOMAIN = "ai.ortgdn"
 MIXER = "GatedDeltaMixer"
 STOCK_QK_EPSILON = 1e-12
 """The epsilon of `GatedDeltaNet`'s own q/k norm."""

@@ -9,16 +9,15 @@ import onnx_ir as ir
 from ortgdn.fusions.builder import Builder
 from ortgdn.fusions.contrib import output_types, write_contrib
 from ortgdn.fusions.layer import (
-    CONTRIB_DOMAIN,
     MIXER,
-    MIXER_DOMAIN,
     SIZE_ATTRIBUTES,
     DeclinedError,
-    Device,
     Geometry,
     Layer,
     LayerOutputs,
 )
+from ortgdn.runtime import Device
+from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 INPUTS = (
     "projection",
@@ -48,20 +47,20 @@ def write_mixer(build: Builder, layer: Layer, model: ir.Model, device: Device) -
         MIXER,
         *(getattr(layer, name) for name in INPUTS),
         outputs=len(output_types(layer)),
-        domain=MIXER_DOMAIN,
+        domain=DOMAIN,
         **layer.attributes(),
     )
     function = _fallback(layer, model.opset_imports[""], device)
     digest = hashlib.sha256(ir.to_proto(function).SerializeToString(deterministic=True))
     node.overload = function.overload = digest.hexdigest()[:12]
     model.functions.setdefault(function.identifier(), function)
-    model.opset_imports.setdefault(MIXER_DOMAIN, 1)
+    model.opset_imports.setdefault(DOMAIN, 1)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OVERLOADS)
     return LayerOutputs(*node.outputs)
 
 
 def is_mixer(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) == (MIXER_DOMAIN, MIXER)
+    return (node.domain, node.op_type) == (DOMAIN, MIXER)
 
 
 def read_mixer(node: ir.Node) -> Layer:
@@ -95,4 +94,4 @@ def _fallback(layer: Layer, opset: int, device: Device) -> ir.Function:
         opset_imports={"": opset, CONTRIB_DOMAIN: 1},
     )
     attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in layer.attributes()]
-    return ir.Function(MIXER_DOMAIN, MIXER, graph=graph, attributes=attributes)
+    return ir.Function(DOMAIN, MIXER, graph=graph, attributes=attributes)

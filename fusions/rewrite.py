@@ -13,12 +13,14 @@ from ortgdn.fusions.contrib import write_contrib
 from ortgdn.fusions.emit import emit_layer
 from ortgdn.fusions.flow import declared_type, nested
 from ortgdn.fusions.identify import Identified
-from ortgdn.fusions.layer import STOCK_QK_EPSILON, DeclinedError, Device, Layer, Ops
+from ortgdn.fusions.layer import STOCK_QK_EPSILON, DeclinedError, Layer
 from ortgdn.fusions.merge import Gatherer
 from ortgdn.fusions.mixer import is_mixer, read_mixer
 from ortgdn.fusions.reading import OUTPUTS
 from ortgdn.fusions.region import Region
 from ortgdn.fusions.specimen import Exit
+from ortgdn.runtime import Device
+from ortgdn.schemas import Ops
 
 FLOAT = ir.DataType.FLOAT
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ortgdn.errors import OrtgdnError
 from ortgdn.jsonfile import Settings
 from ortgdn.runtime import Device
+from ortgdn.schemas import MOST_CAPTURED
 
 MODEL_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
@@ -15,7 +16,8 @@ MANIFEST = "ortgdn.json"
 FORMAT = 1
 """Rises when an older release would misread a folder. Every earlier format stays readable."""
 
-MOST_DRAFT_TOKENS = 7
+MOST_DRAFT_TOKENS = MOST_CAPTURED - 1
+"""A verify step also runs the token before the drafts."""
 SPARE_POSITIONS = 16
 """Rotary positions past the context length, for the padding of a last verify step."""
 

@@ -14,6 +14,8 @@ import onnxruntime as ort
 from ortgdn.errors import OrtgdnError
 
 OLDEST_RUNTIME = (1, 22)
+STOCK_OPS_RUNTIME = (1, 32)
+"""The first with the `com.microsoft` ops as the library has them."""
 _FILE_NAMES = ("libortgdn.so", "libortgdn.dylib")
 _registered: "weakref.WeakSet[ort.SessionOptions]" = weakref.WeakSet()
 
@@ -60,6 +62,18 @@ def build_info() -> BuildInfo:
     )
 
 
+def runtime_version() -> tuple[int, ...]:
+    return tuple(map(int, ort.__version__.split(".")[:2]))
+
+
+def require_runtime(oldest: tuple[int, int], purpose: str) -> None:
+    if runtime_version() < oldest:
+        raise OrtgdnError(
+            f"ONNX Runtime {ort.__version__} is too old for {purpose}: "
+            f"install {oldest[0]}.{oldest[1]} or newer"
+        )
+
+
 def register(
     options: ort.SessionOptions, device: Literal["cpu", "cuda"] | None = None
 ) -> ort.SessionOptions:
@@ -72,10 +86,7 @@ def register(
     Use `options` only for models that import the `com.microsoft` opset, as all do that hold one of
     the library's ops. In any other, the runtime would not find the ops that its optimiser makes.
     """
-    version = tuple(int(part) for part in ort.__version__.split(".")[:2])
-    if version < OLDEST_RUNTIME:
-        oldest = ".".join(map(str, OLDEST_RUNTIME))
-        raise OrtgdnError(f"ONNX Runtime {ort.__version__} is too old: install {oldest} or newer")
+    require_runtime(OLDEST_RUNTIME, "the library")
     if device == "cuda" and (problem := build_info().cuda_problem):
         raise OrtgdnError(f"cannot use CUDA: {problem}")
     if options not in _registered:

@@ -26,7 +26,8 @@ def default_device() -> Device:
 
 
 @functools.cache
-def _prepare_cuda() -> None:
+def require_cuda() -> None:
+    """Refuse if CUDA cannot run; else load NVIDIA's libraries."""
     if problem := cuda_problem():
         raise OrtgdnError(f"cannot use CUDA: {problem}")
     ort.preload_dlls()
@@ -46,7 +47,7 @@ def create_session(
         options.log_severity_level = 4  # errors reach the caller as exceptions
     provider: str | tuple[str, dict[str, str]] = "CPUExecutionProvider"
     if device == "cuda":
-        _prepare_cuda()
+        require_cuda()
         # TF32, the provider's default, would cost float models three decimal digits.
         provider = (CUDA_PROVIDER, {"use_tf32": "0", **(cuda_options or {})})
     if library:

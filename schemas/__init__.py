@@ -13,6 +13,10 @@ from typing import Literal
 
 CONTRIB_DOMAIN = "com.microsoft"
 DOMAIN = "ai.ortgdn"
+MOST_CAPTURED = 8
+"""The largest `state_update_capacity`."""
+Ops = Literal["mixer", "contrib"]
+"""How a graph holds a layer: as one `GatedDeltaMixer`, or as `com.microsoft` ops."""
 
 
 @dataclass(frozen=True)

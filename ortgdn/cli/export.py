@@ -8,8 +8,9 @@ from rich import progress
 
 from ortgdn.cli.output import JsonFlag, err, out, plain, print_json
 from ortgdn.export import export
-from ortgdn.export.options import Dtype, Logits, Ops, Quantize
+from ortgdn.export.options import Dtype, Logits, Quantize
 from ortgdn.runtime import Device
+from ortgdn.schemas import Ops
 
 
 def command(

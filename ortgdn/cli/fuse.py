@@ -9,8 +9,9 @@ from ortgdn import modelfile
 from ortgdn.cli.inspect import fuse_with_progress, progress_bar, show_layers
 from ortgdn.cli.output import JsonFlag, out, plain, print_json
 from ortgdn.errors import OrtgdnError
-from ortgdn.fusions.layer import Device, Ops
 from ortgdn.fusions.rewrite import Options
+from ortgdn.runtime import Device
+from ortgdn.schemas import Ops
 
 _ADVICE = """\
 Stock ONNX Runtime's CPU GatedDeltaNet is much slower than its LinearAttention. Use the library:

@@ -8,7 +8,7 @@ from ortgdn.export.matrix import Matrix, stack
 from ortgdn.export.padding import Tokens
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
 from ortgdn.fusions.builder import typed
-from ortgdn.fusions.layer import CONTRIB_DOMAIN
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 _CACHES = ("key", "value")
 

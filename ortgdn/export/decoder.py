@@ -13,7 +13,7 @@ from ortgdn.export.padding import INT32, Tokens, read_mask
 from ortgdn.export.vocabulary import Vocabulary
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.fusions.builder import END, typed
-from ortgdn.fusions.layer import CONTRIB_DOMAIN
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 
 def build_decoder(

@@ -11,7 +11,7 @@ from ortgdn.export.matrix import Array, Matrix, StreamedTensor
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize import BLOCK_SIZE, QuantisedMatrix
 from ortgdn.fusions.builder import Builder, Dim, typed
-from ortgdn.fusions.layer import CONTRIB_DOMAIN
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT = ir.DataType.FLOAT
 BATCH: Dim = ir.SymbolicDim("batch_size")

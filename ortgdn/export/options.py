@@ -8,11 +8,11 @@ from typing import Any, Literal, TypedDict
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import MOST_DRAFT_TOKENS
 from ortgdn.runtime import Device, default_device
+from ortgdn.schemas import Ops
 
 Dtype = Literal["fp32", "fp16", "bf16"]
 Quantize = Literal["int4", "int8"]
 Logits = Literal["last", "all"]
-Ops = Literal["mixer", "contrib"]
 
 
 class ExportChoices(TypedDict, total=False):

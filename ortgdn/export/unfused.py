@@ -4,7 +4,8 @@ import onnx_ir as ir
 
 from ortgdn.export.graph import BATCH, FLOAT, Graph
 from ortgdn.fusions.builder import typed
-from ortgdn.fusions.layer import CONTRIB_DOMAIN, Layer, LayerOutputs
+from ortgdn.fusions.layer import Layer, LayerOutputs
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 
 def write_unfused(graph: Graph, layer: Layer) -> LayerOutputs:

@@ -5,7 +5,6 @@ import functools
 from dataclasses import dataclass
 
 import onnx_ir as ir
-import onnxruntime as ort
 
 from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
@@ -22,9 +21,8 @@ from ortgdn.folder import (
 from ortgdn.fusions.builder import dims_of, dtype_of, typed
 from ortgdn.generate.device import Execution, Session
 from ortgdn.generate.side_graphs import argmax_model, commit_model
-from ortgdn.runtime import Device, cuda_problem
-
-_OLDEST_RUNTIME = (1, 32)
+from ortgdn.library import STOCK_OPS_RUNTIME, require_runtime
+from ortgdn.runtime import Device, require_cuda
 
 
 @dataclass(frozen=True)
@@ -38,13 +36,9 @@ class State:
 
 class Decoder:
     def __init__(self, folder: ModelFolder, device: Device, execution: Execution) -> None:
-        if tuple(map(int, ort.__version__.split(".")[:2])) < _OLDEST_RUNTIME:
-            raise OrtgdnError(
-                f"ONNX Runtime {ort.__version__} is too old for this model's attention: "
-                "install 1.32 or newer"
-            )
-        if device == "cuda" and (problem := cuda_problem()):
-            raise OrtgdnError(f"cannot use CUDA: {problem}")
+        require_runtime(STOCK_OPS_RUNTIME, "exported models")
+        if device == "cuda":
+            require_cuda()
         if folder.device not in (None, device):
             raise OrtgdnError(
                 f"{folder.path} was exported for {folder.device}, not {device}: "

@@ -74,7 +74,7 @@ def test_registering_twice_is_harmless():
 
 def test_too_old_a_runtime_is_refused(monkeypatch):
     monkeypatch.setattr(ort, "__version__", "1.21.1")
-    with pytest.raises(ortgdn.OrtgdnError, match=r"1\.21\.1 is too old: install 1\.22"):
+    with pytest.raises(ortgdn.OrtgdnError, match=r"1\.21\.1 is too old.*: install 1\.22"):
         ortgdn.register(ort.SessionOptions())
 
 

@@ -12,6 +12,7 @@ from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from ortgdn import runtime, schemas
+from ortgdn.library import STOCK_OPS_RUNTIME, runtime_version
 
 REFUSAL = (
     errors.Fail,
@@ -21,7 +22,7 @@ REFUSAL = (
     RuntimeError,
 )
 needs_stock_ops = pytest.mark.skipif(
-    tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32),
+    runtime_version() < STOCK_OPS_RUNTIME,
     reason="the stock ops need ONNX Runtime 1.32",
 )
 POISON = 0xFF  # a NaN in every float type

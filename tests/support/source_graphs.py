@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.builder import END, Builder
-from ortgdn.fusions.layer import CONTRIB_DOMAIN, Geometry
+from ortgdn.fusions.layer import Geometry
+from ortgdn.schemas import CONTRIB_DOMAIN
 from support.source_recurrences import RECURRENCES, subgraph
 
 FLOAT = ir.DataType.FLOAT

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.builder import Builder, typed
-from ortgdn.fusions.layer import CONTRIB_DOMAIN
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT = ir.DataType.FLOAT
 CHUNK = 64
