@@ -20,6 +20,11 @@ Offsets, lengths, slots and counts stay in the provider's memory. Malformed ones
 CPU. CUDA cannot report them without a synchronisation: it stays inside its buffers, and the outputs
 are unspecified unless the op says otherwise.
 
+A model that is loaded with the library must import the `com.microsoft` opset. Otherwise the runtime
+cannot find the ops that its own optimiser makes, and fails with `QuickGelu(-1) is not a registered
+function/op` or the like. Fused and exported models import it. Load any other without the library,
+or add `onnx.helper.make_opsetid("com.microsoft", 1)` to its `opset_import`.
+
 `ortgdn.reference` defines each op in NumPy. To use the ops with the `onnx` package:
 
 ```python

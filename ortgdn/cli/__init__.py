@@ -1,5 +1,6 @@
 """The `ortgdn` command. Each subcommand is the function `command` of one module here."""
 
+import signal
 import sys
 from typing import Annotated
 
@@ -48,6 +49,7 @@ def _root(
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clear up as after Ctrl-C
     try:
         app()
     except (ortgdn.OrtgdnError, OSError) as error:

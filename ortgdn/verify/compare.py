@@ -15,6 +15,7 @@ from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
 from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, create_session
+from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 from ortgdn.verify.feeds import HEAD_SIZES, Driver, Feed, read_feeds
 
 Library = Literal["second", "both", "none"]
@@ -132,6 +133,9 @@ def _drive(
     device: Device,
     library: bool,
 ) -> list[Feed]:
+    # A model that imports neither domain has no use for the library, and may not load beside it.
+    could_use_library = not graph.opset_imports.keys().isdisjoint({CONTRIB_DOMAIN, DOMAIN})
+    library &= could_use_library
     session, failures = None, []
     for head_size in HEAD_SIZES:
         driver, results = Driver(graph, batch, head_size), []
@@ -150,5 +154,8 @@ def _drive(
             return results
     kernels = "the library's" if library else "stock"
     cause = " ".join(str(failures[-1]).split())
-    remedy = "\nIf its inputs follow other conventions, give them with --feeds." if session else ""
-    raise OrtgdnError(f"{path} does not run on {kernels} {device} kernels: {cause}{remedy}")
+    remedies = ["If its inputs follow other conventions, give them with --feeds."] * bool(session)
+    if could_use_library and not library:
+        remedies.append("If it needs the library, add --library both.")
+    problem = f"{path} does not run on {kernels} {device} kernels: {cause}"
+    raise OrtgdnError(f"{problem}\n{' '.join(remedies)}".rstrip())

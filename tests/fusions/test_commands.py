@@ -119,3 +119,21 @@ def test_verify_names_the_model_that_does_not_run(ortgdn, write):
     code, _, err = ortgdn("verify", write("traced", recurrence="chunk"), write("b"), "--tokens", 70)
     assert code == 1
     assert "traced.onnx does not run on stock cpu kernels" in err
+
+
+def test_verify_takes_a_model_whose_contrib_ops_the_optimiser_makes(ortgdn, write):
+    silu = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[3] x) => (float[3] y)'
+        "{ s = Sigmoid(x) y = Mul(x, s) }"
+    )
+    path = write("silu", ir.from_proto(silu))
+    assert ortgdn("verify", path, path, "--library", "both")[0] == 0
+
+
+def test_verify_says_when_a_model_needs_the_library(ortgdn, write, tmp_path):
+    source, target = write("source"), tmp_path / "fused.onnx"
+    ortgdn("fuse", source, target, "--device", "cuda")
+    code, _, err = ortgdn("verify", target, source)
+    assert code == 1
+    assert "add --library both" in err
+    assert ortgdn("verify", target, source, "--library", "both")[0] == 0
