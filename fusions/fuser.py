@@ -20,6 +20,7 @@ from ortgdn.fusions.limits import check_limits
 from ortgdn.fusions.mixer import is_mixer
 from ortgdn.fusions.region import anchor_of, find_region, is_depthwise_conv
 from ortgdn.fusions.rewrite import Options, Plan
+from ortgdn.library import STOCK_OPS_RUNTIME, require_runtime
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN, MOST_CAPTURED, Ops
 
@@ -136,6 +137,7 @@ def fuse_in_place(
 
 
 def _check(model: ir.Model, options: Options) -> None:
+    require_runtime(STOCK_OPS_RUNTIME, "proving a fusion")
     for name, choices in (("ops", get_args(Ops)), ("device", get_args(Device))):
         if getattr(options, name) not in choices:
             raise OrtgdnError(

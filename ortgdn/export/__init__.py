@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Unpack
 
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
+from ortgdn.library import STOCK_OPS_RUNTIME, require_runtime
 
 __all__ = ["ExportReport", "export"]
 
@@ -28,6 +29,7 @@ def export(
     from ortgdn.export.pipeline import export_checkpoint
     from ortgdn.export.source import locate_checkpoint
 
+    require_runtime(STOCK_OPS_RUNTIME, "exported models")
     options = ExportOptions.resolve(choices)
     folder = locate_checkpoint(source, revision, cache_dir)
     return export_checkpoint(folder, out_dir, options, check=check, progress=progress)

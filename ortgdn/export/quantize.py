@@ -12,7 +12,6 @@ from ortgdn.export.matrix import Array, Matrix
 BLOCK_SIZE = 32
 _ELEMENTS_A_CALL = 2**22
 """Many, because the quantiser starts a thread pool on each call."""
-_QUANTISERS = {4: _pybind_state.quantize_matmul_4bits, 8: _pybind_state.quantize_matmul_8bits}
 
 
 class QuantisedMatrix:
@@ -53,7 +52,6 @@ class QuantisedMatrix:
         scales = np.zeros(count, np.float32)
         unused_zero_points = np.zeros(count, np.uint8)
         column = np.ascontiguousarray(block).reshape(-1, 1)
-        _QUANTISERS[self._bits](
-            codes, column, scales, unused_zero_points, BLOCK_SIZE, 1, block.size, True
-        )
+        quantise = getattr(_pybind_state, f"quantize_matmul_{self._bits}bits")
+        quantise(codes, column, scales, unused_zero_points, BLOCK_SIZE, 1, block.size, True)
         return codes, scales.astype(self._scale_type.numpy())

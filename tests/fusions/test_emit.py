@@ -10,6 +10,7 @@ from ortgdn.fusions.layer import Formula, Geometry, Layer
 from ortgdn.fusions.reading import OUTPUTS
 from ortgdn.reference import gated_delta_mixer
 from support.fusing import assert_close, fused, outputs, statuses
+from support.op_runner import needs_stock_ops
 
 GEOMETRY = Geometry(2, 6, 16, 24)
 BATCH, LENGTH = 3, 5
@@ -97,7 +98,7 @@ def check(proto, feed, expected, tolerance, **session):
     assert_close(actual, expected, tolerance)
 
 
-@pytest.mark.parametrize("library", [False, True])
+@pytest.mark.parametrize("library", [pytest.param(False, marks=needs_stock_ops), True])
 @pytest.mark.parametrize("ops", ["mixer", "contrib"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 5e-3)])
 def test_unlike_layers_in_one_model(device, ops, library, dtype, tolerance):
@@ -120,6 +121,7 @@ def test_like_layers_share_a_function():
     assert len(model.functions) == 2
 
 
+@needs_stock_ops
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", [name for name in VARIANTS if "pool" not in name])
 def test_fuser_reads_back_the_contrib_form(name, target):

@@ -93,6 +93,12 @@ def test_bad_options(options, message):
         ortgdn.fuse(Source().proto(), **options)
 
 
+def test_old_runtime(monkeypatch):
+    monkeypatch.setattr("onnxruntime.__version__", "1.24.2")
+    with pytest.raises(OrtgdnError, match=r"install 1\.32 or newer"):
+        fused(Source().proto())
+
+
 def test_old_opset():
     proto = Source().proto()
     proto.opset_import[0].version = 11

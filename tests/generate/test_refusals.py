@@ -111,7 +111,9 @@ def test_no_silent_change_of_device(small, tmp_path):
                 ortgdn.Generator(folder, device="cuda")
 
 
-def test_old_runtime(small, monkeypatch):
+def test_old_runtime(small, tmp_path, monkeypatch):
     monkeypatch.setattr(ort, "__version__", "1.24.2")
     with pytest.raises(ortgdn.OrtgdnError, match=r"install 1\.32 or newer"):
         ortgdn.Generator(small / "target")
+    with pytest.raises(ortgdn.OrtgdnError, match=r"install 1\.32 or newer"):
+        ortgdn.export(small / "checkpoint", tmp_path, check=False)
