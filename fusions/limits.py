@@ -13,7 +13,7 @@ MAX_NESTING = 16
 
 
 def check_limits(model: onnx.ModelProto) -> None:
-    """Refuse a model with too many nodes or too deep a nesting, recursive functions included."""
+    """Refuse too many nodes, too deep a nesting (recursion included) and sparse weights."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     remaining = MAX_NODES
 
@@ -30,8 +30,13 @@ def check_limits(model: onnx.ModelProto) -> None:
         for node in nodes:
             for attribute in node.attribute:
                 for graph in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
-                    visit(graph.node, len(graph.node), depth + 1)
+                    visit_graph(graph, depth + 1)
             if function := functions.get((node.domain, node.op_type, node.overload)):
                 visit(function.node, len(function.node), depth + 1)
 
-    visit(model.graph.node, len(model.graph.node), 0)
+    def visit_graph(graph: onnx.GraphProto, depth: int) -> None:
+        if graph.sparse_initializer:  # onnx_ir would drop them without a word
+            raise OrtgdnError("the model has sparse initializers: export it with dense weights")
+        visit(graph.node, len(graph.node), depth)
+
+    visit_graph(model.graph, 0)

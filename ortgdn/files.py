@@ -29,6 +29,14 @@ def refuse_lfs_pointer(file: Path) -> None:
             raise OrtgdnError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch the file")
 
 
+def nearest_existing(folder: Path) -> Path:
+    """`folder`, or its nearest parent that exists: the place to stage files for it."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise OrtgdnError(f"{nearest} is a file: name a folder to write into")
+    return nearest
+
+
 def publish(staging: Path, targets: list[Path]) -> None:
     """Move the staged files to `targets`, the model last, or else put everything back.
 
@@ -36,6 +44,7 @@ def publish(staging: Path, targets: list[Path]) -> None:
     """
     earlier = staging / "earlier"
     earlier.mkdir()
+    targets[-1].parent.mkdir(parents=True, exist_ok=True)
     moves = [(file, earlier / file.name) for file in reversed(targets) if os.path.lexists(file)]
     if len(targets) == 1:
         moves.clear()

@@ -35,7 +35,7 @@ def library_path() -> str:
     if override := os.environ.get("ORTGDN_LIBRARY"):
         if not Path(override).is_file():
             raise OrtgdnError(f"ORTGDN_LIBRARY names {override}, which is not a file")
-        return override
+        return str(Path(override).absolute())  # a bare name would be sought on the library path
     # Not beside __file__: in a checkout, the source tree shadows the installed package.
     for distribution in importlib.metadata.distributions(name="ortgdn"):
         for name in _FILE_NAMES:

@@ -1,10 +1,12 @@
 """Reading ONNX files that nobody vouches for, and writing them without risk to what is there."""
 
 import functools
+import itertools
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +15,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.files import belongs_to, publish, refuse_lfs_pointer
+from ortgdn.files import belongs_to, nearest_existing, publish, refuse_lfs_pointer
 from ortgdn.fusions.limits import check_limits
 
 _PROTOBUF_LIMIT = 2**31
@@ -23,6 +25,20 @@ _PAGE = 4096
 _SOURCE = "ortgdn.source"
 
 _Slot = tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Where a model was read from."""
+
+    model: Path
+    needs: frozenset[Path]
+    """The files and links without which `model` would not load."""
+
+
+def _entry(path: Path) -> Path:
+    """What replacing `path` would replace: a link there is not followed."""
+    return path.parent.resolve() / path.name
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -54,7 +70,10 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
             cause = cause.__cause__
         raise OrtgdnError(f"{file} is not a valid ONNX model ({cause}): export it again") from error
     data_file = functools.cache(functools.partial(_data_file, file))
+    data_files = set()
     for tensor, replace in _tensor_slots(model):
+        if tensor.dtype == ir.DataType.UNDEFINED:
+            raise OrtgdnError(f"{file} gives {tensor.name} no type: export the model again")
         if isinstance(tensor, ir.ExternalTensor):
             data, offset = data_file(str(tensor.location)), tensor.offset or 0
             if offset < 0 or tensor.length not in (None, tensor.nbytes):
@@ -65,7 +84,8 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
             if offset + tensor.nbytes > data.stat().st_size:
                 raise OrtgdnError(f"{data} ends before tensor {tensor.name}: download it again")
             replace(_external(tensor, data, offset))
-    model.meta[_SOURCE] = file.absolute()
+            data_files |= {data, _entry(file.parent / tensor.location)}
+    model.meta[_SOURCE] = _Source(_entry(file), frozenset({file.resolve(), *data_files}))
     return model
 
 
@@ -128,13 +148,13 @@ def _tensor_slots(model: ir.Model) -> Iterator[_Slot]:
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
-    """The file that `save` writes for `path`: itself, or a folder's `model.onnx`."""
+    """The file that `save` writes for `path`: itself, or a folder's `model.onnx`.
+
+    A new name without a file's ending, such as `fused` or `Qwen3.5-0.8B`, means a folder.
+    """
     path = Path(path)
-    if path.is_dir():
-        return path / "model.onnx"
-    if not path.parent.is_dir():
-        raise OrtgdnError(f"the folder {path.parent} does not exist: create it first")
-    return path
+    is_file = not path.is_dir() and (path.exists() or path.suffix[1:].isalpha())
+    return path if is_file else path / "model.onnx"
 
 
 def save(
@@ -148,7 +168,7 @@ def save(
     path = destination(path)
     slots = _slots_to_store(model)
     data = _data_path(model, path, slots)
-    staging = Path(tempfile.mkdtemp(prefix=".ortgdn-", dir=path.parent))
+    staging = Path(tempfile.mkdtemp(prefix=".ortgdn-", dir=nearest_existing(path.parent)))
     try:
         with (staging / data.name).open("wb") as stream:
             offsets = [_append(stream, tensor, progress) for tensor, _ in slots]
@@ -186,15 +206,18 @@ def _is_stored_in(tensor: ir.TensorProtocol, file: Path) -> bool:
 
 
 def _data_path(model: ir.Model, path: Path, slots: list[_Slot]) -> Path:
-    """`<path>.data`, unless that is the data of another model from which this one was read."""
+    """`<path>.data`, or a numbered name if another model, which was read, needs that file."""
     source = model.meta.get(_SOURCE)
-    in_place = source is not None and source.parent.resolve() / source.name == (
-        path.parent.resolve() / path.name
-    )
-    data = path.with_name(f"{path.name}.data")
-    if not in_place and any(_is_stored_in(tensor, data) for tensor, _ in slots):
-        return path.with_name(f"{path.name}.1.data")
-    return data
+    needed: set[Path] = set()
+    if source is None:
+        needed = {Path(t.path).resolve() for t, _ in slots if isinstance(t, ir.ExternalTensor)}
+    elif source.model != _entry(path):
+        needed = {source.model, *source.needs}
+    if _entry(path) in needed:
+        raise OrtgdnError(f"{path} is part of the model that was read: write to another name")
+    numbers = itertools.chain([""], (f".{number}" for number in itertools.count(1)))
+    names = (path.with_name(f"{path.name}{number}.data") for number in numbers)
+    return next(name for name in names if _entry(name) not in needed)
 
 
 def _append(

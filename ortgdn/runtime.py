@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Mapping
 from typing import Literal
 
@@ -42,6 +43,8 @@ def create_session(
     cuda_options: Mapping[str, str] | None = None,
 ) -> ort.InferenceSession:
     """Load a model on `device`, with the library's kernels or, if not `library`, the stock ones."""
+    if not isinstance(model, bytes) and re.search("[\udc80-\udcff]", os.fspath(model)):
+        raise OrtgdnError(f"the path {model} is not UTF-8, which ONNX Runtime needs: rename it")
     if options is None:
         options = ort.SessionOptions()
         options.log_severity_level = 4  # errors reach the caller as exceptions

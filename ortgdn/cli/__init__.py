@@ -1,5 +1,6 @@
 """The `ortgdn` command. Each subcommand is the function `command` of one module here."""
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -50,6 +51,8 @@ def _root(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clear up as after Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model writes any script
     try:
         app()
     except (ortgdn.OrtgdnError, OSError) as error:

@@ -20,7 +20,9 @@ Stock ONNX Runtime's CPU GatedDeltaNet is much slower than its LinearAttention. 
 
 def command(
     source: Annotated[Path, typer.Argument(help="An ONNX model, or its folder.")],
-    target: Annotated[Path, typer.Argument(help="The model to write. It may be the source.")],
+    target: Annotated[
+        Path, typer.Argument(help="The file or folder to write. It may be the source.")
+    ],
     ops: Annotated[
         Ops, typer.Option(help="One GatedDeltaMixer a layer, or com.microsoft's three ops.")
     ] = "mixer",

@@ -60,7 +60,8 @@ def _show(result: Comparison) -> None:
         failed = output.error is None or output.error > result.tolerance
         table.add_row(plain(output.name), error, str(output.step), style="red" if failed else None)
     out.print(table)
-    if result.unmatched:
-        out.print(plain(f"In one model only: {', '.join(result.unmatched)}"), soft_wrap=True)
+    for why, names in (("In one model only", result.unmatched), ("Not compared", result.skipped)):
+        if names:
+            out.print(plain(f"{why}: {', '.join(names)}"), soft_wrap=True)
     verdict = "agree" if result.passed else "do NOT agree"
     out.print(f"The models {verdict} within {result.tolerance:g} over {result.steps} steps.")

@@ -16,7 +16,7 @@ from ortgdn.export.config import read_config
 from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.options import ExportOptions, ExportReport
 from ortgdn.export.sidecars import COPIED_FILES, write_sidecars
-from ortgdn.files import publish
+from ortgdn.files import nearest_existing, publish
 from ortgdn.folder import MANIFEST, MODEL_FILE
 from ortgdn.generate.text import TOKENIZER_FILE
 
@@ -77,9 +77,7 @@ def _notes(checkpoint: Checkpoint, options: ExportOptions) -> list[str]:
 @contextlib.contextmanager
 def _staged(folder: Path, size: int) -> Iterator[Path]:
     """A hidden folder to write in, whose files replace those in `folder` if the block succeeds."""
-    if folder.exists() and not folder.is_dir():
-        raise OrtgdnError(f"{folder} is a file: name a folder to export into")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = nearest_existing(folder)
     if (free := shutil.disk_usage(nearest).free) < size:
         raise OrtgdnError(
             f"the model needs {size / 1e9:.1f} GB, but {nearest} has {free / 1e9:.1f} GB free: "

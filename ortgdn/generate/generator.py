@@ -19,6 +19,8 @@ from ortgdn.generate.scheduler import decode
 from ortgdn.generate.text import TextStream, Tokenizer
 from ortgdn.runtime import Device
 
+_MOST_THREADS = 1024
+
 
 @dataclass
 class Completion:
@@ -67,6 +69,8 @@ class Generator:
         _require_positive(
             lanes=lanes, draft_tokens=draft_tokens, prefill_chunk=prefill_chunk, threads=threads
         )
+        if threads and threads > _MOST_THREADS:
+            raise OrtgdnError(f"threads is {threads}, but must be at most {_MOST_THREADS}")
         self._folder, made_for = _open_export(folder)
         self.tokenizer = Tokenizer(self._folder.path)
         self.context_length = self._folder.context_length

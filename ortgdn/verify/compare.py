@@ -41,6 +41,8 @@ class Comparison:
     outputs: list[OutputError]
     unmatched: list[str]
     """Outputs that only one of the models has."""
+    skipped: list[str]
+    """Captured updates, whose entries past a step's last token are unspecified."""
 
 
 def compare(
@@ -67,6 +69,12 @@ def compare(
     steps: list[tuple[int, Feed]]
     if feeds is not None:
         steps = [(tokens, given) for given in read_feeds(feeds)]
+        known = {value.name for graph in graphs for value in graph.inputs}
+        if unknown := [name for _, given in steps for name in given if name not in known]:
+            raise OrtgdnError(
+                f"{feeds} holds {unknown[0]}, which is no input of either model: "
+                "name its arrays step<i>/in/<input>"
+            )
     else:
         stateful = all(Driver(graph, batch, 0).has_state for graph in graphs)
         steps = [(length, {}) for length in [tokens] + [1] * decode_steps * stateful]
@@ -76,7 +84,9 @@ def compare(
             paths, graphs, (library == "both", library != "none"), strict=True
         )
     )
-    shared = [name for name in expected[0] if name in actual[0]]
+    in_both = [name for name in expected[0] if name in actual[0]]
+    skipped = [name for name in in_both if name.startswith("state_update.")]
+    shared = [name for name in in_both if name not in skipped]
     if not shared:
         raise OrtgdnError(
             "the models have no output name in common: compare a model with its source"
@@ -88,7 +98,7 @@ def compare(
         outputs.append(OutputError(name, worst if worst < math.inf else None, errors.index(worst)))
     passed = all(output.error is not None and output.error <= tolerance for output in outputs)
     unmatched = sorted(expected[0].keys() ^ actual[0].keys())
-    return Comparison(passed, tolerance, len(steps), outputs, unmatched)
+    return Comparison(passed, tolerance, len(steps), outputs, unmatched, skipped)
 
 
 def relative_error(actual: Array, expected: Array) -> float:

@@ -113,3 +113,19 @@ assert not {{"torch", "transformers"}} & sys.modules.keys()
     output = subprocess.check_output([sys.executable, "-c", script, small, large], text=True)
     before, after = (int(kib) * 1024 for kib in output.split())
     assert after - before < (large / "model.safetensors").stat().st_size / 2
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_ends_the_command_without_a_trace(checkpoint, tmp_path, name):
+    script = f"""
+import signal, ortgdn.cli
+from ortgdn.export.matrix import StreamedTensor
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+StreamedTensor.tofile = lambda *_: signal.raise_signal(signal.{name})
+ortgdn.cli.main()
+"""
+    before = contents(tmp_path)
+    command = [sys.executable, "-c", script, "export", checkpoint, tmp_path / "onnx"]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert (process.returncode, process.stderr.strip()) == (130, "")
+    assert contents(tmp_path) == before

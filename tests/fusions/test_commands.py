@@ -61,6 +61,20 @@ def test_fuse_in_place_through_a_folder(ortgdn, write, tmp_path):
     assert ortgdn("verify", original, folder)[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("target", "model"),
+    [
+        ("new/deep/fused.onnx", "new/deep/fused.onnx"),
+        ("new", "new/model.onnx"),
+        ("Qwen3.5-0.8B", "Qwen3.5-0.8B/model.onnx"),
+    ],
+)
+def test_fuse_makes_missing_folders(ortgdn, write, tmp_path, target, model):
+    source = write("source")
+    assert ortgdn("fuse", source, tmp_path / target)[0] == 0
+    assert ortgdn("verify", source, tmp_path / model)[0] == 0
+
+
 def test_fuse_writes_nothing_without_a_layer_to_fuse(ortgdn, write, tmp_path):
     plain = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
@@ -103,6 +117,15 @@ def test_verify_carries_states_and_finds_a_difference_in_them(ortgdn, write):
     assert hidden["error"] > 0.01
 
 
+def test_verify_leaves_out_captured_updates(ortgdn, write, tmp_path):
+    source = write("source")
+    for ops in ("mixer", "contrib"):
+        ortgdn("fuse", source, tmp_path / ops, "--ops", ops, "--capture", 8)
+    code, out, _ = ortgdn("verify", tmp_path / "mixer", tmp_path / "contrib")
+    assert code == 0
+    assert "Not compared: state_update.0.conv_value, state_update.0.recurrent_capsule" in out
+
+
 def test_verify_with_given_feeds(ortgdn, write, tmp_path):
     pair = write("epsilon"), write("bare", qk_norm="lp")
     assert ortgdn("verify", *pair)[0] == 0
@@ -111,6 +134,8 @@ def test_verify_with_given_feeds(ortgdn, write, tmp_path):
     code, out, _ = ortgdn("verify", *pair, "--feeds", feeds)
     assert code == 1
     assert "do NOT agree" in out
+    np.savez(feeds, **{"step0/in/input_embeds": np.zeros(3)})
+    assert "no input of either model" in ortgdn("verify", *pair, "--feeds", feeds)[2]
     feeds.write_text("not an archive")
     assert "numpy.savez" in ortgdn("verify", *pair, "--feeds", feeds)[2]
 

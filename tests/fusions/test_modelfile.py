@@ -169,6 +169,32 @@ def test_data_of_the_input_is_not_overwritten_by_a_namesake(tmp_path):
     assert weights(modelfile.load(tmp_path / "decode.onnx")) == weights(Source().model())
 
 
+def test_no_part_of_the_input_is_overwritten(tmp_path):
+    source = write_external(tmp_path, "a.onnx.data", data="a.onnx.1.data")
+    before = contents(tmp_path)
+    with pytest.raises(OrtgdnError, match="part of the model that was read"):
+        modelfile.save(modelfile.load(source), tmp_path / "a.onnx.1.data")
+    modelfile.save(modelfile.load(source), tmp_path / "a.onnx")
+    assert before.items() <= contents(tmp_path).items()
+    assert weights(modelfile.load(tmp_path / "a.onnx")) == weights(Source().model())
+
+
+def test_tensor_without_a_type(tmp_path):
+    proto = Source().proto()
+    proto.graph.initializer[0].ClearField("data_type")
+    onnx.save(proto, tmp_path / "model.onnx")
+    with pytest.raises(OrtgdnError, match="no type"):
+        modelfile.load(tmp_path)
+
+
+def test_sparse_weights_are_not_dropped(tmp_path):
+    proto = Source().proto()
+    proto.graph.sparse_initializer.add().values.name = "sparse"
+    onnx.save(proto, tmp_path / "model.onnx")
+    with pytest.raises(OrtgdnError, match="dense weights"):
+        modelfile.load(tmp_path)
+
+
 def test_lazy_weights_are_made_one_at_a_time(tmp_path):
     model, alive, written = Source().model(), [], []
 

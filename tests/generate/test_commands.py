@@ -1,9 +1,11 @@
 """`ortgdn export`, `generate` and `demo`, and the whole-model benchmark."""
 
 import json
+import os
 import subprocess
 import sys
 
+import onnxruntime as ort
 from typer.testing import CliRunner
 
 import ortgdn
@@ -64,6 +66,20 @@ def test_a_refusal_is_one_line_without_a_traceback(tmp_path):
     assert process.returncode == 1
     (line,) = process.stderr.splitlines()
     assert line.startswith(r"error: unsupported model type 'llama\x1b[2J'")
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(small):
+    command = [sys.executable, "-m", "ortgdn", "generate", small / "target", "--max-new-tokens=1"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    printed = subprocess.check_output([*command, "--prompt=世", "--prompt=a"], env=environment)
+    assert rb"\u4e16" in printed
+
+
+def test_version_names_the_kernels_and_the_runtime():
+    info, printed = ortgdn.build_info(), run("--version")
+    assert f"ortgdn {ortgdn.__version__}\nCPU kernels: {info.cpu_path}\n" in printed
+    assert f"CUDA kernels: {' '.join(info.cuda_architectures) or 'not built'}" in printed
+    assert f"ONNX Runtime {ort.__version__}" in printed
 
 
 def test_demo(device):

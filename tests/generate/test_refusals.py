@@ -82,6 +82,17 @@ def test_bad_arguments(small, arguments, message):
         ortgdn.Generator(small / "target").generate(**{"prompts": "a", **arguments})
 
 
+@pytest.mark.parametrize("setting", [{"lanes": 0}, {"threads": 0}, {"threads": 2**40}], ids=str)
+def test_bad_settings(small, setting):
+    with pytest.raises(ortgdn.OrtgdnError, match=f"{next(iter(setting))} is"):
+        ortgdn.Generator(small / "target", **setting)
+
+
+def test_path_that_the_runtime_cannot_take(small, tmp_path):
+    with pytest.raises(ortgdn.OrtgdnError, match="not UTF-8"):
+        ortgdn.Generator(copy_of(small / "target", tmp_path / "caf\udce9"))
+
+
 def test_drafting_needs_room_to_verify(small):
     with pytest.raises(ortgdn.OrtgdnError, match="--draft-tokens"):
         ortgdn.Generator(small / "drafter", draft="ngram")
