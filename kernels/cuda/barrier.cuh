@@ -44,14 +44,20 @@ ORTGDN_DEVICE void PublishBarriers() {
   ORTGDN_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }
 
+// Where `data` lies in the other block of this pair.
+ORTGDN_DEVICE uint32_t TwinAddress(const void* data) {
+  uint32_t address = SharedAddress(data);
+  ORTGDN_SM90_ASM(
+      "{ .reg .b32 twin; mov.b32 twin, %%cluster_ctarank; xor.b32 twin, twin, 1;"
+      "mapa.shared::cluster.u32 %0, %0, twin; }" : "+r"(address));
+  return address;
+}
+
 // Stores to `slot` in the other block of this pair, and counts the bytes on its `barrier`.
 ORTGDN_DEVICE void SendToTwin(float& slot, float value, Barrier& barrier) {
-  ORTGDN_SM90_ASM(
-      "{ .reg .b32 twin, slot, barrier; mov.b32 twin, %%cluster_ctarank; xor.b32 twin, twin, 1;"
-      "mapa.shared::cluster.u32 slot, %0, twin; mapa.shared::cluster.u32 barrier, %1, twin;"
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %2, [barrier]; }" ::"r"(
-          SharedAddress(&slot)),
-      "r"(SharedAddress(&barrier)), "f"(value) : "memory");
+  ORTGDN_SM90_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+                      TwinAddress(&slot)),
+                  "r"(TwinAddress(&barrier)), "f"(value) : "memory");
 }
 
 }  // namespace ortgdn::cuda

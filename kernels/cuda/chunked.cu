@@ -1,5 +1,5 @@
-// Runs the chunked prefill window by window. That bounds the scratch, and lets each window be
-// prepared on the multiprocessors that the previous scan leaves idle.
+// Runs the chunked prefill window by window. That bounds the scratch, and lets each window's first
+// kernel run on the multiprocessors that the previous scan leaves idle.
 #include <algorithm>
 #include <vector>
 
@@ -9,8 +9,8 @@
 namespace ortgdn::cuda {
 namespace {
 
-// There are two buffers. Each window costs the scan a few microseconds, more than a smaller one
-// would save by staying in L2.
+// There are two buffers. Each window costs about ten microseconds, more than a smaller one would
+// save by staying in L2.
 constexpr int64_t kBufferBytes = 58 << 20;
 
 // The size of the equal parts, none over `most`, that make `total`.
@@ -51,11 +51,14 @@ bool FitsChunked(const Recurrence& p) {
 
 void RunChunked(const Recurrence& p, const Share& share, const Queue& queue) {
   const DeltaParams& d = p.delta;
-  const int64_t record_bytes = d.heads.value_heads * sizeof(Record);
+  if (queue.wgmma && !p.mixer) {  // needs no scratch
+    return PrepareAndScanSm90(p, {Window::Whole(d.batch), share, true}, queue);
+  }
+  const int64_t record_bytes = queue.wgmma ? 0 : d.heads.value_heads * sizeof(Record);
   const int64_t cell_bytes =
       record_bytes + (p.mixer ? kChunk * p.conv.channels * SizeOf(d.type) : 0);
-  // Requests scanned side by side. While Prepare overlaps the scan, it needs the larger share.
-  const int scanning = queue.multiprocessors / (queue.overlap ? 2 : 1);
+  // Requests scanned side by side. Records built at the same time take half of the GPU.
+  const int scanning = queue.multiprocessors / (queue.wgmma || queue.overlap ? 2 : 1);
   const int lanes = std::max(scanning / d.heads.value_heads, 1);
   const int64_t state_bytes = d.heads.StateOffset(1, 0) * sizeof(float);
   const std::vector<Window> windows =
@@ -81,8 +84,13 @@ void RunChunked(const Recurrence& p, const Share& share, const Queue& queue) {
                     buffer(i) + cells * record_bytes,
                     carry(i + 1),
                     carry(i)};
-    Prepare(p, pass, queue);
-    (queue.wgmma ? ScanSm90 : ScanSm80)(p, pass, queue);
+    if (p.mixer) Activate(p, pass, queue);
+    if (queue.wgmma) {
+      PrepareAndScanSm90(p, pass, queue);
+    } else {
+      PrepareSm80(p, pass, queue);
+      ScanSm80(p, pass, queue);
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// What the two kernels of the chunked prefill pass between them.
+// What the two halves of the chunked prefill pass between them.
 //
 // Take one head and a chunk of 64 tokens. Let c be the running sum of its log decays, G[t,s] =
 // exp(c[t] - c[s]) for t >= s, B = diag(beta), and S the [value, key] state before it. Then
@@ -7,7 +7,7 @@
 //   M = G * (lower(Q K^T) T)                  how token s's residual shows in token t's output
 //   W = diag(exp(c[63] - c)) T^T K            how it shows in the state
 //
-// do not depend on S, so Prepare finds them for all chunks at once. The scan is what remains:
+// do not depend on S, so many chunks' Records are built at once. The scan is what remains:
 //
 //   R   = V^T - S K^T diag(exp(c))
 //   O^T = S Q^T diag(exp(c)) + R M^T
@@ -24,36 +24,39 @@
 
 namespace ortgdn::cuda {
 
-// An 8 x 8 block of 16-bit elements, row by row: lane i of a warp holds word i in an accumulator.
-struct alignas(16) Core {
-  uint32_t words[32];
+inline constexpr int kSlabs = kChunk / 16;
+
+// 16 x 16 elements as four 8 x 8 cores, in the order of an accumulator's pairs.
+struct Square {
+  uint4 rows[32];
 };
 
 struct alignas(16) Scales {
-  // exp(c), times the inverse norm where the scan reads keys and queries as they came.
-  float key[kChunk], query[kChunk];
+  // exp(c) times the inverse norm: the scan reads keys and queries as they came.
+  float key[16], query[16];
   float state;  // exp(c[63])
 
-  // A token's place above. The four of every 16 that one lane scales lie together.
-  static ORTGDN_DEVICE unsigned Place(unsigned t) {
-    return (t & ~14u) | (t & 6) << 1 | (t & 8) >> 2;
-  }
+  // A token's place above. The four that one lane scales lie together.
+  static ORTGDN_DEVICE unsigned Place(unsigned t) { return (t & 1) | (t & 6) << 1 | (t & 8) >> 2; }
 };
 
-// One head's chunk, as it lies in scratch and in shared memory.
-struct alignas(128) Record {
-  Core w[kChunk / 8][kHeadSize / 8];  // [s][key]
-  Core m[kChunk / 8][kChunk / 8];     // [s][t]
+// The part of a Record that belongs to 16 tokens.
+struct alignas(128) Slab {
+  Square m[kSlabs];  // their rows of M^T. Slab j's first j squares are zero, and never written
+  Square w[kHeadSize / 16];
   Scales scales;
 };
+
+// One head's chunk.
+using Record = Slab[kSlabs];
 
 // One window's work.
 struct Pass {
   Window window;
   Share share;
   bool opening;     // the first of a call
-  Record* records;  // [cell][value head]
-  // The mixer's convolved and normalised q, k and v, as [cell * 64 + token][channel].
+  Record* records;  // [cell][value head]; Hopper's kernel keeps them in shared memory
+  // The mixer's convolved q, k and v, as [cell * 64 + token][channel].
   void* activations;
   // Float states that outlive a window, as [request in the window][value head] in the order of the
   // scan's registers. A ragged batch has only one.
@@ -61,8 +64,9 @@ struct Pass {
   float* carry_out;
 };
 
-void Prepare(const Recurrence& p, const Pass& pass, const Queue& queue);
+void Activate(const Recurrence& p, const Pass& pass, const Queue& queue);
+void PrepareSm80(const Recurrence& p, const Pass& pass, const Queue& queue);
 void ScanSm80(const Recurrence& p, const Pass& pass, const Queue& queue);
-void ScanSm90(const Recurrence& p, const Pass& pass, const Queue& queue);
+void PrepareAndScanSm90(const Recurrence& p, const Pass& pass, const Queue& queue);
 
 }  // namespace ortgdn::cuda

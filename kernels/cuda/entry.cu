@@ -49,11 +49,9 @@ bool IsSet(const char* name, const std::string& value, const std::string& usual)
 }
 
 // The longest request that the short kernel finishes sooner than the chunked ones, from a sweep on
-// an H100. While each head has a multiprocessor to itself only latency counts, and the mixer's
-// chunked kernels start more slowly.
+// an H100. Those win from the second step on, as long as all their pairs of blocks run at once.
 int ShortLimit(const Recurrence& p, const Queue& queue) {
-  if (p.delta.batch.requests * p.delta.heads.value_heads > queue.multiprocessors) return 16;
-  return p.mixer ? 20 : 12;
+  return 2 * p.delta.batch.requests * p.delta.heads.value_heads <= queue.multiprocessors ? 8 : 16;
 }
 
 void Route(const Recurrence& p, const Queue& queue) {

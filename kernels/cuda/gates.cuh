@@ -18,6 +18,16 @@ ORTGDN_DEVICE float Sigmoid(float x) {
   return y;
 }
 
+// log(1 + exp(x)), without the branches of log1pf. log(1 + y) = 2 atanh(y / (2 + y)), whose series
+// reaches a float's precision in seven terms.
+ORTGDN_DEVICE float Softplus(float x) {
+  const float y = Exp2(-kLog2E * fabsf(x)), s = __fdividef(y, 2 + y);
+  float series = 0;
+#pragma unroll
+  for (int n = 13; n > 0; n -= 2) series = series * (s * s) + 2.f / n;
+  return fmaxf(x, 0) + s * series;
+}
+
 // sigmoid(x), times x if `silu`, for a result of type T. The hardware's tanh halves the work, and
 // its error is far below a 16-bit rounding.
 template <DType T>
@@ -48,8 +58,16 @@ struct Gates {
 
   ORTGDN_DEVICE void Load(const DeltaParams& p, int64_t row, int head, int key = 0) {
     const int at = p.per_key_decay ? head * p.heads.key_size + key : head;
-    if (p.decay.data) decay_bits = LoadBits(p.decay, p.gate_type, row, at);
-    if (p.beta.data) beta_bits = LoadBits(p.beta, p.gate_type, row, head);
+    LoadToken(p, row, head, at);
+    LoadWeights(p, head, at);
+  }
+
+  // `at` is the decay's column.
+  ORTGDN_DEVICE void LoadToken(const DeltaParams& p, int64_t row, int head, int at) {
+    decay_bits = p.decay.data ? LoadBits(p.decay, p.gate_type, row, at) : 0;
+    beta_bits = p.beta.data ? LoadBits(p.beta, p.gate_type, row, head) : 0;
+  }
+  ORTGDN_DEVICE void LoadWeights(const DeltaParams& p, int head, int at) {
     if (p.a_log) a_log = p.a_log[head], dt_bias = p.dt_bias[p.per_key_bias ? at : head];
   }
 
@@ -57,11 +75,11 @@ struct Gates {
     if (!p.decay.data) return 0;
     const float x = Decode(decay_bits, p.gate_type) + dt_bias;
     if (p.gate_activation == GateActivation::kNone) return x;
-    const float rate = expf(a_log);
+    const float rate = Exp2(kLog2E * a_log);
     if (p.gate_activation == GateActivation::kSigmoid) {
       return p.gate_lower_bound * Sigmoid(rate * x);
     }
-    return -rate * (x > 20 ? x : log1pf(expf(x)));
+    return -rate * Softplus(x);
   }
 
   ORTGDN_DEVICE float Beta(const DeltaParams& p) const {

@@ -22,12 +22,18 @@ ORTGDN_DEVICE uint64_t CachePolicy(bool last_use) {
   return last_use ? first : normal;
 }
 
-ORTGDN_DEVICE void BulkCopy(void* to, const void* from, int bytes, Barrier& barrier) {
+// `to` and `barrier` stand for their places in the other block of this pair.
+ORTGDN_DEVICE void CopyToTwin(void* to, const void* from, int bytes, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(SharedAddress(to)),
-      "l"(from), "r"(bytes), "r"(SharedAddress(&barrier))
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(TwinAddress(to)),
+      "r"(SharedAddress(from)), "r"(bytes), "r"(TwinAddress(&barrier))
       : "memory");
+}
+
+ORTGDN_DEVICE void ArriveAtTwin(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(TwinAddress(&barrier))
+               : "memory");
 }
 
 // Whether this is the one lane of its warp that issues copies.
@@ -51,6 +57,19 @@ ORTGDN_DEVICE void TileCopy(TokenTile& to, int token, const CUtensorMap& map, in
         "l"(policy)
         : "memory");
   }
+}
+
+// Brings what TileCopy will read into L2.
+ORTGDN_DEVICE void PrefetchTile(const CUtensorMap& map, int row, int column) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+                 "r"(column + 64 * half), "r"(row));
+  }
+}
+
+ORTGDN_DEVICE void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // wgmma's description of a right operand: the bytes between its 8 x 8 cores along each axis.
@@ -128,5 +147,41 @@ ORTGDN_DEVICE void Wgmma(float (&sum)[N], const uint4& a, uint64_t b, bool add) 
 #undef ORTGDN_FIRST32
 #undef ORTGDN_NEXT32
 #undef ORTGDN_WGMMA
+
+// WarpProducts (see portable.cuh) for four warps at once.
+template <DType T>
+struct WarpgroupProducts {
+  static ORTGDN_DEVICE void Begin() { BeginProducts(); }
+  static ORTGDN_DEVICE void Commit() { CommitProducts(); }
+  template <int kStillRunning, int N>
+  static ORTGDN_DEVICE void Await(float (&sum)[N]) {
+    AwaitProducts<kStillRunning>();
+    Pin(sum);
+  }
+  static ORTGDN_DEVICE void Publish() { FenceBeforeCopies(); }
+  static ORTGDN_DEVICE void Sync(int team) {
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + team) : "memory");
+  }
+
+  static ORTGDN_DEVICE void Across(float (&sum)[32], const uint4& a, const TokenTile& tile, int k,
+                                   bool add, int, int) {
+    const uint64_t base = Describe(&tile, 16, kEightTokens, true);
+    Wgmma<T, false>(sum, a, base + k / 4 * TokenTile::kHalf + k % 4 * 2, add);
+  }
+
+  static ORTGDN_DEVICE void Along(float (&sum)[32], const uint4& a, const TokenTile& tile, int k,
+                                  int half, bool add, bool) {
+    const uint64_t base = Describe(&tile, kEightTokens, kEightTokens, true);
+    Wgmma<T, true>(sum, a, base + half * TokenTile::kHalf + k * 2 * kEightTokens / 16, add);
+  }
+
+  // To shared memory.
+  static ORTGDN_DEVICE void Store(Square& square, unsigned lane, const uint4& x) {
+    StoreBlock(&square.rows[lane], x);
+  }
+
+ private:
+  static constexpr int kEightTokens = 8 * 8 * sizeof(uint4);  // bytes, in one half of a tile
+};
 
 }  // namespace ortgdn::cuda

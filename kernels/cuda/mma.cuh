@@ -10,8 +10,10 @@
 
 namespace ortgdn::cuda {
 
-ORTGDN_DEVICE int PairRow(int pair) { return Lane() / 4 + 8 * (pair % 2); }
-ORTGDN_DEVICE int PairColumn(int pair) { return 2 * (Lane() % 4) + 8 * (pair / 2); }
+ORTGDN_DEVICE int PairRow(int pair, unsigned lane = Lane()) { return lane / 4 + 8 * (pair % 2); }
+ORTGDN_DEVICE int PairColumn(int pair, unsigned lane = Lane()) {
+  return 2 * (lane % 4) + 8 * (pair / 2);
+}
 
 // 64 tokens of one head, in the layout of TMA's and wgmma's 128-byte swizzle: two halves of 64
 // channels, each token by token, in pieces of eight channels.
@@ -40,6 +42,24 @@ ORTGDN_DEVICE uint4 LoadBlock(const void* row) {
                : "r"(SharedAddress(row))
                : "memory");
   return x;
+}
+
+// The inverse of LoadBlock.
+ORTGDN_DEVICE void StoreBlock(void* row, const uint4& x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(SharedAddress(row)),
+      "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+      : "memory");
+#else
+  const uint32_t words[4] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t address = __shfl_sync(kWholeWarp, SharedAddress(row), 8 * i + Lane() / 4);
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address + Lane() % 4 * 4), "r"(words[i])
+                 : "memory");
+  }
+#endif
 }
 
 ORTGDN_DEVICE uint4 LoadBlockTransposed(const void* row) {
@@ -88,6 +108,16 @@ template <DType T>
 ORTGDN_DEVICE void Mma(float* sum, const uint4& a, const uint4& b) {
   MmaHalf<T>(sum, a, b.x, b.y);
   MmaHalf<T>(sum + 4, a, b.z, b.w);
+}
+
+// Starts sum = rows times the transpose of a tile. Only the first `blocks` blocks are needed.
+template <typename Products>
+ORTGDN_DEVICE void Project(float (&sum)[32], const uint4 (&rows)[8], const TokenTile& tile,
+                           int blocks = 4) {
+  Products::Begin();
+#pragma unroll
+  for (int k = 0; k < 8; ++k) Products::Across(sum, rows[k], tile, k, k > 0, 0, blocks);
+  Products::Commit();
 }
 
 }  // namespace ortgdn::cuda

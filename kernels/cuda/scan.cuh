@@ -3,74 +3,21 @@
 // a window. Each of eight warps keeps 16 rows of the state in its accumulators.
 #pragma once
 
-#include "cuda/chunked.cuh"
 #include "cuda/gates.cuh"
+#include "cuda/job.cuh"
 #include "cuda/mma.cuh"
 
 namespace ortgdn::cuda {
 
 inline constexpr int kStateWarps = kHeadSize / 16;
 
-// The matrix that holds q (section 0), k or v for the scan.
-ORTGDN_ANYWHERE Rows ScanInput(const Recurrence& p, const Pass& pass, int section) {
-  const DeltaParams& d = p.delta;
-  if (!p.mixer) return section == 0 ? d.query : section == 1 ? d.key : d.value;
-  return {Advance(pass.activations, d.type, section * d.heads.KeyWidth()), p.conv.channels};
-}
-
-inline int64_t ScanBlocks(const Recurrence& p, const Pass& pass) {
-  return int64_t{pass.window.requests} * p.delta.heads.value_heads;
-}
-
-// What one block scans.
-struct Job {
-  const Recurrence& p;
-  const Pass& pass;
-  int head, key_head, lane;  // `lane` counts the window's requests
-  Request r;
-  Span span{};
-
-  ORTGDN_DEVICE Job(const Recurrence& p, const Pass& pass)
-      : p(p),
-        pass(pass),
-        head(blockIdx.x % p.delta.heads.value_heads),
-        key_head(head / p.delta.heads.Group()),
-        lane(blockIdx.x / p.delta.heads.value_heads) {
-    const Batch& batch = p.delta.batch;
-    const int request = pass.window.RequestOf(batch, 0) + lane;
-    if (request >= batch.requests) return;
-    r = batch[request];
-    const uint8_t* taken = pass.share.taken;
-    if (r.length <= pass.share.longest_short) return;
-    if (taken && taken[int64_t{request} * p.delta.heads.value_heads + head]) return;
-    span = pass.window.SpanOf(batch, request, r);
-  }
-
-  // From here on, n counts the span's chunks.
-  ORTGDN_DEVICE int Remaining(int n) const { return r.length - (span.first + n) * kChunk; }
-  ORTGDN_DEVICE int64_t TokenRow(int n) const { return r.start + (span.first + n) * kChunk; }
-  ORTGDN_DEVICE int64_t InputRow(int n) const {
-    return p.mixer ? (span.cell + n) * kChunk : TokenRow(n);
-  }
-  ORTGDN_DEVICE int InputColumn(int section) const {
-    return (section == 2 ? head : key_head) * kHeadSize;
-  }
-  ORTGDN_DEVICE const Record* RecordOf(int n) const {
-    return pass.records + int64_t{span.cell + n} * p.delta.heads.value_heads + head;
-  }
-  ORTGDN_DEVICE bool Resumes() const { return span.first > 0; }
-  ORTGDN_DEVICE int64_t CarryOffset() const {
-    return p.delta.heads.StateOffset(p.delta.batch.offsets ? 0 : lane, head);
-  }
-};
-
 // One lane's share of a scale for each token, indexed like its accumulator.
 class ColumnScales {
  public:
-  // `first` is this lane's first.
-  ORTGDN_DEVICE explicit ColumnScales(const float* first) {
+  // `first` is this lane's first, and each slab's lie `bytes` after those of the one before.
+  ORTGDN_DEVICE ColumnScales(const float* first, int bytes) {
 #pragma unroll
-    for (int k = 0; k < 4; ++k) LoadQuad<DType::kFloat32>(first, 16 * k).To(x_[k]);
+    for (int k = 0; k < kSlabs; ++k) LoadQuad<DType::kFloat32>(first, k * bytes / 4).To(x_[k]);
   }
   ORTGDN_DEVICE float operator[](int e) const { return x_[e / 8][e / 4 % 2 * 2 + e % 2]; }
   ORTGDN_DEVICE void Apply(float (&sums)[32]) const {
@@ -131,8 +78,8 @@ class StateRows {
     }
   }
 
-  ORTGDN_DEVICE ColumnScales Mine(const float (&scales)[kChunk]) const {
-    return ColumnScales(scales + first_scale_);
+  ORTGDN_DEVICE ColumnScales Mine(const float (&scales)[16], int bytes_apart) const {
+    return {scales + first_scale_, bytes_apart};
   }
 
   ORTGDN_DEVICE void Operand(uint4 (&operand)[8]) const {

@@ -5,20 +5,25 @@
 
 namespace ortgdn::cuda {
 
-// A warp takes kTokens tokens of each chunk, from `token` on, a multiple of 8. Sixteen lanes share
-// a token. The gates are loaded a chunk ahead, and asked of L2 a chunk before that.
-template <DType T, bool kMixer, int kTokens>
+inline constexpr int kWriterTokens = 8;
+
+// A warp takes kWriterTokens tokens of each chunk, from `token` on. Four lanes share a token, and
+// neighbouring fours lie four tokens apart, on other banks. The gates are loaded a chunk ahead, and
+// asked of L2 a chunk before that.
+template <DType T, bool kMixer>
 class Writer {
  public:
   ORTGDN_DEVICE Writer(const Job& job, int token)
       : p_(job.p),
-        first_piece_(Kept(TokenTile::Index(token + Lane() / 16, Channel()))),
-        remaining_(min(job.Remaining(0), job.span.count * kChunk) - token - Lane() / 16),
-        gate_(p_.norm.gate, job.TokenRow(0) + token + Lane() / 16, job.InputColumn(2) + Channel()),
+        first_piece_(Kept(TokenTile::Index(token + Token(), Channel()))),
+        remaining_(min(job.Remaining(0), job.span.count * kChunk) - token - Token()),
+        gate_(p_.norm.gate, job.TokenRow(0) + token + Token(), job.InputColumn(2) + Channel()),
         output_({kMixer ? p_.norm.output : p_.delta.output, p_.delta.heads.ValueWidth()},
-                job.TokenRow(0) + token + Lane() / 16, job.InputColumn(2) + Channel()) {
+                job.TokenRow(0) + token + Token(), job.InputColumn(2) + Channel()) {
     if constexpr (kMixer) {
-      weight_ = *static_cast<const uint4*>(Advance(p_.norm.weight, T, Channel()));
+      const void* weights = Advance(p_.norm.weight, T, Channel());
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) weights_[i] = static_cast<const uint4*>(weights)[4 * i];
       FetchGates();
     }
   }
@@ -40,52 +45,51 @@ class Writer {
   }
 
  private:
-  static constexpr int kPieces = kTokens / 2;  // for each lane, two tokens apart
+  static constexpr int kPieces = 4;  // for each lane, 32 channels apart
 
-  static ORTGDN_DEVICE unsigned Channel() { return Lane() % 16 * 8; }
+  static ORTGDN_DEVICE int Token() { return Lane() / 8 + (Lane() & 4); }
+  static ORTGDN_DEVICE int Channel() { return Lane() % 4 * 8; }
 
   ORTGDN_DEVICE uint4 Piece(const TokenTile& staged, int i) const {
-    return staged.pieces[(first_piece_ ^ 2 * i % 8) + 2 * i * 8];
+    return staged.pieces[(first_piece_ ^ i % 2 * 4) + i / 2 * TokenTile::kHalf];
   }
 
   // Predicated, because a branch would keep the pieces from overlapping.
   ORTGDN_DEVICE void Emit(int i, const uint4& x) const {
     asm volatile(
-        "{ .reg .pred wanted; setp.lt.s32 wanted, %5, %6;"
-        "@wanted st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(&output_[2 * i]),
-        "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(2 * i), "r"(remaining_));
+        "{ .reg .pred wanted; setp.gt.s32 wanted, %5, 0;"
+        "@wanted st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(output_.data + 32 * i),
+        "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(remaining_));
   }
 
   ORTGDN_DEVICE void FetchGates() {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) LoadWordsIf(2 * i < remaining_, &gate_[2 * i], gates_[i]);
-    const int later = kChunk + first_piece_ % kPieces * 2;
-    if (later < remaining_) PrefetchLine(&gate_[later]);
+    for (int i = 0; i < kPieces; ++i) LoadWordsIf(remaining_ > 0, gate_.data + 32 * i, gates_[i]);
+    if (remaining_ > kChunk) PrefetchLine(&gate_[kChunk] + first_piece_ % 2 * 64);
   }
 
   template <bool kSilu>
   ORTGDN_DEVICE void Normalize(const TokenTile& staged) const {
-    float squares[kPieces] = {}, x[8];
+    float squares[4] = {}, x[8];
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       UnpackBlock<T>(Piece(staged, i), x);
 #pragma unroll
-      for (int c = 0; c < 8; ++c) squares[i] += x[c] * x[c];
+      for (int c = 0; c < 8; ++c) squares[c % 4] += x[c] * x[c];
     }
-    const float scale = p_.delta.scale;
-    const float inverse = scale * InverseRms(p_.norm, scale * scale * TransposedSum<16>(squares));
+    const float sum = LaneSum<4>(squares[0] + squares[1] + (squares[2] + squares[3]));
+    const float scale = p_.delta.scale, factor = scale * InverseRms(p_.norm, scale * scale * sum);
     __syncwarp();  // makes the pieces load again: there are no registers to keep them in
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const float factor = __shfl_sync(kWholeWarp, inverse, i, 16);
       float z[8];
       UnpackBlock<T>(Piece(staged, i), x);
       UnpackBlock<T>(gates_[i], z);
 #pragma unroll
       for (int c = 0; c < 8; ++c) x[c] = x[c] * factor * Swish<T>(z[c], kSilu);
-      const uint4 y = PackBlock<T>(x);
-      Emit(i, {Multiply<T>(y.x, weight_.x), Multiply<T>(y.y, weight_.y),
-               Multiply<T>(y.z, weight_.z), Multiply<T>(y.w, weight_.w)});
+      const uint4 y = PackBlock<T>(x), &weight = weights_[i];
+      Emit(i, {Multiply<T>(y.x, weight.x), Multiply<T>(y.y, weight.y), Multiply<T>(y.z, weight.z),
+               Multiply<T>(y.w, weight.w)});
     }
   }
 
@@ -93,7 +97,7 @@ class Writer {
   const int first_piece_;
   int remaining_;  // tokens from this lane's first on
   Strided<T> gate_, output_;
-  uint4 weight_, gates_[kPieces] = {};
+  uint4 weights_[kPieces], gates_[kPieces] = {};
 };
 
 }  // namespace ortgdn::cuda

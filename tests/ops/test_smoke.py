@@ -30,6 +30,7 @@ CASES = {
     "delta_decode": lambda: qwen_case(BF16, (2, 1), TUNED),
     "delta_verify": lambda: qwen_case(BF16, (2, 8), TUNED, **CAPTURE),
     "delta_prefill": lambda: qwen_case(BF16, (1, 200), TUNED),
+    "delta_prefill_long": lambda: qwen_case(F16, (1, 600), TUNED),
     "delta_prefill_float": lambda: qwen_case(F32, (1, 200), TUNED),
     "delta_ragged": lambda: qwen_case(F16, MIXED, TUNED, packed=False, **CAPTURE),
     "delta_generic": lambda: delta_case(F16, (2, 21), ODD, per_key=True, **CAPTURE),

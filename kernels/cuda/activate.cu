@@ -1,0 +1,42 @@
+// The mixer's convolution, for one window of the chunked prefill.
+#include "cuda/chunked.cuh"
+#include "cuda/conv.cuh"
+#include "cuda/launch.cuh"
+
+namespace ortgdn::cuda {
+namespace {
+
+constexpr int kThreads = 32 * kChunk / kRun;
+
+// A block takes one head of one chunk. After the opening pass it runs beside the previous window's
+// scan, which uses the other buffer.
+template <DType T>
+__global__ void __launch_bounds__(kThreads)
+    ActivateKernel(const __grid_constant__ ConvParams p, const __grid_constant__ Pass pass) {
+  const unsigned heads = p.channels / kHeadSize, cell = blockIdx.x / heads;
+  const int channel = blockIdx.x % heads * kHeadSize + 4 * Lane(), token = Warp() * kRun;
+  if (pass.opening) AwaitPredecessor();
+  ReleaseSuccessor();
+  const int request = pass.window.RequestOf(p.batch, cell);
+  const Request r = p.batch[request];
+  const int chunk = pass.window.ChunkOf(p.batch, cell, request, r);
+  if (r.length > pass.share.longest_short && chunk >= 0 && chunk <= (r.length - 1) / kChunk) {
+    const Strided<T> output({pass.activations, p.channels}, cell * kChunk + token, channel);
+    ConvolveRun<T>(p, r, channel, chunk * kChunk + token, [&](int t, float (&y)[4]) {
+#pragma unroll
+      for (int c = 0; c < 4; ++c) y[c] = Swish<T>(y[c]);
+      StoreQuad<T>(&output[t], 0, y);
+    });
+  }
+  OutlastPredecessor();
+}
+
+}  // namespace
+
+void Activate(const Recurrence& p, const Pass& pass, const Queue& queue) {
+  const Grid grid{pass.window.Cells(p.conv.batch) * (p.conv.channels / kHeadSize), kThreads};
+  WithHalfType(p.conv.type,
+               [&](auto type) { Launch(ActivateKernel<type()>, grid, queue, p.conv, pass); });
+}
+
+}  // namespace ortgdn::cuda
