@@ -81,7 +81,9 @@ def _time(work: Work, size: Size, memory: Memory, threads: int) -> Row:
         steps |= peers.recurrence_steps(size, layers)
     ours = contenders[OURS]
     states_only = 2 * sum(tensor.bytes for tensor in ours.outputs.values())
-    if copy := peers.copy_step(states_only if work == "commit" else ours.moved_bytes, layers, device):
+    if copy := peers.copy_step(
+        states_only if work == "commit" else ours.moved_bytes, layers, device
+    ):
         steps["copy"] = copy
     times = {name: 1e6 * seconds / layers for name, seconds in median_seconds(steps).items()}
     dtype = size.dtype.numpy().name
@@ -94,11 +96,10 @@ def time_ops(
     works: Sequence[Work] = WORKS,
     shapes: Sequence[tuple[int, int, int]] = (),
     value_heads: int = 48,
-    dtype: ir.DataType | None = None,
+    dtype: ir.DataType,
     threads: int = 0,
 ) -> Iterator[Row]:
     """Time each work at each shape; `commit` only where tokens are captured."""
-    dtype = dtype or (ir.DataType.BFLOAT16 if device == "cuda" else ir.DataType.FLOAT)
     for shape in shapes or SHAPES[device]:
         size, memory = Size(*shape, value_heads, dtype), Memory(device)
         for work in works:

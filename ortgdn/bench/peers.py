@@ -1,13 +1,14 @@
-"""Steps that run outside ONNX Runtime: a plain copy, and the PyTorch libraries that are installed."""
+"""Steps that run outside ONNX Runtime: a plain copy, and the installed PyTorch libraries."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ortgdn.bench.timing import Step
-from ortgdn.bench.workloads import HEAD_SIZE, KEY_HEADS, Size
+from ortgdn.bench.workloads import FLOAT, HEAD_SIZE, KEY_HEADS, Size
 from ortgdn.runtime import Device
 
 _LONGEST_RECURRENT = 8
@@ -22,15 +23,15 @@ def _torch(*also: str) -> Any:
     return torch if torch.cuda.is_available() else None
 
 
-def _graph_step(torch: Any, body: Callable[[], object]) -> Step:
+def _graph_step(torch: Any, calls: Sequence[Callable[[], object]]) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
-        body()
+        calls[0]()
         torch.cuda.synchronize()
         with torch.cuda.graph(graph):
-            body()
+            outputs = [call() for call in calls]
 
-    def step(_keep_tensors: object = body) -> None:
+    def step(_keep_tensors: object = (calls, outputs)) -> None:
         graph.replay()
         torch.cuda.synchronize()
 
@@ -42,11 +43,21 @@ def copy_step(moved_bytes: int, layers: int, device: Device) -> Step | None:
     floats = moved_bytes // 8
     if device == "cpu":
         arrays = np.ones((layers, 2, floats), np.float32)
-        return lambda: [np.copyto(target, source) for source, target in arrays]
+
+        def copy() -> None:
+            for source, target in arrays:
+                np.copyto(target, source)
+
+        return copy
     if not (torch := _torch()):
         return None
     pairs = [[torch.randn(floats, device="cuda") for _ in range(2)] for _ in range(layers)]
-    return _graph_step(torch, lambda: [torch.neg(source, out=target) for source, target in pairs])
+    return _graph_step(torch, [partial(torch.neg, source, out=target) for source, target in pairs])
+
+
+def _narrow(torch: Any, size: Size, tensors: Sequence[Any]) -> list[Any]:
+    dtype = getattr(torch, size.dtype.numpy().name)
+    return [*(x.to(dtype) for x in tensors[:3]), *tensors[3:]]
 
 
 def _inputs(torch: Any, size: Size) -> list[Any]:
@@ -55,13 +66,12 @@ def _inputs(torch: Any, size: Size) -> list[Any]:
     def normal(*shape: int) -> Any:
         return torch.randn(shape, device="cuda")
 
-    dtype = getattr(torch, size.dtype.numpy().name)
     functions, heads = torch.nn.functional, size.value_heads
     q, k = (functions.normalize(normal(*size.rows(KEY_HEADS, HEAD_SIZE)), dim=-1) for _ in range(2))
     v = normal(*size.rows(heads, HEAD_SIZE))
     decay = -(normal(heads) - 2).exp() * functions.softplus(normal(*size.rows(heads)) - 2)
     beta = normal(*size.rows(heads)).sigmoid()
-    return [q.to(dtype), k.to(dtype), v.to(dtype), decay, beta, normal(*size.state_shape) / 10]
+    return _narrow(torch, size, [q, k, v, decay, beta, normal(*size.state_shape) / 10])
 
 
 def fla(q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any) -> Callable[[], Any]:
@@ -71,7 +81,14 @@ def fla(q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any) -> Callable[[
     short = q.shape[1] <= _LONGEST_RECURRENT
     op = ops.fused_recurrent_gated_delta_rule if short else ops.chunk_gated_delta_rule
     return lambda: op(
-        q, k, v, g=decay, beta=beta, initial_state=state, output_final_state=True, state_v_first=True
+        q,
+        k,
+        v,
+        g=decay,
+        beta=beta,
+        initial_state=state,
+        output_final_state=True,
+        state_v_first=True,
     )
 
 
@@ -87,12 +104,27 @@ def flashinfer(q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any) -> Cal
     )
 
 
-def recurrence_steps(size: Size, layers: int) -> dict[str, Step]:
-    """A step for each installed peer. FlashInfer's kernel is for prefill."""
+def _installed(size: Size) -> dict[str, Callable[..., Callable[[], Any]]]:
+    """FlashInfer's kernel is for prefill, and neither takes floats."""
+    if size.dtype == FLOAT:
+        return {}
     peers = {"FLA": fla} | ({"FlashInfer": flashinfer} if size.tokens > _LONGEST_RECURRENT else {})
-    steps = {}
-    for name, prepare in peers.items():
-        if torch := _torch(prepare.__name__):
-            calls = [prepare(*_inputs(torch, size)) for _ in range(layers)]
-            steps[name] = _graph_step(torch, lambda calls=calls: [call() for call in calls])
-    return steps
+    return {name: peer for name, peer in peers.items() if _torch(peer.__name__)}
+
+
+def recurrence_steps(size: Size, layers: int) -> dict[str, Step]:
+    """A step for each installed peer."""
+    torch = _torch()
+    return {
+        name: _graph_step(torch, [peer(*_inputs(torch, size)) for _ in range(layers)])
+        for name, peer in _installed(size).items()
+    }
+
+
+def recurrence_results(size: Size, arrays: Sequence[Any]) -> dict[str, Sequence[Any]]:
+    """Each installed peer's output and final state, given `_inputs` as float arrays."""
+    torch, results = _torch(), {}
+    for name, peer in _installed(size).items():
+        tensors = _narrow(torch, size, [torch.from_numpy(x).cuda() for x in arrays])
+        results[name] = [x.float().cpu().numpy() for x in peer(*tensors)()]
+    return dict(results)

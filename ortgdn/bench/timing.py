@@ -37,7 +37,7 @@ def _bytes(tensor: Tensor, seed: int) -> npt.NDArray[np.uint8]:
 
 
 class Memory:
-    """Tensors on one device. Workloads that are timed together share those of equal name and form."""
+    """Tensors on one device. Workloads timed together share those of equal name and form."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -116,7 +116,7 @@ def median_seconds(steps: Mapping[str, Step]) -> dict[str, float]:
     for _ in range(_ROUNDS):
         for name, step in steps.items():
             deadline = time.perf_counter() + _SECONDS_A_ROUND
-            runs = []
+            runs: list[float] = []
             while len(runs) < _WARM_UPS + _REPEATS and time.perf_counter() < deadline:
                 runs.append(_seconds(step))
             times[name] += runs[min(_WARM_UPS, len(runs) - 1) :]

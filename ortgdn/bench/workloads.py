@@ -1,4 +1,4 @@
-"""The graphs that the op benchmark times: one layer's worth of nodes, and the tensors they touch."""
+"""The graphs that the op benchmark times: one layer's nodes, and the tensors they touch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -120,7 +120,8 @@ def _add_delta(work: Workload, size: Size, source: str, result: str) -> None:
     work.inputs["a"] = work.inputs["b"] = Tensor(size.rows(size.value_heads), size.dtype)
     work.add(
         "GatedDeltaNet",
-        [source, "", "", "", "a", "b", "state", "a_log", "dt_bias"] + ["count"] * (size.capture > 0),
+        [source, "", "", "", "a", "b", "state", "a_log", "dt_bias"]
+        + ["count"] * (size.capture > 0),
         [result, "new_state"] + ["capsule"] * (size.capture > 0),
         domain=CONTRIB_DOMAIN,
         gate_activation="softplus",
@@ -239,7 +240,9 @@ def mixer(size: Size) -> Workload:
     inputs = ["x", "filter", "", "a_log", "dt_bias", "gain", "history", "state"]
     outputs = ["y", "new_history", "new_state"]
     if size.capture:
-        work.outputs["rows"] = Tensor((size.batch, size.capture, geometry.conv_channels), size.dtype)
+        work.outputs["rows"] = Tensor(
+            (size.batch, size.capture, geometry.conv_channels), size.dtype
+        )
         inputs += [""] * 5 + ["count"]
         outputs += ["rows", "capsule"]
     work.add(

@@ -6,16 +6,18 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import onnx_ir as ir
 import typer
 from rich.table import Table
 
+from ortgdn.bench import accuracy, ops
 from ortgdn.bench import model as whole_model
-from ortgdn.bench import ops
+from ortgdn.bench.workloads import KEY_HEADS, Size
 from ortgdn.cli.output import JsonFlag, err, out, print_json
 from ortgdn.errors import OrtgdnError
+from ortgdn.export.options import Dtype, Quantize
 from ortgdn.runtime import Device, default_device
 
 _TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -47,11 +49,14 @@ def _print_ops(rows: Sequence[ops.Row]) -> None:
         out.print(table)
 
 
-def _print_records(records: Iterable[whole_model.StepTime | whole_model.Throughput]) -> None:
+def _print_records(
+    records: Iterable[whole_model.StepTime | whole_model.Throughput | accuracy.Error],
+    float_format: str = ".2f",
+) -> None:
     rows = [dataclasses.asdict(record) for record in records]
     table = Table(*(name.replace("_", " ") for name in rows[0]))
     for row in rows:
-        table.add_row(*(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row.values()))
+        table.add_row(*(format(x, float_format * isinstance(x, float)) for x in row.values()))
     out.print(table)
 
 
@@ -63,14 +68,18 @@ def command(
     ] = None,
     value_heads: Annotated[int, typer.Option(min=16, help="A multiple of 16.")] = 48,
     dtype: Annotated[
-        Literal["fp32", "fp16", "bf16"] | None,
+        Dtype | None,
         typer.Option(help="Default: bf16 on CUDA, fp32 on the CPU."),
     ] = None,
     threads: Annotated[int, typer.Option(min=0, help="CPU threads; 0 is one a core.")] = 0,
+    errors: Annotated[
+        bool, typer.Option("--errors", help="Measure the recurrence's error against float64.")
+    ] = False,
     model: Annotated[
         str | None,
         typer.Option(help="Time a whole model instead: its folder, or 0.8b for random weights."),
     ] = None,
+    quantize: Annotated[Quantize | None, typer.Option(help="For --model 0.8b.")] = None,
     draft: Annotated[
         list[str] | None,
         typer.Option(help="With --model, time generation too: none, ngram or a drafter's folder."),
@@ -86,29 +95,48 @@ def command(
         with tempfile.TemporaryDirectory() as scratch, err.status("timing the model"):
             folder = Path(model)
             if model.lower() == "0.8b":
-                folder = whole_model.export_random_model(Path(scratch), device, dtype)
+                folder = whole_model.export_random_model(Path(scratch), device, dtype, quantize)
             steps = whole_model.time_steps(folder, device, library=not stock)
             drafters = [None if name == "none" else name for name in draft or ()]
             lanes = whole_model.time_lanes(folder, drafters=drafters)
         if as_json:
             print_json({"device": device, "steps": steps, "generation": lanes})
         else:
-            for records in filter(None, (steps, lanes)):
-                _print_records(records)
+            _print_records(steps)
+            if lanes:
+                _print_records(lanes)
         return
 
-    if value_heads % 16:
-        raise OrtgdnError(f"--value-heads must be a multiple of the 16 key heads, not {value_heads}")
+    if value_heads % KEY_HEADS:
+        raise OrtgdnError(
+            f"--value-heads must be a multiple of the 16 key heads, not {value_heads}"
+        )
     if device == "cpu" and dtype not in (None, "fp32"):
         raise OrtgdnError("stock ONNX Runtime's CPU kernels need --dtype fp32")
+    element = _TYPES[dtype or ("bf16" if device == "cuda" else "fp32")]
+    shapes = [_shape(text) for text in shape or ()]
+    if errors:
+        if len(shapes) > 1:
+            raise OrtgdnError("--errors takes one --shape")
+        batch, tokens, _ = shapes[0] if shapes else (1, 1024, 0)
+        with err.status("computing in float64"):
+            found = list(
+                accuracy.measure_errors(Size(batch, tokens, 0, value_heads, element), device)
+            )
+        if as_json:
+            print_json({"device": device, "errors": found})
+        else:
+            _print_records(found, ".1e")
+        return
+
     rows = []
     with err.status("timing") as status:
         for row in ops.time_ops(
             device,
             works=[name for name in ops.WORKS if not work or name in work],
-            shapes=[_shape(text) for text in shape or ()],
+            shapes=shapes,
             value_heads=value_heads,
-            dtype=_TYPES[dtype] if dtype else None,
+            dtype=element,
             threads=threads,
         ):
             rows.append(row)
