@@ -15,7 +15,7 @@ from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
 from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, create_session
-from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN, ops
 from ortgdn.verify.feeds import HEAD_SIZES, Driver, Feed, read_feeds
 
 Library = Literal["second", "both", "none"]
@@ -144,8 +144,7 @@ def _drive(
     library: bool,
 ) -> list[Feed]:
     # A model that imports neither domain has no use for the library, and may not load beside it.
-    could_use_library = not graph.opset_imports.keys().isdisjoint({CONTRIB_DOMAIN, DOMAIN})
-    library &= could_use_library
+    library &= not graph.opset_imports.keys().isdisjoint({CONTRIB_DOMAIN, DOMAIN})
     session, failures = None, []
     for head_size in HEAD_SIZES:
         driver, results = Driver(graph, batch, head_size), []
@@ -165,7 +164,7 @@ def _drive(
     kernels = "the library's" if library else "stock"
     cause = " ".join(str(failures[-1]).split())
     remedies = ["If its inputs follow other conventions, give them with --feeds."] * bool(session)
-    if could_use_library and not library:
+    if not library and any(op in cause for op in ops()):
         remedies.append("If it needs the library, add --library both.")
     problem = f"{path} does not run on {kernels} {device} kernels: {cause}"
     raise OrtgdnError(f"{problem}\n{' '.join(remedies)}".rstrip())
