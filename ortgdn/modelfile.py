@@ -14,9 +14,10 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from ortgdn.atomic import nearest_existing, publish
 from ortgdn.errors import OrtgdnError
-from ortgdn.files import belongs_to, nearest_existing, publish, refuse_lfs_pointer
 from ortgdn.fusions.limits import check_limits
+from ortgdn.untrusted import belongs_to, refuse_lfs_pointer
 
 _PROTOBUF_LIMIT = 2**31
 _INLINE_MODEL_BYTES = 2**30

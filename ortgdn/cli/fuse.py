@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ortgdn import modelfile
-from ortgdn.cli.inspect import fuse_with_progress, progress_bar, show_layers
+from ortgdn.cli.layers import fuse_with_progress, progress_bar, show_layers
 from ortgdn.cli.output import JsonFlag, out, plain, print_json
 from ortgdn.errors import OrtgdnError
 from ortgdn.fusions.rewrite import Options

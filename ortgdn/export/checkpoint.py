@@ -14,8 +14,8 @@ import safetensors
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.config import CONFIG_FILE
 from ortgdn.export.matrix import Array, Matrix
-from ortgdn.files import belongs_to, refuse_lfs_pointer
 from ortgdn.jsonfile import Settings
+from ortgdn.untrusted import belongs_to, refuse_lfs_pointer
 
 SINGLE_FILE = "model.safetensors"
 _TYPES: dict[str, npt.DTypeLike] = {

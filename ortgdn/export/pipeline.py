@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ortgdn import modelfile
+from ortgdn.atomic import nearest_existing, publish
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.check import reason_to_skip, self_check
 from ortgdn.export.checkpoint import Checkpoint
@@ -16,7 +17,6 @@ from ortgdn.export.config import read_config
 from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.options import ExportOptions, ExportReport
 from ortgdn.export.sidecars import COPIED_FILES, write_sidecars
-from ortgdn.files import nearest_existing, publish
 from ortgdn.folder import MANIFEST, MODEL_FILE
 from ortgdn.generate.text import TOKENIZER_FILE
 
