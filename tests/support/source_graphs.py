@@ -1,6 +1,5 @@
 """Unfused gated delta net models, in the forms that exporters write."""
 
-import dataclasses
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -53,9 +52,6 @@ class Source:
                 array = random.standard_normal(shape) * (1 if "recurrent" in value.name else scale)
             feed[value.name] = np.asarray(array).astype(value.dtype.numpy())
         return feed
-
-    def but(self, **changes):
-        return dataclasses.replace(self, **changes)
 
 
 class _Writer:
