@@ -7,7 +7,7 @@ namespace ortgdn::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRowRun = 8;  // tokens for each thread of RowKernel
+constexpr int kRowQuads = 4;  // for each thread of RowKernel
 
 int64_t ChannelBlocks(const ConvParams& p) { return CeilDiv(p.channels, kThreads); }
 
@@ -70,38 +70,66 @@ __global__ void __launch_bounds__(kThreads)
   if (place.channel < p.channels) Signal<T>(p, r, place.channel).Finish(request);
 }
 
-// Channels-first prefill: a warp takes a stretch of one channel's row.
+// Channels-first prefill: a warp takes a stretch of one channel's row. Its quads are aligned in
+// memory, so the first and the last may reach outside the row.
 template <DType T>
 __global__ void __launch_bounds__(kThreads)
-    RowKernel(const __grid_constant__ ConvParams p, const int stretches) {
+    RowKernel(const __grid_constant__ ConvParams p, const unsigned stretches) {
   TakeTurn();
-  const int64_t warp = GlobalThread() / 32, row = warp / stretches;
-  if (row >= p.batch.requests * p.channels) return;
-  const Request r = p.batch[row / p.channels];
-  const Signal<T> signal(p, r, row % p.channels);
-  const int first = warp % stretches * 32 * kRowRun + Lane();
-  const Bits<T>* input = &signal.Input()[first];
-  uint32_t x[kRowRun][kTaps];
+  const unsigned warps = p.channels * stretches, blocks = CeilDiv(32 * int64_t{warps}, kThreads);
+  const unsigned warp = blockIdx.x % blocks * (kThreads / 32) + Warp();
+  if (warp >= warps) return;
+  const Request r = p.batch[blockIdx.x / blocks];
+  const Signal<T> signal(p, r, warp / stretches);
+  const Bits<T>* input = signal.Input().data;
+  Bits<T>* output = signal.Output().data;
+  const int misaligned = reinterpret_cast<uintptr_t>(input) / sizeof(*input) % 4;
+  const int first = 4 * (warp % stretches * 32 * kRowQuads + Lane()) - misaligned;
+  const auto inside = [&](int t) { return t >= 4 && t + 4 <= r.length; };
+  Quad<T> before[kRowQuads], own[kRowQuads];
 #pragma unroll
-  for (int i = 0; i < kRowRun; ++i) {
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      const int t = 32 * i + tap - (kTaps - 1);
-      x[i][tap] = first + 32 * i >= r.length ? 0 : t < 0 ? signal.At(first + t) : input[t];
-    }
+  for (int i = 0; i < kRowQuads; ++i) {
+    const int t = first + 4 * 32 * i;
+    before[i] = LoadQuadIf<T>(inside(t), input + t - 4);
+    own[i] = LoadQuadIf<T>(inside(t), input + t);
   }
   float weights[kTaps];
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) weights[tap] = Decode(signal.Weights(kTaps)[tap], T);
   const float bias = Decode(signal.Bias(), T);
-  Bits<T>* output = &signal.Output()[first];
-#pragma unroll
-  for (int i = 0; i < kRowRun; ++i) {
+  const auto convolve = [&](const float* x) {
     float sum = bias;
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) sum += weights[tap] * Decode(x[i][tap], T);
-    if (first + 32 * i < r.length) output[32 * i] = Encode(p.silu ? Swish<T>(sum) : sum, T);
+    for (int tap = 0; tap < kTaps; ++tap) sum += weights[tap] * x[tap];
+    return p.silu ? Swish<T>(sum) : sum;
+  };
+
+  // The row's first warp also takes the tokens that no whole quad has, at most 7 and 3.
+  const int head = min(4 + (4 - misaligned) % 4, r.length);
+  const int edge = Lane() < 8 ? Lane() : r.length + 7 - Lane();
+  const bool on_edge =
+      warp % stretches == 0 &&
+      (Lane() < 8 ? edge < head : edge >= head && Lane() - 8 < (r.length + misaligned) % 4);
+  uint32_t edge_bits[kTaps] = {};
+  if (on_edge) {
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) edge_bits[tap] = signal.At(edge + tap - (kTaps - 1));
   }
+
+#pragma unroll
+  for (int i = 0; i < kRowQuads; ++i) {
+    float left[4], right[4], y[4];
+    before[i].To(left);
+    own[i].To(right);
+    const float x[] = {left[1], left[2], left[3], right[0], right[1], right[2], right[3]};
+#pragma unroll
+    for (int c = 0; c < 4; ++c) y[c] = convolve(x + c);
+    if (const int t = first + 4 * 32 * i; inside(t)) StoreQuad<T>(output, t, y);
+  }
+  float x[kTaps];
+#pragma unroll
+  for (int tap = 0; tap < kTaps; ++tap) x[tap] = Decode(edge_bits[tap], T);
+  if (on_edge) output[edge] = Encode(convolve(x), T);
 }
 
 // Any filter and layout: a block takes 128 channels of one chunk, along the contiguous axis.
@@ -143,6 +171,12 @@ bool FitsTiles(const ConvParams& p) {
          Aligned(p.input, p.type, 4) && Aligned(p.weight, quad) && Aligned(p.output, quad);
 }
 
+bool FitsRows(const ConvParams& p) {
+  const int64_t quad = 4 * SizeOf(p.type);
+  return HasTunedFilter(p) && p.channels_first && Aligned(p.input.data, quad) &&
+         Aligned(p.output, quad);
+}
+
 }  // namespace
 
 void FinishConv(const ConvParams& p, bool beside, const Queue& queue) {
@@ -162,10 +196,10 @@ void Run(const ConvParams& p, const Queue& queue) {
                     {batch.requests * ChannelBlocks(p), kThreads}, queue, p);
     }
     if (FitsTiles(p) && tiles.blocks) return Launch(TileKernel<type()>, tiles, queue, p, window);
-    if (HasTunedFilter(p) && p.channels_first) {
-      const int stretches = CeilDiv(batch.uniform_rows, 32 * kRowRun);
-      const int64_t warps = batch.requests * p.channels * stretches;
-      Launch(RowKernel<type()>, {CeilDiv(warps, kThreads / 32), kThreads}, queue, p, stretches);
+    if (FitsRows(p)) {
+      const unsigned stretches = CeilDiv(batch.uniform_rows, 4 * 32 * kRowQuads);
+      const int64_t blocks = CeilDiv(32 * int64_t{p.channels} * stretches, kThreads);
+      Launch(RowKernel<type()>, {batch.requests * blocks, kThreads}, queue, p, stretches);
     } else {
       Launch(GenericKernel<type()>, tiles, queue, p, window);
     }

@@ -143,12 +143,12 @@ class Block {
     if (opening && kMixer) CaptureConv();
     if (kNormAcrossTwins && threadIdx.x == 0) {
       m_.twin_sent.Init(1);
-      m_.twin_sent.ArriveExpecting(count * sizeof(float));
       PublishBarriers();
     }
     Stage(count);
     __syncthreads();
     if (kMixer && last && options_.clustered) ClusterBarrier();
+    if (kNormAcrossTwins && threadIdx.x == 0) m_.twin_sent.ArriveExpecting(count * sizeof(float));
     if (kMixer && last) StoreConvState(count);
     if (warp_ < count) Weigh(warp_ % N, count);
     if (opening) tile.Settle(d_);
