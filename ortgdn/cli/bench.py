@@ -118,7 +118,7 @@ def command(
     if errors:
         if len(shapes) > 1:
             raise OrtgdnError("--errors takes one --shape")
-        batch, tokens, _ = shapes[0] if shapes else (1, 1024, 0)
+        batch, tokens, _ = shapes[0] if shapes else (1, 512, 0)
         with err.status("computing in float64"):
             found = list(
                 accuracy.measure_errors(Size(batch, tokens, 0, value_heads, element), device)
