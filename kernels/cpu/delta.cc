@@ -47,8 +47,7 @@ class DeltaJob final : public Recurrence {
 }  // namespace
 
 void Run(const DeltaParams& p, const Pool& pool) {
-  RunInTurns(pool, p.batch.requests * p.heads.key_heads,
-             [&](int64_t index) { return std::make_unique<DeltaJob>(p, index); });
+  RunRecurrences(p, pool, [&](int64_t index) { return std::make_unique<DeltaJob>(p, index); });
 }
 
 }  // namespace ortgdn::cpu

@@ -41,12 +41,19 @@ void HeadStates::AdvanceDirectly(int member, const Probes& probes, const ChunkWe
   };
   if (!p_.state_key_major) {
     return simd_.advance_value_major(from_column(0), p_.heads.value_size, probes, weights, rows,
-                                     member * p_.heads.value_size, lookahead);
+                                     member * p_.heads.value_size);
   }
   for (int column = 0; column < p_.heads.value_size; column += simd_.panel_width) {
     simd_.advance_key_major(from_column(column), probes, weights, rows,
                             member * p_.heads.value_size + column, lookahead);
   }
+}
+
+void HeadStates::Announce(Lookahead& lookahead) const {
+  constexpr int kHeadStart = 16;  // fetches that the state is kept ahead of its use
+  if (!p_.past || (direct_ && !p_.state_key_major)) return;
+  lookahead.Add(Past(), 1, Size());
+  for (int i = 0; i < kHeadStart; ++i) lookahead.Fetch();
 }
 
 void HeadStates::Carry() const {

@@ -23,11 +23,14 @@ class HeadStates {
   // Makes the present state equal the past one, for a request without tokens.
   void Carry() const;
 
+  // Starts to fetch the past state, unless Advance does that better.
+  void Announce(Lookahead& lookahead) const;
+
+ private:
   // The whole group's past state, as one row of Size() elements.
   Source Past() const { return Columns(p_.past, 0, 0); }
   int64_t Size() const { return p_.heads.StateOffset(0, p_.heads.Group()); }
 
- private:
   void AdvanceDirectly(int member, const Probes& probes, const ChunkWeights& weights,
                        const TokenRows& rows, Lookahead& lookahead) const;
   Target Columns(const void* states, int member, int first_column) const;

@@ -54,8 +54,8 @@ class MixerJob final : public Recurrence {
 
 void Run(const MixerParams& p, const Pool& pool) {
   const Norm norm(p.norm);
-  RunInTurns(pool, p.delta.batch.requests * p.delta.heads.key_heads,
-             [&](int64_t index) { return std::make_unique<MixerJob>(p, norm, index); });
+  RunRecurrences(p.delta, pool,
+                 [&](int64_t index) { return std::make_unique<MixerJob>(p, norm, index); });
 }
 
 }  // namespace ortgdn::cpu

@@ -63,8 +63,7 @@ void ParallelFor(const Pool& pool, int64_t count, const std::function<void(int64
   if (loop.error) std::rethrow_exception(loop.error);
 }
 
-void RunInTurns(const Pool& pool, int64_t count,
-                const std::function<std::unique_ptr<Job>(int64_t)>& start) {
+void RunInTurns(const Pool& pool, int64_t count, const StartJob& start) {
   std::mutex mutex;
   std::deque<std::unique_ptr<Job>> waiting;
   int64_t started = 0;

@@ -19,9 +19,10 @@ class Job {
   virtual bool RunSlice() = 0;
 };
 
+using StartJob = std::function<std::unique_ptr<Job>(int64_t)>;
+
 // Runs start(i) for each i below count, and the jobs that it returns in turns. Sixteen equal jobs
 // then keep, say, twelve threads busy to the end.
-void RunInTurns(const Pool& pool, int64_t count,
-                const std::function<std::unique_ptr<Job>(int64_t)>& start);
+void RunInTurns(const Pool& pool, int64_t count, const StartJob& start);
 
 }  // namespace ortgdn::cpu

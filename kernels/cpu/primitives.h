@@ -90,10 +90,10 @@ struct Primitives {
   // `column` on.
   void (*advance_key_major)(const State& state, const Probes& probes, const ChunkWeights& weights,
                             const TokenRows& rows, int64_t column, Lookahead& lookahead);
-  // The same for a dense [value_size, key size] state, both sizes multiples of panel_width.
+  // The same for a dense [value_size, key size] state, both sizes multiples of panel_width. It
+  // fetches the state ahead by itself.
   void (*advance_value_major)(State state, int value_size, Probes probes,
-                              const ChunkWeights& weights, const TokenRows& rows, int64_t column,
-                              Lookahead& lookahead);
+                              const ChunkWeights& weights, const TokenRows& rows, int64_t column);
   // present[r] = decay * past[r] + sum_t factors[t][r] * terms[t], over panel_width columns.
   void (*rank_update)(State state, int rows, const float& decay, Floats factors, Floats terms,
                       int count, Lookahead& lookahead);

@@ -5,8 +5,6 @@ namespace {
 
 // A pause lets the state fall out of cache, so slices are as long as an even load allows.
 constexpr int kMostSlices = 12, kShortestSlice = 8 * kChunk;
-// How many fetches the state is kept ahead of its use.
-constexpr int kHeadStart = 16;
 
 }  // namespace
 
@@ -27,10 +25,7 @@ Recurrence::Recurrence(const DeltaParams& params, int64_t index)
       values_(chunk_, group_width_ + simd_.panel_width),
       outputs_(chunk_, values_.Stride()),
       deltas_(captured_ ? chunk_ : 0, values_.Stride()) {
-  if (p_.past && request_.length > 0) {
-    lookahead_.Add(states_.Past(), 1, states_.Size());
-    for (int i = 0; i < kHeadStart; ++i) lookahead_.Fetch();
-  }
+  if (request_.length > 0) states_.Announce(lookahead_);
 }
 
 bool Recurrence::RunSlice() {
@@ -82,6 +77,13 @@ void Recurrence::Capture(Source rows, int tokens, int64_t section, int64_t colum
       View(p_.update + request_index_ * capsule_.size + section, p_.heads.key_heads * columns);
   simd_.copy(rows, entries.At(position_, key_head_ * columns),
              std::min(tokens, captured_ - position_), columns);
+}
+
+void RunRecurrences(const DeltaParams& p, const Pool& pool, const StartJob& start) {
+  const int64_t count = p.batch.requests * p.heads.key_heads;
+  if (p.batch.MostRows() > kShortestSlice) return RunInTurns(pool, count, start);
+  // The pool gives each thread neighbouring jobs, and mostly those whose states it has cached.
+  ParallelFor(pool, count, [&](int64_t index) { start(index)->RunSlice(); });
 }
 
 }  // namespace ortgdn::cpu

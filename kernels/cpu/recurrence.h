@@ -55,4 +55,7 @@ class Recurrence : public Job {
   Scratch values_, outputs_, deltas_;
 };
 
+// Runs the Recurrence that `start` returns for each index.
+void RunRecurrences(const DeltaParams& p, const Pool& pool, const StartJob& start);
+
 }  // namespace ortgdn::cpu

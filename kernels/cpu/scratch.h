@@ -26,7 +26,7 @@ class Scratch {
   // Aligning by hand is several times faster than the allocator's aligned form.
   Scratch(int64_t rows, int64_t columns)
       : stride_(RoundUp(columns, kLineFloats)),
-        memory_(std::make_unique<float[]>(rows * stride_ + kLineFloats - 1)),
+        memory_(rows ? std::make_unique<float[]>(rows * stride_ + kLineFloats - 1) : nullptr),
         data_(memory_.get() +
               -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine / sizeof(float)) {}
 

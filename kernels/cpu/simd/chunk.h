@@ -156,16 +156,57 @@ inline void AdvanceKeyMajor(const State& state, const Probes& probes, const Chun
              {probes.rows, 2 * probes.stride}, {terms, kPanel}, probes.tokens, lookahead);
 }
 
+// Asks for the floats that lie some way after these. The states of neighbouring jobs follow each
+// other, so the stream runs on into the next.
+ORTGDN_INLINE void FetchAhead(const float* data, int64_t count) {
+  constexpr int kAhead = 2048;
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) {
+    __builtin_prefetch(data + kAhead + i);
+  }
+}
+
+// One token, two rows at a time, which keeps memory as busy as scaling the state would.
+template <int kSize>
+ORTGDN_INLINE void StepRows(const State state, int value_size, const Probes probes,
+                            const ChunkWeights& weights, const TokenRows rows, int64_t column) {
+  constexpr int kWidth = kSize / kLanes;
+  const float decay = weights.carried[0], beta = weights.beta[0], scale = weights.scale;
+  const float mix = weights.mix[0][kChunk];
+  const bool retrieve = weights.retrieve;
+  Vec key[1][kWidth];
+  LoadBlock(key, probes.rows, 0, 1);
+  for (int64_t row = 0; row < value_size; row += 2, column += 2) {
+    Vec s[2][kWidth], sums[4] = {};
+    FetchAhead(state.past + row * kSize, 2 * kSize);
+    LoadBlock(s, state.past + row * kSize, kSize, decay);
+    ORTGDN_EACH(i, kWidth) {
+      const Vec query = LoadOnce(probes.rows + probes.stride + i * kLanes);
+      ORTGDN_EACH(r, 2) sums[r] += s[r][i] * key[0][i], sums[2 + r] += s[r][i] * query;
+    }
+    const Vec reads = SumBlocks<4>(Fold<2>(Fold<1>(sums[0], sums[1]), Fold<1>(sums[2], sums[3])));
+    ORTGDN_EACH(r, 2) {
+      const float v = rows.values[0][column + r], u = retrieve ? beta * (v - reads[r]) : v;
+      rows.outputs[0][column + r] = scale * (reads[2 + r] + mix * u);
+      if (rows.deltas.data) rows.deltas[0][column + r] = u;
+      ORTGDN_EACH(i, kWidth) s[r][i] += u * key[0][i];
+    }
+    if (state.present) StoreBlock(state.present + row * kSize, kSize, s);
+  }
+}
+
 // Finishes kLanes rows at a time, while they are in the first cache and the next are on their way.
 inline void AdvanceValueMajor(const State state, int value_size, const Probes probes,
-                              const ChunkWeights& weights, const TokenRows& rows, int64_t column,
-                              Lookahead& lookahead) {
+                              const ChunkWeights& weights, const TokenRows& rows, int64_t column) {
+  constexpr int kUsualSize = 128;  // a row must have a fixed size to stay in registers
+  if (probes.tokens == 1 && probes.size == kUsualSize) {
+    return StepRows<kUsualSize>(state, value_size, probes, weights, rows, column);
+  }
   alignas(Vec) float reads[2 * kChunk * kLanes], terms[kChunk * kLanes];
   for (int64_t first = 0; first < value_size; first += kLanes) {
     for (int row = 0; row < kLanes; row += 4) {
       const Floats four{state.past + (first + row) * state.stride, state.stride};
+      FetchAhead(four.data, 4 * state.stride);
       ForEachBlock<kStrip>(2 * probes.tokens, [&](auto height, int64_t probe) {
-        lookahead.Fetch();
         DotWithFour<decltype(height)::value>({probes.rows + probe * probes.stride, probes.stride},
                                              four, probes.size, reads + probe * kLanes + row,
                                              kLanes);
@@ -174,7 +215,6 @@ inline void AdvanceValueMajor(const State state, int value_size, const Probes pr
     Solve<1>(weights, reads, probes.tokens, rows, column + first, terms);
     for (int row = 0; state.present && row < kLanes; row += 4) {
       for (int key = 0; key < probes.size; key += kPanel) {
-        lookahead.Fetch();
         UpdateBlock<4>(state, (first + row) * state.stride + key,
                        weights.carried[probes.tokens - 1], {terms + row, kLanes},
                        {probes.rows + key, 2 * probes.stride}, probes.tokens);
