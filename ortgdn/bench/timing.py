@@ -22,6 +22,7 @@ Step = Callable[[], object]
 
 _WARM_UPS, _ROUNDS, _REPEATS = 3, 5, 5
 _SECONDS_A_ROUND = 0.2
+_CACHE_LINE = 64
 
 
 @functools.cache
@@ -36,6 +37,14 @@ def _bytes(tensor: Tensor, seed: int) -> npt.NDArray[np.uint8]:
     return np.resize(noise[start : start + count], count).view(np.uint8)
 
 
+def _aligned(data: npt.NDArray[np.uint8]) -> npt.NDArray[np.uint8]:
+    """A copy that starts on a cache line, as the runtime's own tensors do and NumPy's do not."""
+    room = np.empty(len(data) + _CACHE_LINE, np.uint8)
+    copy = room[-room.ctypes.data % _CACHE_LINE :][: len(data)]
+    copy[:] = data
+    return copy
+
+
 class Memory:
     """Tensors on one device. Workloads timed together share those of equal name and form."""
 
@@ -46,6 +55,8 @@ class Memory:
     def bind(self, method: Callable[..., None], name: str, buffer: str, tensor: Tensor) -> None:
         if (buffer, tensor) not in self._values:
             data = _bytes(tensor, len(self._values))
+            if self.device == "cpu":
+                data = _aligned(data)
             self._values[buffer, tensor] = ort.OrtValue.ortvalue_from_numpy(data, self.device, 0)
         pointer = self._values[buffer, tensor].data_ptr()
         method(name, self.device, 0, int(tensor.dtype), tensor.shape, pointer)
