@@ -28,6 +28,7 @@ PROMPTS = (
     "for index, line in enumerate(lines):\n",
     "def test_empty_input():\n",
 )
+_PREFILLS: dict[Device, tuple[int, ...]] = {"cuda": (2048, 8192), "cpu": (512,)}
 _WARM_UPS = 2
 
 
@@ -72,20 +73,21 @@ def time_steps(
     device: Device,
     *,
     library: bool = True,
-    prompts: Sequence[int] = (2048, 8192),
-    past: int = 2048,
-    repeats: int = 10,
+    prompts: Sequence[int] = (),
+    prefills: int = 5,
+    steps: int = 50,
 ) -> list[StepTime]:
     """Median times of one sequence's steps, uploading their token ids and mask included.
 
-    Each prompt runs in one piece, cut to the context length. On CUDA the other steps replay graphs.
-    Verifying is timed if the model captures updates and `library` is there to commit them.
+    Each prompt runs in one piece, cut to the context length. The other steps follow the shortest,
+    and on CUDA they replay graphs. Verifying is timed if the model captures updates and `library`
+    is there to commit them.
     """
     decoder = Decoder(ModelFolder.open(folder), device, Execution(library=library))
     width, context = decoder.verify_tokens, decoder.folder.context_length
-    growth = (_WARM_UPS + repeats) * width
-    prompts = sorted({min(length, context) for length in prompts})
-    past = min(past, max(context - growth, 1))
+    growth = (_WARM_UPS + steps) * width
+    prompts = sorted({min(length, context) for length in prompts or _PREFILLS[device]})
+    past = min(prompts[0], max(context - growth, 1))
     lanes = Lanes(decoder, 1, max(*prompts, past + growth))
     ids = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=lanes.capacity).tolist()
 
@@ -93,7 +95,7 @@ def time_steps(
         if start:
             lanes.prefill(0, ids[:start])
         times = []
-        for _ in range(_WARM_UPS + repeats):
+        for _ in range(_WARM_UPS + (steps if start else prefills)):
             began = time.perf_counter()
             run(ids[:tokens])
             times.append((time.perf_counter() - began) * 1e3)

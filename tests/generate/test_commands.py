@@ -91,8 +91,9 @@ def test_demo(device):
 
 
 def test_benchmark_rows(small):
-    steps = time_steps(small / "target", "cpu", prompts=[2048], past=10, repeats=1)
+    steps = time_steps(small / "target", "cpu", prompts=[2048, 10], prefills=1, steps=1)
     assert [(row.step, row.tokens, row.past) for row in steps] == [
+        ("prefill", 10, 0),
         ("prefill", 512, 0),
         ("decode", 1, 10),
         ("verify and commit", 8, 10),
@@ -103,5 +104,5 @@ def test_benchmark_rows(small):
 
 def test_benchmark_takes_another_builder_s_folder(test_data):
     folder = test_data / "exports/genai018_cpu_fp32"
-    steps = time_steps(folder, "cpu", library=False, prompts=[20], past=10, repeats=1)
+    steps = time_steps(folder, "cpu", library=False, prompts=[20], prefills=1, steps=1)
     assert [row.step for row in steps] == ["prefill", "decode"]
