@@ -26,6 +26,10 @@ from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN, MOST_CAPTURED, Ops
 
 Status = Literal["fused", "would fuse", "already fused", "declined"]
 _Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
+_TRANSPOSED_STATE = (
+    "the contrib ops transpose its state twice a step, which can make decode slower than the "
+    "source's; --ops mixer or --native-state avoids that"
+)
 
 
 @dataclass
@@ -127,6 +131,8 @@ def fuse_in_place(
             reports[index].status = "fused" if changed else "already fused"
         if changed:
             applied.append(plan)
+            if _transposes_state(plan, options):
+                reports[index].notes.append(_TRANSPOSED_STATE)
         else:
             rewrite.discard(plan.build.nodes)
     if applied:
@@ -134,6 +140,11 @@ def fuse_in_place(
         model.graph.sort()
         NameFixPass()(model)
     return Report(reports, nodes_before, sum(1 for _ in nested(model.graph)))
+
+
+def _transposes_state(plan: Plan, options: Options) -> bool:
+    carried = plan.layer.past_recurrent is not None and plan.layer.state_layout == "kv"
+    return carried and options.ops == "contrib" and not options.native_state
 
 
 def _check(model: ir.Model, options: Options) -> None:
@@ -175,7 +186,7 @@ def _plan(
         region = find_region(conv, anchor, flow)
         report.recurrence, report.nodes = region.form, sum(1 for _ in nested(region.nodes))
         identified = identifier.identify(region)
-        report.notes = identified.notes
+        report.notes = list(identified.notes)
         plan = rewrite.plan_region(region, identified, prefix)
     dtype = plan.layer.projection.dtype
     report.dtype = dtype.name.lower() if dtype else None

@@ -47,6 +47,16 @@ def test_fuse_prints_the_layers_and_verify_accepts_the_result(ortgdn, write, tmp
     assert 0 < max(output["error"] for output in result["outputs"]) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [([], False), (["--ops", "contrib"], True), (["--ops", "contrib", "--native-state"], False)],
+)
+def test_fuse_says_when_it_transposes_the_state(ortgdn, write, tmp_path, flags, warns):
+    code, out, _ = ortgdn("fuse", write("source", layers=2), tmp_path / "fused.onnx", *flags)
+    assert code == 0
+    assert out.count("Layers 0, 1: the contrib ops transpose") == warns
+
+
 def test_fuse_in_place_through_a_folder(ortgdn, write, tmp_path):
     original = write("original")
     folder = tmp_path / "in place"
