@@ -1,5 +1,5 @@
 add_library(ortgdn_cuda STATIC
-  activate.cu chunked.cu commit.cu conv.cu entry.cu generic.cu norm.cu pair_sm90.cu prepare_sm80.cu
+  activate.cu chunked.cu commit.cu conv.cu entry.cu generic.cu norm.cu pair.cu prepare_sm80.cu
   scan_sm80.cu short.cu)
 # A static runtime and no link to the driver: the library must load on a machine without one.
 set_target_properties(ortgdn_cuda PROPERTIES

@@ -2,8 +2,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/launch.cuh"
-#include "cuda/routes.h"
+#include "cuda/common/launch.cuh"
 
 namespace ortgdn::cuda {
 namespace {
@@ -48,38 +47,6 @@ bool IsSet(const char* name, const std::string& value, const std::string& usual)
   throw std::invalid_argument(name + (" must be " + usual + " or " + value + ", not ") + found);
 }
 
-// The longest request that the short kernel finishes sooner than the chunked ones, from a sweep on
-// an H100. Those win from the second step on, as long as all their pairs of blocks run at once.
-int ShortLimit(const Recurrence& p, const Queue& queue) {
-  return 2 * p.delta.batch.requests * p.delta.heads.value_heads <= queue.multiprocessors ? 8 : 16;
-}
-
-void Route(const Recurrence& p, const Queue& queue) {
-  if (!FitsShort(p)) {
-    RunGeneric(p, queue);
-    if (p.mixer) FinishConv(p.conv, false, queue);
-    return;
-  }
-  const Batch& batch = p.delta.batch;
-  const int limit = ShortLimit(p, queue);
-  if (batch.MostRows() <= limit || !FitsChunked(p)) {
-    const bool whole = p.mixer && ShortCanFinishConv(p, queue);
-    RunShort(p, {}, whole, queue);
-    if (p.mixer && !whole) FinishConv(p.conv, false, queue);
-    return;
-  }
-  Share share{limit};
-  if (p.delta.type == DType::kFloat16 && p.delta.past) {
-    share.taken =
-        static_cast<uint8_t*>(queue.scratch.Allocate(batch.requests * p.delta.heads.value_heads));
-  }
-  if (batch.offsets || batch.lengths || batch.slots || p.delta.update || share.taken) {
-    RunShort(p, share, false, queue);
-  }
-  RunChunked(p, share, queue);
-  if (p.mixer) FinishConv(p.conv, true, queue);
-}
-
 }  // namespace
 
 Switches SwitchesFromEnvironment() {
@@ -121,9 +88,5 @@ void Copy(void* to, const void* from, size_t bytes, void* stream) {
   Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
                         static_cast<cudaStream_t>(stream)));
 }
-
-void Run(const DeltaParams& params, const Queue& queue) { Route({{{}, params, {}}, false}, queue); }
-
-void Run(const MixerParams& params, const Queue& queue) { Route({params, true}, queue); }
 
 }  // namespace ortgdn::cuda

@@ -1,7 +1,7 @@
 // Moves the scan's staged outputs to memory, through the gated norm in the mixer.
 #pragma once
 
-#include "cuda/scan.cuh"
+#include "cuda/delta/scan.cuh"
 
 namespace ortgdn::cuda {
 

@@ -5,8 +5,8 @@
 // Packing each pair into a word gives the left operand of the next product.
 #pragma once
 
-#include "cuda/routes.h"
-#include "cuda/window.cuh"
+#include "cuda/delta/routes.h"
+#include "cuda/delta/window.cuh"
 
 namespace ortgdn::cuda {
 

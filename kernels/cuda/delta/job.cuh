@@ -1,7 +1,7 @@
 // Where the chunked kernels find one head of one request within a window.
 #pragma once
 
-#include "cuda/chunked.cuh"
+#include "cuda/delta/chunked.cuh"
 
 namespace ortgdn::cuda {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "cuda/chunked.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/delta/chunked.cuh"
 
 namespace ortgdn::cuda {
 namespace {

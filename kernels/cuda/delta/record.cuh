@@ -13,9 +13,9 @@
 // of B gives D X D, and what is left over is a factor on each row of M^T and W.
 #pragma once
 
-#include "cuda/gates.cuh"
-#include "cuda/job.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/common/gates.cuh"
+#include "cuda/delta/job.cuh"
+#include "cuda/delta/mma.cuh"
 
 namespace ortgdn::cuda {
 

@@ -1,8 +1,8 @@
 // StateCommit. One launch covers every layer: their addresses travel as kernel parameters.
 #include <algorithm>
 
-#include "cuda/launch.cuh"
-#include "cuda/threads.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/threads.cuh"
 
 namespace ortgdn::cuda {
 namespace {

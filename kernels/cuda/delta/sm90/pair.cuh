@@ -1,9 +1,9 @@
-// What the two blocks of Hopper's chunked prefill share (see pair_sm90.cu).
+// What the two blocks of Hopper's chunked prefill share (see pair.cu).
 #pragma once
 
-#include "cuda/hopper.cuh"
-#include "cuda/record.cuh"
-#include "cuda/writer.cuh"
+#include "cuda/delta/record.cuh"
+#include "cuda/delta/sm90/hopper.cuh"
+#include "cuda/delta/writer.cuh"
 
 namespace ortgdn::cuda {
 

@@ -8,11 +8,11 @@
 //
 // so the state is read once and written once, and no phase walks the tokens through it one by one.
 // Where a small batch would leave most multiprocessors idle, twin blocks take half the rows each.
-#include "cuda/barrier.cuh"
-#include "cuda/conv.cuh"
-#include "cuda/launch.cuh"
-#include "cuda/routes.h"
-#include "cuda/state_tile.cuh"
+#include "cuda/common/barrier.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/conv/conv.cuh"
+#include "cuda/delta/routes.h"
+#include "cuda/delta/state_tile.cuh"
 
 namespace ortgdn::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // GatedRMSNorm on its own, where the gate is as dense as the input.
-#include "cuda/gates.cuh"
-#include "cuda/launch.cuh"
-#include "cuda/routes.h"
-#include "cuda/threads.cuh"
+#include "cuda/common/gates.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/threads.cuh"
+#include "cuda/delta/routes.h"
 
 namespace ortgdn::cuda {
 namespace {

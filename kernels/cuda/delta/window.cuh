@@ -1,7 +1,7 @@
 // Cutting a batch into chunks of 64 tokens without reading its offsets on the host.
 #pragma once
 
-#include "cuda/threads.cuh"
+#include "cuda/common/threads.cuh"
 
 namespace ortgdn::cuda {
 

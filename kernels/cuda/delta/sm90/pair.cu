@@ -3,11 +3,11 @@
 // 96 multiprocessors busy.
 #include <cudaTypedefs.h>
 
-#include "cuda/launch.cuh"
-#include "cuda/pair.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/delta/sm90/pair.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "cuda/prepare_sm90.cuh"
-#include "cuda/scan_sm90.cuh"
+#include "cuda/delta/sm90/prepare.cuh"
+#include "cuda/delta/sm90/scan.cuh"
 #endif
 
 namespace ortgdn::cuda {

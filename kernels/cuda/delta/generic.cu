@@ -2,10 +2,10 @@
 // some rows of one head's state; the mixer's norm needs them all.
 #include <algorithm>
 
-#include "cuda/conv.cuh"
-#include "cuda/launch.cuh"
-#include "cuda/routes.h"
-#include "cuda/threads.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/threads.cuh"
+#include "cuda/conv/conv.cuh"
+#include "cuda/delta/routes.h"
 
 namespace ortgdn::cuda {
 namespace {

@@ -1,7 +1,7 @@
-#include "cuda/conv.cuh"
-#include "cuda/launch.cuh"
-#include "cuda/routes.h"
-#include "cuda/window.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/conv/conv.cuh"
+#include "cuda/delta/routes.h"
+#include "cuda/delta/window.cuh"
 
 namespace ortgdn::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // Cooperation within a warp, and between one kernel and the next.
 #pragma once
 
-#include "cuda/elements.cuh"
+#include "cuda/common/elements.cuh"
 
 namespace ortgdn::cuda {
 

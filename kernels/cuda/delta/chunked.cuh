@@ -19,8 +19,8 @@
 // rounding grows eightfold. Here that cancellation happens inside M and W, at twice the precision.
 #pragma once
 
-#include "cuda/routes.h"
-#include "cuda/window.cuh"
+#include "cuda/delta/routes.h"
+#include "cuda/delta/window.cuh"
 
 namespace ortgdn::cuda {
 

@@ -1,7 +1,7 @@
 // The mixer's convolution, for one window of the chunked prefill.
-#include "cuda/chunked.cuh"
-#include "cuda/conv.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/conv/conv.cuh"
+#include "cuda/delta/chunked.cuh"
 
 namespace ortgdn::cuda {
 namespace {

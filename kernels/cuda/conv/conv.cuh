@@ -1,7 +1,7 @@
 // The convolution as device functions, for its own kernels and for those that fuse it.
 #pragma once
 
-#include "cuda/gates.cuh"
+#include "cuda/common/gates.cuh"
 
 namespace ortgdn::cuda {
 

@@ -2,7 +2,7 @@
 // the next wgmma's register operand. The other warps feed them through TMA and write their outputs.
 #pragma once
 
-#include "cuda/pair.cuh"
+#include "cuda/delta/sm90/pair.cuh"
 
 namespace ortgdn::cuda {
 

@@ -1,8 +1,8 @@
 // One head's state, or one of kParts equal runs of its rows, in the registers of 256 threads.
 #pragma once
 
-#include "cuda/routes.h"
-#include "cuda/threads.cuh"
+#include "cuda/common/threads.cuh"
+#include "cuda/delta/routes.h"
 
 namespace ortgdn::cuda {
 

@@ -3,9 +3,9 @@
 
 #include <cuda.h>
 
-#include "cuda/barrier.cuh"
-#include "cuda/chunked.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/common/barrier.cuh"
+#include "cuda/delta/chunked.cuh"
+#include "cuda/delta/mma.cuh"
 
 namespace ortgdn::cuda {
 

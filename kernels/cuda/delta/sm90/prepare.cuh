@@ -2,7 +2,7 @@
 // the inverse, and each warp sends its Slab straight into the scanning block's shared memory.
 #pragma once
 
-#include "cuda/pair.cuh"
+#include "cuda/delta/sm90/pair.cuh"
 
 namespace ortgdn::cuda {
 

@@ -1,7 +1,7 @@
 // The scalar functions of the ops.
 #pragma once
 
-#include "cuda/elements.cuh"
+#include "cuda/common/elements.cuh"
 
 namespace ortgdn::cuda {
 

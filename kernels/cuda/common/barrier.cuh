@@ -1,7 +1,7 @@
 // Barriers in shared memory and across a cluster. They need sm_90; elsewhere they must not be used.
 #pragma once
 
-#include "cuda/threads.cuh"
+#include "cuda/common/threads.cuh"
 
 #if __CUDA_ARCH__ >= 900
 #define ORTGDN_SM90_ASM(...) asm volatile(__VA_ARGS__)

@@ -1,7 +1,7 @@
 // Builds a window's Records on mma.sync, into scratch memory. A block takes one head of one chunk.
-#include "cuda/launch.cuh"
-#include "cuda/portable.cuh"
-#include "cuda/record.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/delta/record.cuh"
+#include "cuda/delta/sm80/portable.cuh"
 
 namespace ortgdn::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // Copies and wide matrix products on sm_80's instructions.
 #pragma once
 
-#include "cuda/job.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/delta/job.cuh"
+#include "cuda/delta/mma.cuh"
 
 namespace ortgdn::cuda {
 

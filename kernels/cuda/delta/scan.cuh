@@ -3,9 +3,9 @@
 // a window. Each of eight warps keeps 16 rows of the state in its accumulators.
 #pragma once
 
-#include "cuda/gates.cuh"
-#include "cuda/job.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/common/gates.cuh"
+#include "cuda/delta/job.cuh"
+#include "cuda/delta/mma.cuh"
 
 namespace ortgdn::cuda {
 
