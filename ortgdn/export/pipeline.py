@@ -18,7 +18,7 @@ from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.options import ExportOptions, ExportReport
 from ortgdn.export.sidecars import COPIED_FILES, write_sidecars
 from ortgdn.folder import MANIFEST, MODEL_FILE
-from ortgdn.generate.text import TOKENIZER_FILE
+from ortgdn.tokenizer import TOKENIZER_FILE
 
 
 def export_checkpoint(

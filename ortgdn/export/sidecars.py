@@ -11,14 +11,14 @@ from ortgdn.export.checkpoint import member
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.options import ExportOptions
 from ortgdn.folder import FORMAT, GENAI_CONFIG, MANIFEST, MODEL_FILE, PAST_NAMES, PRESENT_NAMES
-from ortgdn.generate.text import (
+from ortgdn.jsonfile import Settings, read_text
+from ortgdn.tokenizer import (
     OLD_TEMPLATE_FILE,
     TEMPLATE_FILE,
     TOKENIZER_CONFIG,
     TOKENIZER_FILE,
     Tokenizer,
 )
-from ortgdn.jsonfile import Settings, read_text
 
 _GENERATION_CONFIG = "generation_config.json"
 COPIED_FILES = (

@@ -13,7 +13,7 @@ import tokenizers
 from ortgdn.export.checkpoint import SINGLE_FILE
 from ortgdn.export.config import CONFIG_FILE, ModelConfig, read_config
 from ortgdn.export.matrix import Array
-from ortgdn.generate.text import TOKENIZER_CONFIG, TOKENIZER_FILE
+from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE
 
 QWEN3_5_0_8B = {
     "model_type": "qwen3_5_text",
