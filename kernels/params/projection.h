@@ -1,0 +1,90 @@
+// What the projection kernels are given. kernels/ort has validated every shape.
+#pragma once
+
+#include "params.h"
+
+namespace ortgdn {
+
+// Weights with one row for each output channel, read in place. Dense, or in MatMulNBits' layout:
+// a weight is (code - zero point) * scale, with one scale and one zero point for each block of a
+// row. Two 4-bit codes or zero points share a byte, the earlier one in its low half.
+struct WeightMatrix {
+  int rows = 0, columns = 0;
+  // How many stored rows lie from one of these rows to the next: 2 where gate and up alternate.
+  int row_step = 1;
+  int bits = 0;        // 4 or 8; 0 if dense
+  int block_size = 0;  // 32, 64 or 128, which divides `columns`; 0 if dense
+  // Of dense weights, or of the scales. It is the activations' type, unless they are float.
+  DType type = DType::kFloat32;
+  const void* data = nullptr;
+  const void* scales = nullptr;
+  const uint8_t* zero_points = nullptr;  // null: all are 1 << (bits - 1)
+
+  ORTGDN_ANYWHERE int Blocks() const { return bits ? columns / block_size : 0; }
+  // The sizes of one stored row.
+  ORTGDN_ANYWHERE int64_t DataBytes() const {
+    return bits ? int64_t{columns} * bits / 8 : columns * SizeOf(type);
+  }
+  ORTGDN_ANYWHERE int64_t ScaleBytes() const { return Blocks() * SizeOf(type); }
+  ORTGDN_ANYWHERE int64_t ZeroPointBytes() const { return (Blocks() * bits + 7) / 8; }
+
+  ORTGDN_ANYWHERE const void* Data(int64_t row) const {
+    return static_cast<const char*>(data) + row * row_step * DataBytes();
+  }
+  ORTGDN_ANYWHERE const void* Scales(int64_t row) const {
+    return static_cast<const char*>(scales) + row * row_step * ScaleBytes();
+  }
+  ORTGDN_ANYWHERE const uint8_t* ZeroPoints(int64_t row) const {
+    return zero_points ? zero_points + row * row_step * ZeroPointBytes() : nullptr;
+  }
+  // The `count` rows from `first` on, taking each `step`th.
+  ORTGDN_ANYWHERE WeightMatrix Slice(int64_t first, int count, int step = 1) const {
+    WeightMatrix part = *this;
+    part.rows = count, part.row_step = row_step * step;
+    part.data = Data(first), part.scales = Scales(first), part.zero_points = ZeroPoints(first);
+    return part;
+  }
+};
+
+// x * gain / sqrt(mean(x^2) + epsilon) along each token's row.
+struct InputNorm {
+  const void* gain = nullptr;         // [columns]; null for no norm
+  DType gain_type = DType::kFloat32;  // float, or the activations' type
+  float epsilon = 0;
+};
+
+inline constexpr int kMaxMatrices = 4;
+
+// Sums are kept in float. What lies between the stages may be rounded to `type`, or not.
+struct ProjectionParams {
+  DType type;  // of the activations: input, residual and outputs
+  int tokens;  // at least 1
+  int columns;
+  const void* input;  // [tokens, columns]
+  InputNorm norm;
+
+  // Each has at least one row. Dense and quantised ones may be mixed, but the quantised ones agree
+  // in bits and block size.
+  int count;
+  WeightMatrix matrices[kMaxMatrices];
+  void* outputs[kMaxMatrices];  // [tokens, matrices[i].rows]; they overlap no input
+
+  // outputs[0] is SiLU(product 0) * product 1, of two matrices of one size and form.
+  bool swiglu;
+  const void* residual;  // added to outputs[0], with one matrix; or null
+
+  // Whether the input of a quantised matrix may be rounded to 8 bits (accuracy_level 4).
+  bool int8_activations;
+};
+
+namespace cpu {
+class Pool;
+void Run(const ProjectionParams& params, const Pool& pool);
+}  // namespace cpu
+
+namespace cuda {
+struct Queue;
+void Run(const ProjectionParams& params, const Queue& queue);
+}  // namespace cuda
+
+}  // namespace ortgdn
