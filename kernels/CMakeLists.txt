@@ -36,9 +36,8 @@ add_custom_command(
   DEPENDS ${schema_files} "${root}/schemas/cpp_table.py" "${root}/schemas/__init__.py")
 
 add_subdirectory(cpu)
-add_library(ortgdn SHARED
-  op_table.h ort/call.cc ort/commit.cc ort/conv.cc ort/delta.cc ort/library.cc ort/mixer.cc
-  ort/node.cc ort/norm.cc ort/provider.cc)
+file(GLOB sources CONFIGURE_DEPENDS ort/*.cc)
+add_library(ortgdn SHARED op_table.h ${sources})
 target_include_directories(ortgdn PRIVATE "${PROJECT_BINARY_DIR}")
 target_link_libraries(ortgdn PRIVATE ortgdn_cpu ${CMAKE_DL_LIBS})
 if(NOT APPLE)

@@ -74,6 +74,9 @@ def header() -> str:
     for op in ops().values():
         lines.extend(_struct(op))
     lines.append(f"using All = std::tuple<{', '.join(ops())}>;\n}}\n")
+    lines.append("namespace ortgdn {\nclass Call;")
+    lines.extend(f"void Compute(const schema::{name}& op, const Call& call);" for name in ops())
+    lines.append("}\n")
     return "\n".join(lines)
 
 

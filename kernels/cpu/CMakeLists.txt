@@ -1,6 +1,5 @@
-add_library(ortgdn_cpu STATIC
-  channel_conv.cc commit.cc conv.cc delta.cc dispatch.cc gates.cc head_states.cc mixer.cc norm.cc
-  parallel.cc recurrence.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_library(ortgdn_cpu STATIC ${sources})
 
 # simd/ is compiled once for each instruction set, into a namespace of that name.
 function(add_path name)

@@ -1,6 +1,5 @@
-add_library(ortgdn_cuda STATIC
-  activate.cu chunked.cu commit.cu conv.cu entry.cu generic.cu norm.cu pair.cu prepare_sm80.cu
-  scan_sm80.cu short.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
+add_library(ortgdn_cuda STATIC ${sources})
 # A static runtime and no link to the driver: the library must load on a machine without one.
 set_target_properties(ortgdn_cuda PROPERTIES
   CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)

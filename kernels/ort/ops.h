@@ -1,17 +1,11 @@
-// Each op validates its tensors, allocates its outputs and runs the provider's kernel.
+// Each op's Compute, which op_table.h declares, validates its tensors, allocates its outputs and
+// runs the provider's kernel. These are the steps that several share.
 #pragma once
 
 #include "op_table.h"
 #include "ort/call.h"
 
 namespace ortgdn {
-
-void Compute(const schema::CausalConvWithState& op, const Call& call);
-void Compute(const schema::VarlenCausalConvWithState& op, const Call& call);
-void Compute(const schema::GatedDeltaNet& op, const Call& call);
-void Compute(const schema::GatedRMSNorm& op, const Call& call);
-void Compute(const schema::GatedDeltaMixer& op, const Call& call);
-void Compute(const schema::StateCommit& op, const Call& call);
 
 // The filter's part of a conv's parameters, with the shortest state that it needs.
 ConvParams ConvFilter(const Tensor& weight, const Tensor& bias, int64_t channels, int64_t dilation);

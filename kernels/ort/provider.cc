@@ -2,11 +2,7 @@
 
 #include <cstring>
 
-#include "cpu/cpu.h"
 #include "ort/node.h"
-#ifdef ORTGDN_CUDA
-#include "cuda/entry.h"
-#endif
 
 namespace ortgdn {
 namespace {
@@ -29,7 +25,7 @@ class CpuProvider final : public Provider {
 
   bool OnHost() const override { return true; }
   void Run(const AnyParams& params, abi::OrtKernelContext* context) const override {
-    std::visit([&](const auto& p) { cpu::Run(p, OrtPool(context)); }, params);
+    params.on_cpu(params.data, OrtPool(context));
   }
   void Zero(void* data, size_t bytes, abi::OrtKernelContext*) const override {
     std::memset(data, 0, bytes);
@@ -88,7 +84,7 @@ class CudaProvider final : public Provider {
   void Run(const AnyParams& params, abi::OrtKernelContext* context) const override {
     OrtScratch scratch(context, allocator_);
     const cuda::Queue queue = cuda::Open(StreamOf(context), scratch, switches_);
-    std::visit([&](const auto& p) { cuda::Run(p, queue); }, params);
+    params.on_cuda(params.data, queue);
   }
   void Zero(void* data, size_t bytes, abi::OrtKernelContext* context) const override {
     cuda::Zero(data, bytes, StreamOf(context));

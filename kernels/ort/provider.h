@@ -2,14 +2,31 @@
 #pragma once
 
 #include <memory>
-#include <variant>
 
+#include "cpu/cpu.h"
+#include "cuda/entry.h"
 #include "ort/abi.h"
-#include "params.h"
 
 namespace ortgdn {
 
-using AnyParams = std::variant<ConvParams, DeltaParams, NormParams, MixerParams, CommitParams>;
+// An op's parameters, with the `cpu::Run` and `cuda::Run` that take them.
+struct AnyParams {
+  template <typename Params>
+  AnyParams(const Params& params) : data(&params) {
+    on_cpu = [](const void* p, const cpu::Pool& pool) {
+      Run(*static_cast<const Params*>(p), pool);
+    };
+#ifdef ORTGDN_CUDA
+    on_cuda = [](const void* p, const cuda::Queue& queue) {
+      Run(*static_cast<const Params*>(p), queue);
+    };
+#endif
+  }
+
+  const void* data;
+  void (*on_cpu)(const void*, const cpu::Pool&);
+  void (*on_cuda)(const void*, const cuda::Queue&) = nullptr;
+};
 
 // One for each node. Run may be called from several threads at once.
 class Provider {

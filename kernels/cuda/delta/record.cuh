@@ -15,7 +15,7 @@
 
 #include "cuda/common/gates.cuh"
 #include "cuda/delta/job.cuh"
-#include "cuda/delta/mma.cuh"
+#include "cuda/delta/tile.cuh"
 
 namespace ortgdn::cuda {
 

@@ -1,4 +1,4 @@
-// The kernels that entry.cu chooses among for the recurrence.
+// The kernels that route.cu chooses among for the recurrence.
 #pragma once
 
 #include "cuda/entry.h"

@@ -2,16 +2,9 @@
 #pragma once
 
 #include "cuda/delta/job.cuh"
-#include "cuda/delta/mma.cuh"
+#include "cuda/delta/tile.cuh"
 
 namespace ortgdn::cuda {
-
-// Writes zeros unless `real`.
-ORTGDN_DEVICE void CopyPiece(void* to, const void* from, bool real = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),
-               "r"(real ? 16 : 0)
-               : "memory");
-}
 
 // A block of kThreads starts to copy chunk n of q (section 0), k or v.
 template <DType T, int kThreads>

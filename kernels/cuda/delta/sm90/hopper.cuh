@@ -5,7 +5,7 @@
 
 #include "cuda/common/barrier.cuh"
 #include "cuda/delta/chunked.cuh"
-#include "cuda/delta/mma.cuh"
+#include "cuda/delta/tile.cuh"
 
 namespace ortgdn::cuda {
 

@@ -1,12 +1,11 @@
-// Warp-level matrix instructions, and the shared-memory tile that feeds them.
+// Warp-level matrix instructions, and the copies that feed them.
 //
 // A 16 x 16 accumulator is 8 floats a lane: pair i lies in row Lane() / 4 + 8 * (i % 2), from
 // column 2 * (Lane() % 4) + 8 * (i / 2). Wider ones continue the pattern, and wgmma's do too.
 // Packing each pair into a word gives the left operand of the next product.
 #pragma once
 
-#include "cuda/delta/routes.h"
-#include "cuda/delta/window.cuh"
+#include "cuda/common/threads.cuh"
 
 namespace ortgdn::cuda {
 
@@ -15,25 +14,12 @@ ORTGDN_DEVICE int PairColumn(int pair, unsigned lane = Lane()) {
   return 2 * (lane % 4) + 8 * (pair / 2);
 }
 
-// 64 tokens of one head, in the layout of TMA's and wgmma's 128-byte swizzle: two halves of 64
-// channels, each token by token, in pieces of eight channels.
-struct TokenTile {
-  static constexpr int kHalf = kChunk * 8;
-
-  uint4 pieces[2 * kHalf];
-
-  static ORTGDN_DEVICE int Index(unsigned token, unsigned channel) {
-    return channel / 64 * kHalf + token * 8 + (channel / 8 ^ token) % 8;
-  }
-  // The piece that this lane names to ldmatrix for a 16 x 16 block, whose four quarters then come
-  // in the order of the tokens first, or of the channels first. `token` is a multiple of 16.
-  static ORTGDN_DEVICE int TokensFirst(unsigned token, unsigned channel) {
-    return Index(token, 0) + Index(Lane() % 16, channel + Lane() / 16 * 8);
-  }
-  static ORTGDN_DEVICE int ChannelsFirst(unsigned token, unsigned channel) {
-    return Index(token, 0) + Index(Lane() % 8 + Lane() / 16 * 8, channel + (Lane() & 8));
-  }
-};
+// Writes zeros unless `real`.
+ORTGDN_DEVICE void CopyPiece(void* to, const void* from, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),
+               "r"(real ? 16 : 0)
+               : "memory");
+}
 
 ORTGDN_DEVICE uint4 LoadBlock(const void* row) {
   uint4 x;
@@ -108,16 +94,6 @@ template <DType T>
 ORTGDN_DEVICE void Mma(float* sum, const uint4& a, const uint4& b) {
   MmaHalf<T>(sum, a, b.x, b.y);
   MmaHalf<T>(sum + 4, a, b.z, b.w);
-}
-
-// Starts sum = rows times the transpose of a tile. Only the first `blocks` blocks are needed.
-template <typename Products>
-ORTGDN_DEVICE void Project(float (&sum)[32], const uint4 (&rows)[8], const TokenTile& tile,
-                           int blocks = 4) {
-  Products::Begin();
-#pragma unroll
-  for (int k = 0; k < 8; ++k) Products::Across(sum, rows[k], tile, k, k > 0, 0, blocks);
-  Products::Commit();
 }
 
 }  // namespace ortgdn::cuda
