@@ -1,0 +1,41 @@
+// The kernels that route.cu chooses among for a projection.
+#pragma once
+
+#include "cuda/entry.h"
+#include "params/projection.h"
+
+namespace ortgdn::cuda {
+
+// Consecutive entries of Routing::order that chose one expert.
+struct TokenGroup {
+  int expert, first, count;
+};
+
+// Gives each row of the output its own expert. The matrices are then expert 0's, and the others
+// follow them in memory.
+struct Routing {
+  const int* experts = nullptr;  // [tokens]; null for no routing
+  int fan_out = 1;               // token t reads row t / fan_out of the input
+  const int* order = nullptr;    // [tokens], sorted by expert
+  const TokenGroup* groups = nullptr;
+  int group_count = 0, group_size = 0;  // the last groups may be empty
+};
+
+// A projection, with what only the mixture of experts asks of it.
+struct Product : ProjectionParams {
+  DType output_type;
+  Routing routing;
+
+  ORTGDN_ANYWHERE int Outputs() const { return swiglu ? 1 : count; }
+};
+
+void Run(const Product& p, const Queue& queue);
+
+// Writes the normalised rows to scratch.
+const void* Normalize(const void* input, DType type, int tokens, int columns, const InputNorm& norm,
+                      const Queue& queue);
+
+// Any shape, type and alignment, without a norm.
+void RunGeneric(const Product& p, const Queue& queue);
+
+}  // namespace ortgdn::cuda

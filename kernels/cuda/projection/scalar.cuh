@@ -1,0 +1,31 @@
+// One weight, and one output, at a time.
+#pragma once
+
+#include "cuda/common/gates.cuh"
+#include "cuda/projection/routes.h"
+
+namespace ortgdn::cuda {
+
+ORTGDN_DEVICE int Code(const void* codes, int bits, int i) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(codes);
+  return bits == 8 ? bytes[i] : bytes[i / 2] >> i % 2 * 4 & 15;
+}
+
+ORTGDN_DEVICE int ZeroPoint(const WeightMatrix& w, int64_t row, int block) {
+  return w.zero_points ? Code(w.ZeroPoints(row), w.bits, block) : 1 << (w.bits - 1);
+}
+
+ORTGDN_DEVICE int BlockOf(const WeightMatrix& w, int column) {
+  return column >> (__ffs(w.block_size) - 1);
+}
+
+ORTGDN_DEVICE float Weight(const WeightMatrix& w, int64_t row, int column) {
+  if (!w.bits) return Load(w.Data(row), w.type, column);
+  const int block = BlockOf(w, column);
+  return (Code(w.Data(row), w.bits, column) - ZeroPoint(w, row, block)) *
+         Load(w.Scales(row), w.type, block);
+}
+
+ORTGDN_DEVICE float SwiGlu(float gate, float up) { return gate * Sigmoid(gate) * up; }
+
+}  // namespace ortgdn::cuda
