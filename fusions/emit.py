@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from ortgdn.fusions.builder import Builder, typed
-from ortgdn.fusions.contrib import output_types, write_contrib
 from ortgdn.fusions.layer import Layer, LayerOutputs
-from ortgdn.fusions.mixer import write_mixer
+from ortgdn.fusions.layer.contrib import output_types, write_contrib
+from ortgdn.fusions.layer.mixer import write_mixer
+from ortgdn.graph.builder import Builder, typed
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN, Ops
 

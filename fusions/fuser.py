@@ -1,30 +1,21 @@
-"""Fusing every gated delta net layer of a model, and telling what became of each."""
+"""Running the pipeline on a model, and telling what became of each layer."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar, get_args
+from typing import TypeVar
 
 import onnx
 import onnx_ir as ir
 from onnx.external_data_helper import uses_external_data
-from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.fusions import rewrite
-from ortgdn.fusions.builder import OLDEST_OPSET
-from ortgdn.fusions.flow import Flow, nested
-from ortgdn.fusions.identify import Identifier
-from ortgdn.fusions.layer import MIXER, DeclinedError, Formula
-from ortgdn.fusions.limits import check_limits
-from ortgdn.fusions.mixer import is_mixer
-from ortgdn.fusions.region import anchor_of, find_region, is_depthwise_conv
-from ortgdn.fusions.rewrite import Options, Plan
-from ortgdn.library import STOCK_OPS_RUNTIME, require_runtime
+from ortgdn.fusions.base import Finding, Status
+from ortgdn.fusions.gated_delta_mixer.fusion import LayerReport, Progress
+from ortgdn.fusions.pipeline import Options, pipeline
+from ortgdn.graph.limits import check_limits
 from ortgdn.runtime import Device
-from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN, MOST_CAPTURED, Ops
+from ortgdn.schemas import Ops
 
-Status = Literal["fused", "would fuse", "already fused", "declined"]
 _Model = TypeVar("_Model", onnx.ModelProto, ir.Model)
 _TRANSPOSED_STATE = (
     "the contrib ops transpose its state twice a step, which can make decode slower than the "
@@ -32,26 +23,14 @@ _TRANSPOSED_STATE = (
 )
 
 
-@dataclass
-class LayerReport:
-    index: int
-    """Counts the layers found, in graph order."""
-    conv: str
-    recurrence: str | None = None
-    nodes: int | None = None
-    """In the source."""
-    dtype: str | None = None
-    formula: Formula | None = None
-    status: Status = "declined"
-    reason: str | None = None
-    notes: list[str] = field(default_factory=list)
-
-
 @dataclass(frozen=True)
 class Report:
     layers: list[LayerReport]
+    """A layer counts as declined if any pass declined it."""
     nodes_before: int
     nodes_after: int
+    others: list[Finding] = field(default_factory=list)
+    """What the passes found outside the gated delta net layers."""
 
     def count(self, status: Status) -> int:
         return sum(layer.status == status for layer in self.layers)
@@ -95,100 +74,21 @@ def fuse(
     return copy if isinstance(model, ir.Model) else ir.serde.serialize_model(copy)
 
 
-def fuse_in_place(
-    model: ir.Model, options: Options, progress: Callable[[int, int], None] | None = None
-) -> Report:
+def fuse_in_place(model: ir.Model, options: Options, progress: Progress | None = None) -> Report:
     """Fuse `model`. `progress` is called with the numbers of layers examined and found."""
-    _check(model, options)
-    nodes_before = sum(1 for _ in nested(model.graph))
-    flow = _prepare(model)
-    nodes = list(nested(model.graph))
-    anchors: dict[ir.Node, ir.Node] = {}
-    for node in nodes:
-        if is_mixer(node) or is_depthwise_conv(node, flow):
-            anchors.setdefault(node if is_mixer(node) else anchor_of(node, flow), node)
-
-    # Every layer is identified before any is replaced, while `flow` still describes the graph.
-    identifier, reports, plans = Identifier(model, flow), [], {}
-    for index, (anchor, conv) in enumerate(anchors.items()):
-        reports.append(report := LayerReport(index, conv.op_type))
-        try:
-            plans[index] = _plan(conv, anchor, flow, identifier, report)
-        except DeclinedError as error:
-            report.reason = str(error)
-        except (LookupError, TypeError, ValueError) as error:  # nodes that break their schemas
-            report.reason = f"it is malformed ({error})"
-        if progress:
-            progress(index + 1, len(anchors))
-
-    applied = []
-    for index, plan in plans.items():
-        try:
-            changed = rewrite.apply(plan, model, options, index)
-        except DeclinedError as error:
-            reports[index].reason, changed = str(error), False
-        else:
-            reports[index].status = "fused" if changed else "already fused"
-        if changed:
-            applied.append(plan)
-            if _transposes_state(plan, options):
-                reports[index].notes.append(_TRANSPOSED_STATE)
-        else:
-            rewrite.discard(plan.build.nodes)
-    if applied:
-        rewrite.sweep(applied, model, nodes)
-        model.graph.sort()
-        NameFixPass()(model)
-    return Report(reports, nodes_before, sum(1 for _ in nested(model.graph)))
-
-
-def _transposes_state(plan: Plan, options: Options) -> bool:
-    carried = plan.layer.past_recurrent is not None and plan.layer.state_layout == "kv"
-    return carried and options.ops == "contrib" and not options.native_state
-
-
-def _check(model: ir.Model, options: Options) -> None:
-    require_runtime(STOCK_OPS_RUNTIME, "proving a fusion")
-    for name, choices in (("ops", get_args(Ops)), ("device", get_args(Device))):
-        if getattr(options, name) not in choices:
-            raise OrtgdnError(
-                f"{name} must be {' or '.join(choices)}, not {getattr(options, name)!r}"
-            )
-    if not 0 <= options.capture <= MOST_CAPTURED:
-        raise OrtgdnError(f"capture must be from 0 to {MOST_CAPTURED}, not {options.capture}")
-    if (opset := model.opset_imports.get("", 0)) < OLDEST_OPSET:
-        raise OrtgdnError(f"the model has opset {opset}: export it with {OLDEST_OPSET} or newer")
-
-
-def _prepare(model: ir.Model) -> Flow:
-    """Inline local functions, except those that stand in for a runtime's op, and index it all."""
-
-    def is_plain(function: ir.Function) -> bool:
-        return function.domain not in ("", CONTRIB_DOMAIN, DOMAIN)
-
-    try:
-        if any(map(is_plain, model.functions.values())):
-            InlinePass(criteria=is_plain)(model)
-        model.graph.sort()
-    except (ValueError, ir.passes.PassError, ir.passes.PreconditionError) as error:
-        raise OrtgdnError(f"the model's graph is not valid ({error}): export it again") from error
-    return Flow(model.graph)
-
-
-def _plan(
-    conv: ir.Node, anchor: ir.Node, flow: Flow, identifier: Identifier, report: LayerReport
-) -> Plan:
-    prefix = f"{anchor.outputs[0].name}/fused"
-    if is_mixer(conv):
-        report.recurrence, report.nodes = MIXER, 1
-        plan = rewrite.plan_mixer(conv, prefix)
-    else:
-        region = find_region(conv, anchor, flow)
-        report.recurrence, report.nodes = region.form, sum(1 for _ in nested(region.nodes))
-        identified = identifier.identify(region)
-        report.notes = list(identified.notes)
-        plan = rewrite.plan_region(region, identified, prefix)
-    dtype = plan.layer.projection.dtype
-    report.dtype = dtype.name.lower() if dtype else None
-    report.formula = plan.layer.formula()
-    return plan
+    nodes_before = sum(1 for _ in model.graph.all_nodes())
+    layers: dict[str, LayerReport] = {}
+    others = []
+    for finding in pipeline(progress=progress, **vars(options))(model).findings:
+        if isinstance(finding, LayerReport):
+            layers[finding.subject] = finding
+        elif (layer := layers.get(finding.subject)) is None:
+            others.append(finding)
+        elif layer.status != "declined" and finding.status != "already fused":
+            layer.status, layer.reason = finding.status, finding.reason
+    if options.ops == "contrib" and not options.native_state:
+        for layer in layers.values():
+            if layer.status == "fused" and layer.transposed_state:
+                layer.notes.append(_TRANSPOSED_STATE)
+    nodes_after = sum(1 for _ in model.graph.all_nodes())
+    return Report(list(layers.values()), nodes_before, nodes_after, others)

@@ -1,9 +1,18 @@
-"""Replacing several files as one."""
+"""Files that appear whole or not at all."""
 
+import contextlib
+import fcntl
 import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ortgdn.errors import OrtgdnError
+
+_PREFIX = ".ortgdn-"
+_EARLIER = "earlier"
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -14,12 +23,51 @@ def nearest_existing(folder: Path) -> Path:
     return nearest
 
 
+@contextlib.contextmanager
+def staging_for(folder: Path) -> Iterator[Path]:
+    """An empty folder to write in, hidden on the file system of `folder` until the block ends.
+
+    A process that is killed cannot remove its own, so each call removes those that nobody holds.
+    """
+    nearest = nearest_existing(folder)
+    for place in dict.fromkeys([nearest, nearest.absolute().parent]):
+        for leftover in place.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError), _held(leftover):
+                _remove(leftover)
+    hidden = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=nearest))
+    with _held(hidden, wait=True):
+        try:
+            (hidden / "new").mkdir(parents=True)
+            yield hidden / "new"
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _held(folder: Path, wait: bool = False) -> Iterator[None]:
+    """A lock that ends with its process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove(leftover: Path) -> None:
+    """Keep a leftover that holds the only copy of files that `publish` had moved away."""
+    interrupted = any(leftover.glob(f"new/{_EARLIER}/*")) and any(leftover.glob("new/*.onnx"))
+    just_made = not any(leftover.iterdir()) and time.time() - leftover.stat().st_mtime < 1
+    if not interrupted and not just_made:
+        shutil.rmtree(leftover)
+
+
 def publish(staging: Path, targets: list[Path]) -> None:
     """Move the staged files to `targets`, the model last, or else put everything back.
 
     The old model leaves first, so that at no moment does a model stand beside another's data.
     """
-    earlier = staging / "earlier"
+    earlier = staging / _EARLIER
     earlier.mkdir()
     targets[-1].parent.mkdir(parents=True, exist_ok=True)
     moves = [(file, earlier / file.name) for file in reversed(targets) if os.path.lexists(file)]

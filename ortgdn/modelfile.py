@@ -3,8 +3,6 @@
 import functools
 import itertools
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +12,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from ortgdn.atomic import nearest_existing, publish
+from ortgdn.atomic import publish, staging_for
 from ortgdn.errors import OrtgdnError
-from ortgdn.fusions.limits import check_limits
+from ortgdn.graph.limits import check_limits
 from ortgdn.untrusted import belongs_to, refuse_lfs_pointer
 
 _PROTOBUF_LIMIT = 2**31
@@ -169,20 +167,18 @@ def save(
     path = destination(path)
     slots = _slots_to_store(model)
     data = _data_path(model, path, slots)
-    staging = Path(tempfile.mkdtemp(prefix=".ortgdn-", dir=nearest_existing(path.parent)))
     try:
-        with (staging / data.name).open("wb") as stream:
-            offsets = [_append(stream, tensor, progress) for tensor, _ in slots]
-            _sync(stream)
-        with (staging / path.name).open("wb") as stream:
-            stream.write(_serialize(model, slots, Path(data.name), offsets))
-            _sync(stream)
-        overwrites_weights = any(_is_stored_in(tensor, data) for tensor, _ in slots)
-        publish(staging, [data, path] if slots else [path])
+        with staging_for(path.parent) as staging:
+            with (staging / data.name).open("wb") as stream:
+                offsets = [_append(stream, tensor, progress) for tensor, _ in slots]
+                _sync(stream)
+            with (staging / path.name).open("wb") as stream:
+                stream.write(_serialize(model, slots, Path(data.name), offsets))
+                _sync(stream)
+            overwrites_weights = any(_is_stored_in(tensor, data) for tensor, _ in slots)
+            publish(staging, [data, path] if slots else [path])
     except OSError as error:
         raise OrtgdnError(f"cannot write {path} ({error}); nothing was changed") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     if overwrites_weights:  # the model in memory must not go on reading the old offsets
         for (tensor, replace), offset in zip(slots, offsets, strict=True):
             replace(_external(tensor, data.resolve(), offset))

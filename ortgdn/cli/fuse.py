@@ -9,7 +9,7 @@ from ortgdn import modelfile
 from ortgdn.cli.layers import fuse_with_progress, progress_bar, show_layers
 from ortgdn.cli.output import JsonFlag, out, plain, print_json
 from ortgdn.errors import OrtgdnError
-from ortgdn.fusions.rewrite import Options
+from ortgdn.passes import Options
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
 

@@ -8,7 +8,7 @@ import typer
 from ortgdn import modelfile
 from ortgdn.cli.layers import fuse_with_progress, show_layers
 from ortgdn.cli.output import JsonFlag, out, print_json
-from ortgdn.fusions.rewrite import Options
+from ortgdn.passes import Options
 
 
 def command(

@@ -5,8 +5,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 from ortgdn.cli.output import err, out, plain
-from ortgdn.fusions.fuser import LayerReport, Report, fuse_in_place
-from ortgdn.fusions.rewrite import Options
+from ortgdn.fusions.fuser import Report, fuse_in_place
+from ortgdn.passes import LayerReport, Options
 
 
 def progress_bar() -> Progress:

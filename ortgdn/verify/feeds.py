@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.fusions.flow import static_dims
+from ortgdn.graph.flow import static_dims
 from ortgdn.reference.elementwise import Array
 
 Feed = dict[str, Array]

@@ -6,8 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from ortgdn.fusions.emit import emit_layer
-from ortgdn.fusions.layer import Formula, Geometry, Layer
-from ortgdn.fusions.reading import OUTPUTS
+from ortgdn.fusions.layer import OUTPUTS, Formula, Geometry, Layer
 from ortgdn.reference import gated_delta_mixer
 from support.fusing import assert_close, fused, outputs, statuses
 from support.op_runner import needs_stock_ops

@@ -11,7 +11,7 @@ import pytest
 import ortgdn
 from ortgdn import modelfile
 from ortgdn.fusions.fuser import fuse_in_place
-from ortgdn.fusions.rewrite import Options
+from ortgdn.passes import Options
 from ortgdn.runtime import CUDA_PROVIDER, create_session
 from ortgdn.verify import compare
 from ortgdn.verify.compare import run

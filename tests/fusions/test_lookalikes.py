@@ -6,8 +6,8 @@ import onnx_ir as ir
 import pytest
 
 import ortgdn
-from ortgdn.fusions.flow import literal
 from ortgdn.fusions.layer import Geometry
+from ortgdn.graph.flow import literal
 from support.fusing import assert_same_results, census, fused, statuses
 from support.source_graphs import Source
 

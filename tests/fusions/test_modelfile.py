@@ -11,7 +11,7 @@ import onnx_ir as ir
 import pytest
 
 from ortgdn import OrtgdnError, modelfile
-from ortgdn.fusions import limits
+from ortgdn.graph import limits
 from support.folders import contents, into_hub_cache
 from support.source_graphs import Source
 

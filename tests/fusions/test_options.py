@@ -7,8 +7,8 @@ import pytest
 
 import ortgdn
 from ortgdn import OrtgdnError, reference
-from ortgdn.fusions.builder import Builder, typed
 from ortgdn.fusions.layer import Geometry
+from ortgdn.graph.builder import Builder, typed
 from ortgdn.schemas import CONTRIB_DOMAIN
 from support.fusing import assert_close, census, fused, outputs, statuses
 from support.source_graphs import Source

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from ortgdn.fusions.fuser import fuse_in_place
-from ortgdn.fusions.rewrite import Options
+from ortgdn.passes import Options
 from ortgdn.runtime import create_session
 from ortgdn.verify.compare import relative_error, run
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.builder import END, Builder
 from ortgdn.fusions.layer import Geometry
+from ortgdn.graph.builder import END, Builder
 from ortgdn.schemas import CONTRIB_DOMAIN
 from support.source_recurrences import RECURRENCES, subgraph
 

@@ -7,7 +7,7 @@ returns the output as `[B, S, H, Dv]` and the new state.
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.builder import Builder, typed
+from ortgdn.graph.builder import Builder, typed
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT = ir.DataType.FLOAT

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.builder import Builder, Dim, typed
-from ortgdn.fusions.flow import input_at, literal
-from ortgdn.fusions.projection import Matrix, matrix
-from ortgdn.fusions.region import Region, Source
+from ortgdn.fusions.gated_delta_mixer.region import Region, Source
+from ortgdn.graph.builder import Builder, Dim, typed
+from ortgdn.graph.flow import input_at, literal
+from ortgdn.graph.products import Matrix, matrix
 from ortgdn.reference.elementwise import Array
 
 ALIGNMENT = 8

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.flow import Flow, Kind, literal, nested
-from ortgdn.fusions.layer import STOCK_QK_EPSILON, DeclinedError, Formula, Geometry, StateLayout
-from ortgdn.fusions.reading import Channels, Reading
-from ortgdn.fusions.region import RAGGED_CONV, Region
+from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Channels, Hypothesis
+from ortgdn.fusions.gated_delta_mixer.region import RAGGED_CONV, Region
+from ortgdn.fusions.layer import STOCK_QK_EPSILON, Formula, Geometry, StateLayout
+from ortgdn.graph.flow import Flow, Kind, literal, nested
 from ortgdn.reference.elementwise import Array
 
 _MOVEMENTS = {
@@ -90,8 +91,8 @@ class _Constant:
     """Whether it acts after `z`, `b` or `a` has joined in."""
 
 
-class Clues:
-    """Candidate readings, from one run in which each source channel held its own number."""
+class Candidates:
+    """Candidate hypotheses, from one run in which each source channel held its own number."""
 
     def __init__(self, taps: Taps, seen: Mapping[ir.Value, Array], flow: Flow) -> None:
         region = taps.region
@@ -150,7 +151,9 @@ class Clues:
             else:
                 yield from ((geometry, x) for x in layouts if geometry.state_shape(x) == state)
 
-    def readings(self, state: tuple[int, ...] | None, history: int | None) -> Iterator[Reading]:
+    def hypotheses(
+        self, state: tuple[int, ...] | None, history: int | None
+    ) -> Iterator[Hypothesis]:
         """Each way to arrange the heads and weights, given the shapes of the two states."""
         heads, channels = len(self.channels.b), len(self.channels.qkv)
         width = self._conv_weight.shape[2]
@@ -185,8 +188,8 @@ class Clues:
             }
             if bias.any():
                 weights["conv_bias"] = bias
-            yield Reading(formula, order, weights)
-            yield Reading(replace(formula, norm_activation="sigmoid"), order, weights)
+            yield Hypothesis(formula, order, weights)
+            yield Hypothesis(replace(formula, norm_activation="sigmoid"), order, weights)
 
     def formulas(self, base: Formula) -> Iterator[Formula]:
         """`base` with each choice of the constants that show on small values, likeliest first."""

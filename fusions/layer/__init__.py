@@ -10,6 +10,7 @@ StateLayout = Literal["vk", "kv"]
 MIXER = "GatedDeltaMixer"
 STOCK_QK_EPSILON = 1e-12
 """The epsilon of `GatedDeltaNet`'s own q/k norm."""
+OUTPUTS = ("output", "present_conv", "present_recurrent", "conv_update", "recurrent_update")
 SIZE_ATTRIBUTES = {
     "num_key_heads": "key_heads",
     "num_value_heads": "value_heads",
@@ -118,7 +119,3 @@ class LayerOutputs:
     def present(self) -> list[ir.Value]:
         """The outputs that exist, in the mixer's order."""
         return [value for value in vars(self).values() if value is not None]
-
-
-class DeclinedError(Exception):
-    """Why a part of a graph is left as it is."""

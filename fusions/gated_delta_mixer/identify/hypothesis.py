@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortgdn.fusions.layer import Formula
+from ortgdn.fusions.layer import OUTPUTS, Formula
 from ortgdn.reference import gated_delta_mixer
 from ortgdn.reference.elementwise import Array
-
-OUTPUTS = ("output", "present_conv", "present_recurrent", "conv_update", "recurrent_update")
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Channels:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Hypothesis:
     formula: Formula
     channels: Channels
     weights: Mapping[str, Array]

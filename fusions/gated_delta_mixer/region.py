@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ortgdn.fusions import projection
-from ortgdn.fusions.flow import (
+from ortgdn.fusions.base import DeclinedError
+from ortgdn.graph import products
+from ortgdn.graph.flow import (
     SHAPE_OPS,
     Flow,
     Kind,
@@ -20,7 +21,6 @@ from ortgdn.fusions.flow import (
     nested,
     static_dims,
 )
-from ortgdn.fusions.layer import DeclinedError
 
 RAGGED_CONV = "VarlenCausalConvWithState"
 RECURRENCES = ("GatedDeltaNet", "LinearAttention", "Scan", "Loop")
@@ -114,7 +114,7 @@ def find_region(conv: ir.Node, anchor: ir.Node, flow: Flow) -> Region:
         return (
             value.graph is not graph
             or (declared_type(value) == ir.DataType.INT32 and value not in after_conv)
-            or projection.projection_behind(value, flow, after_conv) is not None
+            or products.projection_behind(value, flow, after_conv) is not None
         )
 
     def is_shape(value: ir.Value) -> bool:
@@ -145,7 +145,7 @@ def find_region(conv: ir.Node, anchor: ir.Node, flow: Flow) -> Region:
 
 
 def _is_projected(value: ir.Value, graph: ir.Graph, flow: Flow) -> bool:
-    return any(projection.starts_projection(node, flow) for node in flow.readers(value, graph))
+    return any(products.starts_projection(node, flow) for node in flow.readers(value, graph))
 
 
 def _spread(
@@ -156,7 +156,7 @@ def _spread(
     for value in queue:
         leaves = value.is_graph_output()
         for node in flow.readers(value, graph):
-            if projection.starts_projection(node, flow) or node.op_type == "StateCommit":
+            if products.starts_projection(node, flow) or node.op_type == "StateCommit":
                 leaves = True
                 continue
             fresh = [output for output in node.outputs if output not in reached]
@@ -183,7 +183,7 @@ def _sort_leaves(
             region.constants.append(value)
         elif flow.kind(value) == Kind.SHAPE:
             region.outer_shapes.append(value)
-        elif node := projection.projection_behind(value, flow, after_conv):
+        elif node := products.projection_behind(value, flow, after_conv):
             region.sources.append(_projected_source(value, node))
         else:
             given.append(value)
@@ -208,10 +208,10 @@ def _sort_leaves(
 
 
 def _projected_source(value: ir.Value, node: ir.Node) -> Source:
-    width = projection.output_width(node)
+    width = products.output_width(node)
     if width is None or (node.op_type == "Gemm" and value.shape is None):
         raise DeclinedError(f"the shape of projection {value.name} is unknown")
-    return Source(value, width, value.dtype or projection.float_type(node))
+    return Source(value, width, value.dtype or products.float_type(node))
 
 
 def _role(value: ir.Value, bare: bool) -> str:

@@ -1,47 +1,30 @@
-"""A region under examination: running it on trials and measuring how far a reading is from it."""
+"""Running a region on trials, and measuring how far a hypothesis is from it."""
 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgdn.fusions import trials
-from ortgdn.fusions.clues import Clues, Taps
-from ortgdn.fusions.cutout import RunError, Runner
-from ortgdn.fusions.flow import Flow, static_dims
-from ortgdn.fusions.layer import DeclinedError
-from ortgdn.fusions.reading import Reading
-from ortgdn.fusions.region import RECURRENCES
-from ortgdn.fusions.sizes import Size, Sizes
-from ortgdn.fusions.trials import Trial
+from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.gated_delta_mixer.identify import trials
+from ortgdn.fusions.gated_delta_mixer.identify.candidates import Candidates, Taps
+from ortgdn.fusions.gated_delta_mixer.identify.cutout import RunError, Runner
+from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
+from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size, Sizes
+from ortgdn.fusions.gated_delta_mixer.identify.trials import Trial
+from ortgdn.fusions.gated_delta_mixer.region import RECURRENCES
+from ortgdn.fusions.layer.replace import Exit
+from ortgdn.graph.flow import Flow, static_dims
 from ortgdn.reference.elementwise import Array
 
 Results = dict[ir.Value, Array]
 _USUAL_CONV_WIDTH = 4
 
 
-@dataclass(frozen=True)
-class Exit:
-    """A value that leaves the region, and which of the mixer's outputs it is."""
-
-    value: ir.Value
-    role: str
-    reshape: tuple[int, ...] | None = None
-    """The `Reshape` that makes it from that output."""
-
-    def shape_from(self, shape: tuple[int, ...]) -> tuple[float, ...]:
-        """The exit's shape when the mixer's output has `shape`."""
-        if self.reshape is None:
-            return shape
-        sizes = [size or shape[axis] for axis, size in enumerate(self.reshape)]
-        return tuple(math.prod(shape) / -math.prod(sizes) if size < 0 else size for size in sizes)
-
-
-class Specimen:
+class Probe:
     """Loads a cutout, finds a size at which it runs, and learns what its exits are."""
 
     def __init__(self, cutout: onnx.ModelProto, taps: Taps, flow: Flow, hint: Size | None) -> None:
@@ -61,7 +44,7 @@ class Specimen:
             except RunError as error:
                 problem = str(error)
                 continue
-            self.clues = Clues(taps, seen, flow)
+            self.candidates = Candidates(taps, seen, flow)
             self.exits = [self._classify(v, seen[v].shape, trial) for v in self.region.exits]
             if any(exit.role == "output" for exit in self.exits) and self._is_whole(trial, seen):
                 self.start = size
@@ -95,7 +78,7 @@ class Specimen:
         return shapes
 
     def _classify(self, value: ir.Value, shape: tuple[int, ...], trial: Trial) -> Exit:
-        channels, tokens = self.clues.channels, trial.tokens.shape[:-1]
+        channels, tokens = self.candidates.channels, trial.tokens.shape[:-1]
         conv_channels, width = len(channels.qkv), len(channels.z)
         is_final = value.is_graph_output() or any(
             node.op_type == "StateCommit" for node in value.consumers()
@@ -117,7 +100,7 @@ class Specimen:
         given = self.state_shapes
         self.recurrent_shape = given.get("past_recurrent") or shapes.get("present_recurrent")
         conv_shape = given.get("past_conv") or shapes.get("present_conv")
-        if conv_shape and conv_shape[0] != len(self.clues.channels.qkv):
+        if conv_shape and conv_shape[0] != len(self.candidates.channels.qkv):
             raise DeclinedError("the conv state is not [batch, channels, tokens]")
         self.history = conv_shape[1] if conv_shape else None
 
@@ -153,17 +136,19 @@ class Specimen:
 
     def _is_whole(self, trial: Trial, results: Results) -> bool:
         """False if unrolled nodes stopped at their traced length, leaving tokens out or zero."""
-        width = len(self.clues.channels.z)
+        width = len(self.candidates.channels.z)
         return self.region.form in RECURRENCES or all(
             output.size == math.prod(trial.tokens.shape[:-1]) * width
             and output.reshape(-1, width)[trial.size.length - 1].any()
             for output in (results[exit.value] for exit in self.exits if exit.role == "output")
         )
 
-    def opening_error(self, reading: Reading, trial: Trial, results: Results, count: int) -> float:
+    def opening_error(
+        self, hypothesis: Hypothesis, trial: Trial, results: Results, count: int
+    ) -> float:
         """The error of the first `count` tokens' output, which is cheap at any size."""
         opening = trial.opening(count)
-        expected = reading.evaluate(opening.tokens, opening.inputs)["output"]
+        expected = hypothesis.evaluate(opening.tokens, opening.inputs)["output"]
         width, count = expected.shape[-1], opening.size.length
         return max(
             _error(results[exit.value].reshape(-1, width)[:count], expected.reshape(-1, width))
@@ -171,9 +156,9 @@ class Specimen:
             if exit.role == "output"
         )
 
-    def errors(self, reading: Reading, trial: Trial, results: Results) -> dict[str, float]:
+    def errors(self, hypothesis: Hypothesis, trial: Trial, results: Results) -> dict[str, float]:
         """The error of each of the mixer's outputs that the region has."""
-        expected = reading.evaluate(trial.tokens, trial.inputs)
+        expected = hypothesis.evaluate(trial.tokens, trial.inputs)
         errors: dict[str, float] = {}
         for exit in self.exits:
             wanted, actual = expected[exit.role], results[exit.value]

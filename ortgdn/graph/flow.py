@@ -34,7 +34,7 @@ def nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
     for node in nodes:
         yield node
         for graph in subgraphs(node):
-            yield from nested(graph)
+            yield from graph.all_nodes()
 
 
 def literal(value: ir.Value | None) -> ir.TensorProtocol | None:

@@ -6,16 +6,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortgdn.fusions.builder import Builder
-from ortgdn.fusions.contrib import output_types, write_contrib
+from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.layer import (
     MIXER,
     SIZE_ATTRIBUTES,
-    DeclinedError,
     Geometry,
     Layer,
     LayerOutputs,
 )
+from ortgdn.fusions.layer.contrib import output_types, write_contrib
+from ortgdn.graph.builder import Builder
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
@@ -35,6 +35,8 @@ INPUTS = (
     "state_slots",
     "capture_count",
 )
+LAYER_NUMBER = "ortgdn.layer"
+"""In a mixer node's `meta`: its place among all layers that were found, fused or not."""
 _FIRST_IR_WITH_OVERLOADS = 10
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ortgdn.fusions.flow import Flow, Kind, static_dims
-from ortgdn.fusions.region import Region
+from ortgdn.fusions.gated_delta_mixer.region import Region
+from ortgdn.graph.flow import Flow, Kind, static_dims
 
 Declared = int | str | None
 

@@ -1,10 +1,10 @@
-"""Recognising the matrix products at a layer's borders."""
+"""Recognising products of activations and a weight, in the forms that exporters give them."""
 
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortgdn.fusions.flow import Flow, Kind, input_at, literal
+from ortgdn.graph.flow import Flow, Kind, input_at, literal
 
 _PRODUCTS = frozenset(
     {

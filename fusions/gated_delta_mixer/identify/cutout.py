@@ -13,10 +13,10 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.fusions.flow import literal, nested, subgraphs
-from ortgdn.fusions.layer import DeclinedError
-from ortgdn.fusions.region import STATE_RANKS, Region
-from ortgdn.fusions.sizes import outer_dims
+from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.gated_delta_mixer.identify.sizes import outer_dims
+from ortgdn.fusions.gated_delta_mixer.region import STATE_RANKS, Region
+from ortgdn.graph.flow import literal, nested, subgraphs
 from ortgdn.runtime import create_session
 
 _MOST_CONSTANT_BYTES = 256 * 2**20

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortgdn.fusions.layer import DeclinedError
-from ortgdn.fusions.reading import Reading
-from ortgdn.fusions.region import Region
-from ortgdn.fusions.sizes import Size
+from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
+from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size
+from ortgdn.fusions.gated_delta_mixer.region import Region
 from ortgdn.reference.elementwise import Array
 
 _LARGEST = 2**28
@@ -96,11 +96,11 @@ def _normal(shape: tuple[int, ...]) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def randomised(template: Trial, reading: Reading, regime: Regime) -> Trial:
-    """`template` refilled, so that the conv and gates land in `regime` if `reading` is right."""
-    channels, weights = reading.channels, reading.weights
+def randomised(template: Trial, hypothesis: Hypothesis, regime: Regime) -> Trial:
+    """`template` refilled, so that the conv and gates land in `regime` if `hypothesis` is right."""
+    channels, weights = hypothesis.channels, hypothesis.weights
     tokens = _normal(template.tokens.shape).copy()
-    conv_scales = _conv_scales(reading, regime)
+    conv_scales = _conv_scales(hypothesis, regime)
     tokens[..., channels.qkv] *= conv_scales
     tokens[..., channels.z] *= regime.z
 
@@ -123,13 +123,13 @@ def randomised(template: Trial, reading: Reading, regime: Regime) -> Trial:
     return Trial(template.size, tokens, inputs)
 
 
-def _conv_scales(reading: Reading, regime: Regime) -> Array:
+def _conv_scales(hypothesis: Hypothesis, regime: Regime) -> Array:
     """For each channel, the input size that gives the conv's output the regime's size."""
-    gains = np.linalg.norm(reading.weights["conv_weight"], axis=(1, 2))
+    gains = np.linalg.norm(hypothesis.weights["conv_weight"], axis=(1, 2))
     sizes = np.full(len(gains), float(regime.qkv))
     # SiLU turns large negative values into rounding noise. No q or k head may be only that,
     # because its norm would blow the noise up.
-    qk = sizes[: 2 * reading.formula.geometry.key_channels]
+    qk = sizes[: 2 * hypothesis.formula.geometry.key_channels]
     np.minimum(qk, 100, out=qk)
     np.minimum(qk[::4], 1, out=qk[::4])
     scales: Array = sizes / np.maximum(gains, 0.1 * gains.mean() or 1)

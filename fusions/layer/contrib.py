@@ -6,8 +6,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.builder import END, Builder, Dim, dims_of, dtype_of, typed
 from ortgdn.fusions.layer import STOCK_QK_EPSILON, Layer, LayerOutputs
+from ortgdn.graph.builder import END, Builder, Dim, dims_of, dtype_of, typed
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN
 

@@ -1,0 +1,65 @@
+"""Every pass, in order."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.fusions.base import FusionPass, Pipeline
+from ortgdn.fusions.capture import CapturePass
+from ortgdn.fusions.contrib_ops import ContribOpsPass
+from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
+from ortgdn.fusions.gated_delta_mixer.fusion import GatedDeltaMixerPass, Progress
+from ortgdn.fusions.layer.mixer_pass import MixerPass
+from ortgdn.fusions.layer.replace import Site
+from ortgdn.fusions.native_state import NativeStatePass
+from ortgdn.runtime import Device
+from ortgdn.schemas import Ops
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to fuse. The last three change the model's results or interface."""
+
+    ops: Ops = "mixer"
+    """`contrib` leaves only ops that stock ONNX Runtime has."""
+    device: Device = "cpu"
+    fold_qk_norm: bool = False
+    """Use `GatedDeltaNet`'s own q/k norm, whose epsilon is 1e-12, in place of the source's."""
+    native_state: bool = False
+    """Make the recurrent state inputs and outputs float `[B, Hv, Dv, Dk]`."""
+    capture: int = 0
+    """Add outputs that capture this many tokens' updates, for `StateCommit`."""
+
+
+def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
+    """All passes as one. The keywords are the fields of `Options`.
+
+    `progress` is called with the numbers of layers examined and found.
+    """
+    chosen = Options(**options)
+    for name, choices in (("ops", get_args(Ops)), ("device", get_args(Device))):
+        if getattr(chosen, name) not in choices:
+            raise OrtgdnError(
+                f"{name} must be {' or '.join(choices)}, not {getattr(chosen, name)!r}"
+            )
+    device = chosen.device
+
+    on_mixers: list[MixerPass] = []
+    if chosen.fold_qk_norm:
+        on_mixers.append(FoldQKNormPass(device=device))
+    if chosen.native_state:
+        on_mixers.append(NativeStatePass(device=device))
+    if chosen.capture:
+        on_mixers.append(CapturePass(chosen.capture, device=device))
+    if chosen.ops == "contrib":
+        on_mixers.append(ContribOpsPass(device=device))
+
+    def is_final(site: Site) -> bool:
+        """Whether the passes after the first would only bring the layer back to this form."""
+        return chosen.ops == "contrib" and not any(step.would_change(site) for step in on_mixers)
+
+    passes: list[FusionPass] = [
+        GatedDeltaMixerPass(device=device, leave=is_final, progress=progress),
+        *on_mixers,
+    ]
+    return Pipeline(passes)

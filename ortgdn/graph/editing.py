@@ -1,0 +1,71 @@
+"""Putting new values in the place of old ones, and clearing away what that leaves unused."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from ortgdn.graph.builder import Builder
+from ortgdn.graph.flow import nested
+from ortgdn.schemas import DOMAIN
+
+
+def insert(build: Builder, before: ir.Node) -> None:
+    """Move the builder's nodes and weights into the graph of `before`."""
+    assert before.graph is not None
+    for weight in build.weights:
+        before.graph.register_initializer(weight)
+    before.prepend(build.nodes)
+
+
+def redirect(old: ir.Value, new: ir.Value) -> None:
+    """Give `new` the users of `old`, and its name, type and shape if it is a graph's output."""
+    if old.is_graph_output():
+        new.type, new.shape = old.type or new.type, old.shape
+        name, old.name = old.name, f"{old.name}/replaced"
+        new.name = name
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def discard(nodes: Iterable[ir.Node]) -> None:
+    """Make `nodes` stop counting as users of their inputs."""
+    for node in nested(nodes):
+        node.resize_inputs(0)
+
+
+def sweep(model: ir.Model, replaced: Iterable[ir.Value], old_nodes: Sequence[ir.Node]) -> None:
+    """Remove the nodes, weights and functions that only served the `replaced` values.
+
+    `old_nodes` is `list(model.graph.all_nodes())` from before the rewrite. Unlike
+    `RemoveUnusedNodesPass`, this leaves the rest of the model exactly as it was.
+    """
+
+    def is_unused(value: ir.Value) -> bool:
+        return not (value.uses() or value.is_graph_output() or value.is_graph_input())
+
+    released = set(replaced)
+    removed: set[ir.Node] = set()
+    by_graph = defaultdict(list)
+    for node in reversed(old_nodes):
+        if not released.isdisjoint(node.outputs) and all(map(is_unused, node.outputs)):
+            for inner in nested([node]):
+                released.update(filter(None, inner.inputs))
+                removed.add(inner)
+            discard([node])
+            by_graph[node.graph].append(node)
+    for graph, nodes in by_graph.items():
+        assert graph is not None
+        graph.remove(nodes)
+    for value in released:
+        if value.is_initializer() and value.graph is not None and is_unused(value):
+            del value.graph.initializers[value.name or ""]
+
+    # A new node means the built-in op of its name unless it names an overload, and so does every
+    # node in the library's fallback functions.
+    old = set(old_nodes)
+    callers = [node for node in model.graph.all_nodes() if node in old or node.overload]
+    for function in model.functions.values():
+        callers += [] if function.domain == DOMAIN else function.all_nodes()
+    still_called = {node.op_identifier() for node in callers}
+    for identifier in {node.op_identifier() for node in removed} - still_called:
+        model.functions.pop(identifier, None)
