@@ -16,6 +16,3 @@ foreach(target IN LISTS targets)
   target_compile_options(ortgdn_cuda PRIVATE
     "-gencode=arch=compute_${CMAKE_MATCH_1},code=${form}_${CMAKE_MATCH_1}")
 endforeach()
-if("90a" IN_LIST targets)
-  target_compile_definitions(ortgdn_cuda PRIVATE ORTGDN_SM90A)
-endif()

@@ -1,24 +1,29 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "cuda/common/launch.cuh"
 
 namespace ortgdn::cuda {
 namespace {
 
-#ifdef ORTGDN_SM90A
-constexpr bool kBuiltForHopper = true;
-#else
-constexpr bool kBuiltForHopper = false;
-#endif
+constexpr int kPortableSharedBytes = 99 << 10;
 
-__global__ void Probe() {}
+// Its launch bound tells which code the driver chose. A Hopper GPU runs the plain PTX, which has no
+// wgmma, if the build lacks 90a or CUDA_FORCE_PTX_JIT is set.
+constexpr int kWgmmaMark = 64;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(kWgmmaMark) Probe() {}
+#else
+__global__ void __launch_bounds__(2 * kWgmmaMark) Probe() {}
+#endif
 
 struct Device {
   int multiprocessors;
-  int capability;  // of the GPU, as in 90
-  int compiled;    // of the code that it runs, which may be lower
+  int shared_bytes;
+  int compiled;  // the capability of the code that it runs, as in 90
+  bool wgmma;
 };
 
 Device CurrentDevice() {
@@ -28,13 +33,13 @@ Device CurrentDevice() {
   Check(cudaGetDevice(&index));
   const std::lock_guard<std::mutex> lock(mutex);
   if (!known.count(index)) {
-    int multiprocessors, major, minor;
+    int multiprocessors, shared_bytes;
     Check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
-    Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
-    Check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index));
+    Check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
     cudaFuncAttributes code;
     Check(cudaFuncGetAttributes(&code, Probe));
-    known[index] = {multiprocessors, 10 * major + minor, code.ptxVersion};
+    known[index] = {multiprocessors, shared_bytes, code.ptxVersion,
+                    code.maxThreadsPerBlock == kWgmmaMark};
   }
   return known[index];
 }
@@ -49,6 +54,18 @@ bool IsSet(const char* name, const std::string& value, const std::string& usual)
 
 }  // namespace
 
+void Configure(const void* kernel) {
+  thread_local std::set<std::pair<int, const void*>> done;
+  int index;
+  Check(cudaGetDevice(&index));
+  if (done.count({index, kernel})) return;
+  cudaFuncAttributes code;
+  Check(cudaFuncGetAttributes(&code, kernel));
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             CurrentDevice().shared_bytes - code.sharedSizeBytes));
+  done.insert({index, kernel});
+}
+
 Switches SwitchesFromEnvironment() {
   return {IsSet("ORTGDN_CUDA_PATH", "sm80", "auto"), !IsSet("ORTGDN_CUDA_PDL", "0", "1")};
 }
@@ -59,9 +76,10 @@ Queue Open(void* stream, Scratch& scratch, const Switches& switches) {
   return {stream,
           scratch,
           device.multiprocessors,
+          switches.portable ? kPortableSharedBytes : device.shared_bytes,
           modern && switches.overlap,
           modern,
-          modern && kBuiltForHopper && device.capability == 90};
+          modern && device.wgmma};
 }
 
 const char* Problem() {

@@ -26,6 +26,7 @@ struct Queue {
   void* stream;
   Scratch& scratch;
   int multiprocessors;
+  int shared_bytes;  // the most that a block may have
   bool overlap, clusters, wgmma;
 };
 Queue Open(void* stream, Scratch& scratch, const Switches& switches);

@@ -40,6 +40,8 @@ struct ExpertsParams {
 
   // Whether the input of a quantised matrix may be rounded to 8 bits (accuracy_level 4).
   bool int8_activations;
+  // Whether the gain and the matrices are constants, which no earlier kernel writes.
+  bool constant_weights;
 
   ORTGDN_ANYWHERE int Width() const { return routed.down.columns; }
   ORTGDN_ANYWHERE FeedForward Expert(int64_t e) const {

@@ -40,6 +40,21 @@ ORTGDN_DEVICE void ClusterBarrier() {
       "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" :: : "memory");
 }
 
+// Also makes each block's shared memory visible to the others.
+ORTGDN_DEVICE void ClusterSync() {
+  ORTGDN_SM90_ASM("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" :: : "memory");
+}
+
+// Reads what lies at the place of `data` in another block of the cluster.
+ORTGDN_DEVICE float4 LoadFromBlock(int rank, const void* data) {
+  float4 x{};
+  ORTGDN_SM90_ASM(
+      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5;"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }" : "=f"(x.x),
+      "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(SharedAddress(data)), "r"(rank));
+  return x;
+}
+
 ORTGDN_DEVICE void PublishBarriers() {
   ORTGDN_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }

@@ -38,6 +38,7 @@ void WithType(DType type, Body body) {
   WithHalfType(type, body);
 }
 
+inline int carveout_tuning = 1;  // TUNE
 struct Grid {
   int64_t blocks;
   int threads;
@@ -45,18 +46,22 @@ struct Grid {
   int cluster = 1;
 };
 
+// Lets a kernel have all the shared memory that the current device offers.
+void Configure(const void* kernel);
+
 // The kernel may start before its predecessor ends: see AwaitPredecessor.
 template <typename... Parameters, typename... Arguments>
 void Launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the batch is too large for one launch");
-  if (grid.shared_bytes > 48 << 10) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(grid.shared_bytes)));
-  }
-  cudaLaunchAttribute attributes[2];
+  Configure(reinterpret_cast<const void*>(kernel));
+  cudaLaunchAttribute attributes[3];
   unsigned count = 0;
+  if (carveout_tuning) {  // TUNE
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = 100;
+  }
   if (queue.overlap) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;

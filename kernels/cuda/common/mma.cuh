@@ -21,6 +21,33 @@ ORTGDN_DEVICE void CopyPiece(void* to, const void* from, bool real = true) {
                : "memory");
 }
 
+ORTGDN_DEVICE void CopyWord(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(to)), "l"(from)
+               : "memory");
+}
+
+// Closes a group of this thread's copies.
+ORTGDN_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all groups but the last `pending`, or the last kMost if that is fewer.
+template <int kMost = 7>
+ORTGDN_DEVICE void AwaitCopyGroups(int pending) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return AwaitCopyGroups<kMost - 1>(pending);
+  }
+  asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+}
+
+// Two 8 x 8 quarters, whose rows the first 16 lanes name.
+ORTGDN_DEVICE uint2 LoadHalfBlock(const void* row) {
+  uint2 x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(x.x), "=r"(x.y)
+               : "r"(SharedAddress(row))
+               : "memory");
+  return x;
+}
+
 ORTGDN_DEVICE uint4 LoadBlock(const void* row) {
   uint4 x;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -28,7 +28,7 @@ ORTGDN_DEVICE Choice ChooseAmong(const ExpertsParams& p, const float* logits) {
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int expert = 32 * i + Lane();
-    keys[i] = expert < p.experts ? SortKey(logits[min(expert, p.experts - 1)]) : 0;
+    keys[i] = expert < p.experts ? SortKey(__ldcg(logits + min(expert, p.experts - 1))) : 0;
   }
   Choice mine{0, 0};
   float largest = 0;
@@ -54,7 +54,7 @@ ORTGDN_DEVICE Choice ChooseAmong(const ExpertsParams& p, const float* logits) {
   return mine;
 }
 
-// A warp's work. Lane i, below p.active, gets the ith likeliest expert.
+// A warp's work. Lane i, below p.active, gets the ith likeliest expert; the others get 0.
 ORTGDN_DEVICE Choice Choose(const ExpertsParams& p, const float* logits) {
   return p.experts <= 256 ? ChooseAmong<8>(p, logits) : ChooseAmong<kMaxExperts / 32>(p, logits);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/entry.h"
-#include "params/projection.h"
+#include "cuda/projection/panel.h"
 
 namespace ortgdn::cuda {
 
@@ -37,5 +37,11 @@ const void* Normalize(const void* input, DType type, int tokens, int columns, co
 
 // Any shape, type and alignment, without a norm.
 void RunGeneric(const Product& p, const Queue& queue);
+
+// The same by cuBLASLt, without routing.
+void RunPrefill(const Product& p, const Queue& queue);
+
+// False if the tensor-core kernels (gemv.h, tiled.h) cannot take the product.
+bool AddPanels(const Product& p, Panels& panels);
 
 }  // namespace ortgdn::cuda

@@ -1,0 +1,143 @@
+// The mixture of experts for a few tokens, in three launches:
+//   1. the router, the shared expert's gate, and that expert's first half;
+//   2. the first half of each token's experts;
+//   3. all second halves, and their weighted sum.
+// Choosing experts takes less than a launch would, so each warp of 2 and 3 does it for itself.
+#include <algorithm>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/experts/choice.cuh"
+#include "cuda/experts/routes.h"
+#include "cuda/projection/gemv.cuh"
+
+namespace ortgdn::cuda {
+namespace {
+
+constexpr int kRingBytes = 9 << 10;  // of a warp of DownKernel, at most
+
+// `g` describes one token with expert 0.
+template <DType T>
+__global__ void __launch_bounds__(kGemvThreads, 2)
+    UpKernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Gemv g,
+             const float* logits) {
+  extern __shared__ __align__(128) char shared[];
+  const Panel& panel = g.panels.of[0];
+  const int pair = blockIdx.x / g.blocks, token = pair / p.active;
+  const int begin = blockIdx.x % g.blocks * panel.block_rows;
+  TakeTurn();
+  const Choice choice = Choose(p, logits + token * p.experts);
+  const int expert = __shfl_sync(kWholeWarp, choice.expert, pair % p.active);
+  MultiplyShare<T>(
+      g, panel,
+      {begin, min(begin + panel.block_rows, panel.rows), expert * panel.rows, token, pair}, shared);
+}
+
+struct Down {
+  Panel panels[2];  // routed, shared
+  int widths[2];
+  const void* inputs[2];
+  const float *logits, *shared_logits;
+  int ring_bytes, warp_bytes;  // a warp has its ring, then its input
+};
+
+// A block takes one slab of one token's output, with a warp for each expert. It starts only after
+// UpKernel has seen the logits finished, so it can fetch its weights while that kernel runs.
+template <DType T>
+__global__ void __launch_bounds__(32 * (kMaxActiveExperts + 1))
+    DownKernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Down d) {
+  extern __shared__ __align__(128) char shared[];
+  const int warp = Warp(), warps = blockDim.x / 32, is_shared = warp == p.active;
+  const int token = blockIdx.x % p.tokens, begin = blockIdx.x / p.tokens * kSlabRows;
+  const int width = d.widths[is_shared], input_row = is_shared ? token : token * p.active + warp;
+  const int64_t at = int64_t{token} * p.hidden + begin + threadIdx.x;
+  char *const ring = shared + warp * d.warp_bytes, *const input = ring + d.ring_bytes;
+  float* const sums = reinterpret_cast<float*>(shared + warps * d.warp_bytes);
+  const Choice choice = Choose(p, d.logits + token * p.experts);
+  const int first = begin + __shfl_sync(kWholeWarp, choice.expert, warp) * p.hidden;
+  float weight = __shfl_sync(kWholeWarp, choice.weight, warp);
+  if (is_shared) weight = Sigmoid(__ldcg(d.shared_logits + token));
+  uint32_t residual;
+
+  const Panel& panel = d.panels[is_shared];
+  SwitchSlab<T, kGemvDenseColumns>(panel, [&](auto tag) {
+    SlabStream<T, typename decltype(tag)::Type> stream(panel, first, first + kSlabRows, width, 0, 1,
+                                                       ring, d.ring_bytes);
+    TakeTurn();
+    for (int column = 8 * Lane(); column < width; column += 8 * 32) {
+      CopyPiece(input + 2 * column, Advance(d.inputs[is_shared], T, input_row * width + column));
+    }
+    CommitCopies();
+    residual = LoadBitsIf<T>(p.residual && threadIdx.x < kSlabRows,
+                             static_cast<const Bits<T>*>(p.residual) + at);
+    AwaitCopyGroups<0>(0);
+    stream.Multiply(input + Lane() % 4 * 16, false, [&](int, const float (&total)[4]) {
+      if (Lane() % 4) return;
+      sums[warp * kSlabRows + PairRow(0)] = weight * total[0];
+      sums[warp * kSlabRows + PairRow(1)] = weight * total[2];
+    });
+  });
+  __syncthreads();
+  if (threadIdx.x >= kSlabRows) return;
+  float y = Decode(residual, T);
+  for (int i = 0; i < warps; ++i) y += sums[i * kSlabRows + threadIdx.x];
+  Store(p.output, T, at, y);
+}
+
+}  // namespace
+
+bool TryFewTokens(const ExpertsParams& p, const Queue& queue) {
+  if (p.tokens > kGemvTokens) return false;
+  const FeedForward expert = p.Expert(0);
+  for (const WeightMatrix& w : {p.router, expert.gate, expert.up, expert.down}) {
+    if (!Panel::Fits(w, p.type)) return false;
+  }
+  for (const WeightMatrix& w : {p.shared_gate, p.shared.gate, p.shared.up, p.shared.down}) {
+    if (w.rows && !Panel::Fits(w, p.type)) return false;
+  }
+  const int pairs = p.tokens * p.active, shared_width = p.shared.up.rows;
+  float* const logits = Allocate<float>(p.tokens * (p.experts + 1), queue);
+  float* const shared_logits = logits + p.tokens * p.experts;
+  uint16_t* const routed = Allocate<uint16_t>(pairs * p.Width() + p.tokens * shared_width, queue);
+  uint16_t* const shared = routed + pairs * p.Width();
+
+  Gemv first{p.type, p.tokens, p.hidden, p.input, p.norm, nullptr, p.constant_weights};
+  Gemv second = first;
+  first.panels.Add(Panel::Of(p.router, nullptr, logits, DType::kFloat32));
+  second.tokens = 1;
+  second.panels.Add(Panel::Of(expert.gate, &expert.up, routed, p.type));
+  Down down{{Panel::Of(expert.down, nullptr, nullptr, p.type)},
+            {p.Width(), shared_width},
+            {routed, shared},
+            logits,
+            shared_logits};
+  if (shared_width) {
+    first.panels.Add(Panel::Of(p.shared_gate, nullptr, shared_logits, DType::kFloat32));
+    first.panels.Add(Panel::Of(p.shared.gate, &p.shared.up, shared, p.type));
+    down.panels[1] = Panel::Of(p.shared.down, nullptr, nullptr, p.type);
+  }
+  for (int i = 0; i < (shared_width ? 2 : 1); ++i) {
+    const int step = GemvStep(down.panels[i]), bytes = down.panels[i].BytesOfSlab(step);
+    const int depth = std::min(down.widths[i] / step, kRingBytes / bytes);
+    down.ring_bytes = std::max(down.ring_bytes, depth * bytes);
+  }
+  down.warp_bytes = down.ring_bytes + 2 * std::max(p.Width(), shared_width);
+  const int warps = p.active + (shared_width > 0);
+  const int down_bytes = warps * (down.warp_bytes + kSlabRows * sizeof(float));
+  if (down_bytes > queue.shared_bytes || !PlanGemv(first, queue.multiprocessors, queue) ||
+      !PlanGemv(second, std::max(queue.multiprocessors / pairs, 1), queue)) {
+    return false;
+  }
+
+  RunGemv(first, queue);
+  WithHalfType(p.type, [&](auto type) {
+    Launch(UpKernel<type()>,
+           {pairs * second.blocks, 32 * second.warps, static_cast<size_t>(second.shared_bytes)},
+           queue, p, second, static_cast<const float*>(logits));
+    Launch(DownKernel<type()>,
+           {p.tokens * p.hidden / kSlabRows, 32 * warps, static_cast<size_t>(down_bytes)}, queue, p,
+           down);
+  });
+  return true;
+}
+
+}  // namespace ortgdn::cuda

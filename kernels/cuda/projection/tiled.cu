@@ -1,0 +1,294 @@
+// Tens of tokens times a matrix. A block takes a tile of the output, and its weights and tokens
+// pass step by step through one ring in shared memory. A warp multiplies two slabs by up to 32
+// tokens. Where there are too few tiles to fill the GPU, the blocks of a cluster share a tile's
+// steps, and add up their sums in a fixed order.
+#include <algorithm>
+
+#include "cuda/common/barrier.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/projection/scalar.cuh"
+#include "cuda/projection/slab.cuh"
+#include "cuda/projection/tiled.h"
+
+namespace ortgdn::cuda {
+namespace {
+
+constexpr int kMostWarps = 20;
+constexpr int kPitch = TokenPitch(kStepColumns);
+
+struct Tiled {
+  int tokens, columns;
+  const void* input;
+  const void* residual;
+  bool constant_weights;
+  Routing routing;
+  Panels panels;
+  int token_teams, token_tiles, split, stages;
+  int tokens_at, stage_bytes;  // a stage has its slabs, then its tokens
+  int rows_at;                 // the output's row for each token, and then the input's
+  int release;                 // TUNE
+};
+
+// The sums of a block in shared memory: [column team][token][row], with this many floats a token.
+ORTGDN_ANYWHERE int SumPitch(int row_teams) { return 2 * kSlabRows * row_teams + 4; }
+
+ORTGDN_ANYWHERE int ColumnTeams(int warps, int others) {
+  return warps >= 4 * others ? 4 : warps >= 2 * others ? 2 : 1;
+}
+
+// kOctets: a warp's tokens, in eights.
+template <DType T, int kOctets>
+class Block {
+ public:
+  ORTGDN_DEVICE Block(const Tiled& t, char* shared)
+      : t_(t),
+        shared_(shared),
+        rank_(blockIdx.x % t.split),
+        tile_(blockIdx.x / t.split % t.token_tiles),
+        panel_(t.panels.OfBlock(blockIdx.x / t.split / t.token_tiles)),
+        begin_((blockIdx.x / t.split / t.token_tiles - panel_.first_block) * panel_.block_rows),
+        outputs_(min(panel_.block_rows, panel_.rows - begin_)),
+        slabs_(panel_.Slabs(outputs_)),
+        row_teams_((slabs_ + 1) / 2),
+        column_teams_(ColumnTeams(blockDim.x / 32, row_teams_ * t.token_teams)),
+        capacity_(8 * kOctets * t.token_teams),
+        rows_(reinterpret_cast<int*>(shared + t.rows_at)) {}
+
+  // False if the block has no tokens.
+  ORTGDN_DEVICE bool FindTokens() {
+    TokenGroup group{0, tile_ * capacity_, min(capacity_, t_.tokens - tile_ * capacity_)};
+    if (t_.routing.experts) group = t_.routing.groups[tile_];
+    tokens_ = group.count;
+    first_row_ = group.expert * panel_.rows + begin_;
+    for (int i = threadIdx.x; i < tokens_; i += blockDim.x) {
+      rows_[i] = t_.routing.experts ? t_.routing.order[group.first + i] : group.first + i;
+      rows_[capacity_ + i] = rows_[i] / t_.routing.fan_out;
+    }
+    __syncthreads();
+    return tokens_ > 0;
+  }
+
+  template <typename Kind>
+  ORTGDN_DEVICE void Multiply() {
+    const int warp = Warp(), warps = blockDim.x / 32;
+    const int row_team = warp % row_teams_, token_team = warp / row_teams_ % t_.token_teams;
+    const int column_team = warp / row_teams_ / t_.token_teams;
+    const int first_token = 8 * kOctets * token_team;
+    const bool works = column_team < column_teams_ && first_token < tokens_;
+    const int all_steps = t_.columns / kStepColumns;
+    const int first = all_steps * rank_ / t_.split, last = all_steps * (rank_ + 1) / t_.split;
+
+    const auto copy_weights = [&](int step, int slot) {
+#pragma unroll 1
+      for (int slab = warp; slab < slabs_; slab += warps) {
+        Kind::Copy(Stage(slot) + slab * Kind::kBytes, panel_,
+                   first_row_ + slab * panel_.SlabOutputs(), first_row_ + outputs_, step);
+      }
+    };
+    const auto copy_tokens = [&](int step, int slot) {
+      const void* from = Advance(t_.input, T, step * kStepColumns + 8 * Lane());
+#pragma unroll 1
+      for (int i = warps - 1 - warp; i < tokens_; i += warps) {
+        CopyPiece(Stage(slot) + t_.tokens_at + i * kPitch + 16 * Lane(),
+                  Advance(from, T, int64_t{rows_[capacity_ + i]} * t_.columns));
+      }
+    };
+
+    // The first round fills the whole ring. Later ones refill the stage of the round before.
+#pragma unroll 1
+    for (int i = 0; i < t_.stages && first + i < last; ++i) copy_weights(first + i, i);
+    if (t_.release == 0) ReleaseSuccessor();
+    AwaitPredecessor();
+#pragma unroll 1
+    for (int i = 0; i < t_.stages; ++i) {
+      if (first + i < last) copy_tokens(first + i, i);
+      CommitCopies();
+    }
+    if (t_.release == 1) ReleaseSuccessor();
+
+    float sums[2][kOctets][4] = {};
+    for (int step = first, slot = 0, free = 0; step < last; ++step) {
+      AwaitCopyGroups(t_.stages - (step == first ? 1 : 2));
+      __syncthreads();
+      if (step > first) {
+        const int next = step + t_.stages - 1;
+        if (next < last) copy_weights(next, free), copy_tokens(next, free);
+        CommitCopies();
+      }
+      if (t_.release == 2 && step + t_.stages >= last) ReleaseSuccessor();
+      if (works) {
+        const char* const stage = Stage(slot);
+        const Kind slabs[2] = {{stage + 2 * row_team * Kind::kBytes, panel_.shift},
+                               {stage + (2 * row_team + 1) * Kind::kBytes, panel_.shift}};
+        const char* const tokens =
+            stage + t_.tokens_at + (first_token + Lane() / 4) * kPitch + Lane() % 4 * 16;
+#pragma unroll 1
+        for (int run = 2 * column_team; run < Kind::kRuns; run += 2 * column_teams_) {
+          MultiplyRun(sums, slabs, tokens, run);
+          MultiplyRun(sums, slabs, tokens, run + 1);
+        }
+      }
+      free = slot, slot = slot + 1 < t_.stages ? slot + 1 : 0;
+    }
+    ReleaseSuccessor();
+    __syncthreads();
+    if (!works) return;
+    const int pitch = SumPitch(row_teams_);
+    float* const to = Sums(column_team, first_token + PairColumn(0)) + 2 * kSlabRows * row_team;
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets * 4; ++i) {
+      const int slab = i / 4 / kOctets, octet = i / 4 % kOctets;
+      to[(8 * octet + i % 2) * pitch + kSlabRows * slab + PairRow(i / 2)] =
+          sums[slab][octet][i % 4] * Kind::kSumScale;
+    }
+  }
+
+  // Each thread finishes four consecutive outputs at a time.
+  ORTGDN_DEVICE void Finish() const {
+    t_.split > 1 ? ClusterSync() : __syncthreads();
+    const int quads = (outputs_ + 3) / 4, all = quads * tokens_;
+    const int last = all * (rank_ + 1) / t_.split;
+    const bool whole =
+        panel_.rows % 4 == 0 && panel_.output_type == T &&
+        (reinterpret_cast<uintptr_t>(panel_.output) | reinterpret_cast<uintptr_t>(t_.residual)) %
+                8 ==
+            0;
+#pragma unroll 1
+    for (int i = all * rank_ / t_.split + threadIdx.x; i < last; i += blockDim.x) {
+      const int token = i / quads, row = i % quads * 4;
+      const int64_t at = int64_t{rows_[token]} * panel_.rows + begin_ + row;
+      const Quad<T> residual = LoadQuadIf<T>(whole && t_.residual, Advance(t_.residual, T, at));
+      float y[4], other[4];
+      Total(y, token, panel_.swiglu ? row + (row & ~7) : row);
+      if (panel_.swiglu) {
+        Total(other, token, row + (row & ~7) + 8);
+        for (int c = 0; c < 4; ++c) y[c] = SwiGlu(y[c], other[c]);
+      }
+      if (whole) {
+        residual.To(other);
+        for (int c = 0; c < 4; ++c) y[c] += other[c];
+        StoreQuad<T>(panel_.output, at, y);
+        continue;
+      }
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        if (row + c >= outputs_) break;
+        if (t_.residual) y[c] += Load(t_.residual, T, at + c);
+        Store(panel_.output, panel_.output_type, at + c, y[c]);
+      }
+    }
+    if (t_.split > 1) ClusterBarrier();
+  }
+
+  ORTGDN_DEVICE const Panel& panel() const { return panel_; }
+
+ private:
+  ORTGDN_DEVICE char* Stage(int slot) const { return shared_ + slot * t_.stage_bytes; }
+
+  ORTGDN_DEVICE float* Sums(int column_team, int token) const {
+    return reinterpret_cast<float*>(shared_) +
+           (column_team * capacity_ + token) * SumPitch(row_teams_);
+  }
+
+  template <typename Kind>
+  static ORTGDN_DEVICE void MultiplyRun(float (&sums)[2][kOctets][4], const Kind (&slabs)[2],
+                                        const char* tokens, int run) {
+    const Run16x32 w[2] = {slabs[0].Read(run), slabs[1].Read(run)};
+    uint4 x[kOctets];
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      x[i] = *reinterpret_cast<const uint4*>(tokens + 8 * i * kPitch + 2 * kRunColumns * run);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const int slab = i / kOctets, octet = i % kOctets;
+      MmaHalf<T>(sums[slab][octet], w[slab].first, x[octet].x, x[octet].y);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const int slab = i / kOctets, octet = i % kOctets;
+      MmaHalf<T>(sums[slab][octet], w[slab].second, x[octet].z, x[octet].w);
+    }
+  }
+
+  // Four rows' sums over all blocks and column teams.
+  ORTGDN_DEVICE void Total(float (&y)[4], int token, int row) const {
+    y[0] = y[1] = y[2] = y[3] = 0;
+#pragma unroll 1
+    for (int rank = 0; rank < t_.split; rank += 2) {
+      float4 parts[8] = {};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i % 4 >= column_teams_ || rank + i / 4 >= t_.split) continue;
+        const float* at = Sums(i % 4, token) + row;
+        parts[i] =
+            t_.split > 1 ? LoadFromBlock(rank + i / 4, at) : *reinterpret_cast<const float4*>(at);
+      }
+#pragma unroll
+      for (const float4& x : parts) y[0] += x.x, y[1] += x.y, y[2] += x.z, y[3] += x.w;
+    }
+  }
+
+  const Tiled& t_;
+  char* const shared_;
+  const int rank_, tile_;
+  const Panel& panel_;
+  const int begin_, outputs_, slabs_, row_teams_, column_teams_, capacity_;
+  int* const rows_;
+  int tokens_, first_row_;
+};
+
+template <DType T, int kOctets>
+__global__ void __launch_bounds__(32 * kMostWarps) TiledKernel(const __grid_constant__ Tiled t) {
+  extern __shared__ __align__(128) char shared[];
+  Block<T, kOctets> block(t, shared);
+  if (!t.constant_weights || t.routing.experts) AwaitPredecessor();
+  if (!block.FindTokens()) return;
+  SwitchSlab<T, kStepColumns>(
+      block.panel(), [&](auto tag) { block.template Multiply<typename decltype(tag)::Type>(); });
+  block.Finish();
+}
+
+}  // namespace
+
+int tiled_release = 1;  // TUNE
+
+void RunTiled(const Product& p, const Panels& panels, const Tiling& tiling, const Queue& queue) {
+  const int tokens = p.routing.experts ? p.routing.group_size : p.tokens;
+  const int octets = tokens <= 8 ? 1 : tokens <= 16 ? 2 : 4;
+  const int capacity = 8 * octets * tiling.token_teams;
+  const int warps = CeilDiv(tiling.slabs, 2) * tiling.token_teams * tiling.column_teams;
+  Tiled t{p.tokens,           p.columns, p.input, p.residual,
+          p.constant_weights, p.routing, panels,  tiling.token_teams};
+  t.token_tiles = p.routing.experts ? p.routing.group_count : CeilDiv(p.tokens, capacity);
+  t.split = tiling.split, t.stages = tiling.stages, t.release = tiled_release;
+  // Every panel's blocks get about the bytes of the largest's.
+  const int bytes = CeilDiv(tiling.slabs, 2) * 2 * panels.Largest().BytesOfSlab(kStepColumns);
+  int sum_bytes = 0;
+  for (Panel& panel : t.panels) {
+    const int pair_bytes = 2 * panel.BytesOfSlab(kStepColumns);
+    const int slabs = std::min(std::max(bytes / pair_bytes, 1) * 2, tiling.slabs);
+    panel.block_rows = slabs * panel.SlabOutputs();
+    t.tokens_at = std::max<int>(t.tokens_at, CeilDiv(slabs, 2) * pair_bytes);
+    for (const int rows : {panel.block_rows, (panel.rows - 1) % panel.block_rows + 1}) {
+      const int row_teams = CeilDiv(panel.Slabs(rows), 2);
+      const int column_teams = ColumnTeams(warps, row_teams * t.token_teams);
+      sum_bytes = std::max(sum_bytes, column_teams * capacity * SumPitch(row_teams) * 4);
+    }
+  }
+  t.stage_bytes = t.tokens_at + capacity * kPitch;
+  const int table_bytes = 2 * capacity * sizeof(int);
+  t.stages = std::min(t.stages, (queue.shared_bytes - table_bytes) / t.stage_bytes);
+  if (t.stages < 2 || warps > kMostWarps) throw std::logic_error("a tile does not fit the GPU");
+  t.rows_at = std::max(t.stages * t.stage_bytes, sum_bytes);
+  const Grid grid{int64_t{t.panels.Number()} * t.token_tiles * t.split, 32 * warps,
+                  static_cast<size_t>(t.rows_at + table_bytes), t.split};
+  WithHalfType(p.type, [&](auto type) {
+    Launch(octets == 1   ? TiledKernel<type(), 1>
+           : octets == 2 ? TiledKernel<type(), 2>
+                         : TiledKernel<type(), 4>,
+           grid, queue, t);
+  });
+}
+
+}  // namespace ortgdn::cuda
