@@ -1,5 +1,6 @@
 """A small random hybrid, run unfused on stock ONNX Runtime and fused on the library."""
 
+import shutil
 import statistics
 import tempfile
 import time
@@ -8,17 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 import ortgdn
 from ortgdn import modelfile
-from ortgdn.export.checkpoint import Checkpoint
-from ortgdn.export.config import read_config
-from ortgdn.export.decoder import build_decoder, count_operations
+from ortgdn.export.decoder import count_operations
 from ortgdn.export.options import ExportOptions
-from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.synthetic import write_random_checkpoint
-from ortgdn.export.unfused import write_unfused
+from ortgdn.export.unfused import export_unfused
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.decoder import Decoder
 from ortgdn.generate.device import Execution
@@ -61,23 +58,22 @@ def run_demo(device: Device) -> DemoReport:
     options = ExportOptions(device=device, dtype="fp16" if device == "cuda" else "fp32")
     with tempfile.TemporaryDirectory(prefix="ortgdn-demo-") as name:
         source = write_random_checkpoint(Path(name) / "checkpoint", **_SMALL)
-        config = read_config(source)
 
-        def load(model: ir.Model, kind: str, library: bool) -> Lanes:
-            folder = Path(name) / kind
-            folder.mkdir()
-            write_sidecars(source, folder, config, options)
-            modelfile.save(model, folder)
+        def load(folder: Path, library: bool) -> Lanes:
             execution = Execution(library=library, cuda_graphs=False)
             decoder = Decoder(ModelFolder.open(folder), device, execution)
             return Lanes(decoder, 1, _PROMPT_TOKENS + _DECODE_RUNS)
 
-        model = build_decoder(Checkpoint(source, config.fp8_block), config, options, write_unfused)
-        before, unfused = count_operations(model), load(model, "unfused", library=False)
-        model = ortgdn.fuse(modelfile.load(Path(name) / "unfused"), device=device)
-        after, fused = count_operations(model), load(model, "fused", library=True)
+        plain = Path(name) / "unfused"
+        before = export_unfused(source, plain, options)
+        model = ortgdn.fuse(modelfile.load(plain), device=device)
+        modelfile.save(model, copy := shutil.copytree(plain, Path(name) / "fused"))
+        after = count_operations(model)
+        unfused, fused = load(plain, library=False), load(copy, library=True)
 
-        prompt = np.random.default_rng(0).integers(config.vocab_size, size=_PROMPT_TOKENS).tolist()
+        prompt = (
+            np.random.default_rng(0).integers(_SMALL["vocab_size"], size=_PROMPT_TOKENS).tolist()
+        )
         pair = unfused, fused
         prefill, first = _compare(
             f"prefill, {_PROMPT_TOKENS} tokens", pair, _PREFILL_RUNS, lambda m: m.prefill(0, prompt)

@@ -23,6 +23,7 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Any], file: Path) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
         self.file = file
 
     @classmethod
@@ -51,6 +52,9 @@ class Settings:
         if not isinstance(values, dict):
             raise self.invalid(key, "an object")
         return Settings(values, self.file)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        return Settings({**defaults, **self.values}, self.file)
 
     def integer(self, key: str, default: int | None = None, *, most: int = 2**22) -> int:
         value: Any = self.values.get(key, default)

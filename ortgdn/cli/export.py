@@ -8,13 +8,15 @@ from rich import progress
 
 from ortgdn.cli.output import JsonFlag, err, out, plain, print_json
 from ortgdn.export import export
-from ortgdn.export.options import Dtype, Logits, Quantize
+from ortgdn.export.options import Dtype, Logits, Quantize, RecipeName
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
 
 
 def command(
-    source: Annotated[str, typer.Argument(help="A checkpoint folder or a Hugging Face model id.")],
+    source: Annotated[
+        str, typer.Argument(help="A checkpoint or LoRA adapter: a folder or a Hugging Face id.")
+    ],
     out_dir: Annotated[Path, typer.Argument(help="The folder to write.")],
     dtype: Annotated[
         Dtype | None,
@@ -24,11 +26,21 @@ def command(
         Device | None, typer.Option(help="Where the model will run.", show_default="cuda if usable")
     ] = None,
     quantize: Annotated[Quantize | None, typer.Option(help="Quantise the weights.")] = None,
+    recipe: Annotated[
+        RecipeName, typer.Option(help="How to quantise; plain rounds every block of 32 alike.")
+    ] = "searched",
+    block_size: Annotated[
+        int | None,
+        typer.Option(help="Weights that share a scale: 32, 64 or 128.", show_default="by recipe"),
+    ] = None,
     logits: Annotated[Logits, typer.Option(help="The tokens that get logits.")] = "last",
     draft_tokens: Annotated[
         int, typer.Option(help="Draft tokens that one step can verify, from 0 to 7.")
     ] = 0,
     ops: Annotated[Ops, typer.Option(help="The form of the linear-attention layers.")] = "mixer",
+    base: Annotated[
+        str | None, typer.Option(help="An adapter's base model, in place of the one it names.")
+    ] = None,
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit on the hub.")
     ] = None,
@@ -49,6 +61,7 @@ def command(
         report = export(
             source,
             out_dir,
+            base=base,
             revision=revision,
             cache_dir=cache_dir,
             check=check,
@@ -56,6 +69,8 @@ def command(
             device=device,
             dtype=dtype,
             quantize=quantize,
+            recipe=recipe,
+            block_size=block_size,
             logits=logits,
             draft_tokens=draft_tokens,
             ops=ops,
@@ -70,7 +85,7 @@ def command(
     lines = [
         f"Exported {report.model_type} to {report.folder} in {report.seconds:.1f} s: "
         f"{options.quantize or options.dtype} for {options.device}, {report.nodes} nodes, "
-        f"{report.weight_bytes / 1e6:,.1f} MB."
+        f"{report.weight_bytes / 1e6:,.1f} MB, {report.bits_per_weight:.2f} bits a weight."
     ]
     if report.check_error is not None:
         lines.append(f"Self-check passed (relative logit difference {report.check_error:.1e}).")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Unpack
 
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
@@ -14,6 +15,7 @@ def export(
     source: str | os.PathLike[str],
     out_dir: str | os.PathLike[str],
     *,
+    base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     check: bool = True,
@@ -22,14 +24,15 @@ def export(
 ) -> ExportReport:
     """Export `source`, a folder or a Hugging Face model id, to the folder `out_dir`.
 
+    `source` may be a LoRA adapter; `base` then stands in for the model that it names.
     `out_dir` changes only once everything is written and, if `check`, has passed a short run.
     `progress` is called with the bytes of weights written and their total.
     """
     # Imported here so that `import ortgdn` does not wait for onnx and huggingface_hub.
     from ortgdn.export.pipeline import export_checkpoint
-    from ortgdn.export.source import locate_checkpoint
+    from ortgdn.export.source import locate_source
 
     require_runtime(STOCK_OPS_RUNTIME, "exported models")
-    options = ExportOptions.resolve(choices)
-    folder = locate_checkpoint(source, revision, cache_dir)
-    return export_checkpoint(folder, out_dir, options, check=check, progress=progress)
+    ExportOptions.resolve(choices)  # refuses bad choices before anything is downloaded
+    found = locate_source(source, base, revision, cache_dir)
+    return export_checkpoint(found, Path(out_dir), choices, check=check, progress=progress)

@@ -1,57 +1,73 @@
 """A short run of a fresh export."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 
 from ortgdn.errors import OrtgdnError
+from ortgdn.evaluate.decoder import PlainDecoder, RuntimeFailure
 from ortgdn.export.options import ExportOptions
 from ortgdn.folder import ModelFolder
-from ortgdn.generate.decoder import Decoder
-from ortgdn.generate.device import Execution
-from ortgdn.generate.lanes import Lanes
 from ortgdn.runtime import cuda_problem
 
 _TOKENS = 8
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|failed to allocate|alloc(ation)?_failed|bad_alloc|available memory of"
+    r"|cudaErrorMemoryAllocation",
+    re.IGNORECASE,
+)
 
 
-def reason_to_skip(options: ExportOptions, weight_bytes: int) -> str | None:
-    if options.device == "cuda" and (problem := cuda_problem()):
-        return f"CUDA cannot run here ({problem})"
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
-    # Loading holds the weights as stored and as packed, and on the CPU packs them as float32.
-    widened = options.device == "cpu" and options.dtype != "fp32" and not options.quantize
-    if weight_bytes * (5 if widened else 3) > memory:
-        return "the model may not fit in this machine's memory"
-    return None
+class CheckSkipped(Exception):
+    """Why this machine cannot tell whether the export is sound."""
 
 
-def self_check(folder: Path, options: ExportOptions) -> float:
+def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantised: bool) -> float:
     """Run a prompt whole, and in pieces beside padding. Returns the logits' relative difference."""
-    # Quantised products have no quick form without packing.
-    execution = Execution(cuda_graphs=False, pack_weights=options.quantize is not None)
-    decoder = Decoder(ModelFolder.open(folder), options.device, execution)
-    prompt = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=_TOKENS).tolist()
-    lanes = Lanes(decoder, 2, _TOKENS + 4)
-    whole = lanes.prefill(0, prompt).values()[0][-1]
-    lanes.prefill(1, prompt[:-2])
-    pieces = lanes.advance({0: prompt[:4], 1: prompt[-2:]}).values()[1][-1]
+    _require_room(options, weight_bytes)
+    try:
+        # Quantised products have no quick form without packing.
+        decoder = PlainDecoder(ModelFolder.open(folder), options.device, pack_weights=quantised)
+        prompt = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=_TOKENS)
+        whole = decoder.step(prompt[None])[0, -1]
+        decoder.reset(2)
+        ids = np.stack([prompt[:-2], prompt[:-2]])
+        decoder.step(ids, np.arange(_TOKENS - 2) < np.array([[3], [_TOKENS]]))
+        ids = np.stack([prompt[:4], prompt[-4:]])
+        pieces = decoder.step(ids, np.array([[1, 1, 1, 1], [0, 0, 1, 1]]))[1, -1]
+    except OrtgdnError as error:
+        if _OUT_OF_MEMORY.search(str(error)):
+            memory = "the GPU's free" if options.device == "cuda" else "this machine's"
+            raise CheckSkipped(f"the model does not fit in {memory} memory") from error
+        if options.device == "cuda" and not isinstance(error, RuntimeFailure):
+            raise CheckSkipped(error) from error  # the provider did not start
+        raise OrtgdnError(f"{error} (--no-check keeps the export anyway)") from error
 
-    error = float(np.linalg.norm(pieces - whole) / (np.linalg.norm(whole) + 1e-30))
-    if not np.isfinite(error):
+    difference = float(np.linalg.norm(pieces - whole) / (np.linalg.norm(whole) + 1e-30))
+    if not np.isfinite(difference):
         raise OrtgdnError(
             "the exported model gives logits that are not finite: the checkpoint is damaged, or "
             "overflows this --dtype (--no-check keeps the export anyway)"
         )
     # Rounding differs between the two runs, and can change which expert a token goes to.
-    exact = options.device == "cpu" and not options.quantize
-    if error > (0.01 if exact else 0.25):
+    if difference > (0.01 if options.device == "cpu" and not quantised else 0.25):
         raise OrtgdnError(
-            f"the exported model's logits differ by {error:.0%} between a whole prompt and its "
-            "pieces: please report this (--no-check keeps the export anyway)"
+            f"the exported model's logits differ by {difference:.0%} between a whole prompt and "
+            "its pieces: please report this (--no-check keeps the export anyway)"
         )
-    return error
+    return difference
+
+
+def _require_room(options: ExportOptions, weight_bytes: int) -> None:
+    if options.device == "cuda" and (problem := cuda_problem()):
+        raise CheckSkipped(f"CUDA cannot run here ({problem})")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    # The runtime's own ops hold weights as stored and as packed, and on the CPU pack them as float.
+    widened = options.device == "cpu" and options.dtype != "fp32" and not options.quantize
+    if weight_bytes * (5 if widened else 3) > memory:
+        raise CheckSkipped("the model may not fit in this machine's memory")

@@ -2,90 +2,59 @@
 
 import onnx_ir as ir
 
-from ortgdn.export.attention import Attention
+from ortgdn.export.blocks.linear_attention import LayerWriter, write_mixer
+from ortgdn.export.blocks.mixing import Mixing
+from ortgdn.export.blocks.vocabulary import Vocabulary
 from ortgdn.export.checkpoint import Checkpoint
-from ortgdn.export.config import ModelConfig
-from ortgdn.export.feed_forward import feed_forward
+from ortgdn.export.families import Family
 from ortgdn.export.graph import BATCH, SEQUENCE, TOTAL, Graph
-from ortgdn.export.linear_attention import LayerWriter, linear_attention, write_fused
 from ortgdn.export.options import ExportOptions
-from ortgdn.export.padding import INT32, Tokens, read_mask
-from ortgdn.export.vocabulary import Vocabulary
-from ortgdn.folder import VERIFY_LOGITS
-from ortgdn.fusions.builder import END, typed
-from ortgdn.schemas import CONTRIB_DOMAIN
+from ortgdn.export.quantize.recipe import MOST_BITS_A_WEIGHT, Recipe
+from ortgdn.folder import ROTARY_TABLES, VERIFY_LOGITS
+from ortgdn.graph.builder import END, typed
 
 
 def build_decoder(
+    family: Family,
     checkpoint: Checkpoint,
-    config: ModelConfig,
     options: ExportOptions,
-    write_layer: LayerWriter = write_fused,
-) -> ir.Model:
-    """The large weights stay in the checkpoint until the model is saved."""
-    graph = Graph(checkpoint, config, options)
-    ids = graph.input("input_ids", ir.DataType.INT64, [BATCH, SEQUENCE])
-    mask = graph.input("attention_mask", ir.DataType.INT64, [BATCH, TOTAL])
-    vocabulary, attention = Vocabulary(graph), Attention(graph)
-    tokens = read_mask(graph, ids, mask, attention.any_cache)
+    write_layer: LayerWriter = write_mixer,
+) -> tuple[ir.Model, float]:
+    """The model, and its bits a weight. Large weights stay in the checkpoint until it is saved."""
+    embedding, head = family.vocabulary(checkpoint)
+    recipe = Recipe(options)
 
-    residual = vocabulary.embed(tokens.ids)
-    x = graph.rms_norm(residual, _gain(graph, "layers.0.input_layernorm"))
-    for index in range(config.layers):
-        if index in config.attention_layers:
-            x = attention.layer(index, x, tokens)
-        else:
-            x = linear_attention(graph, index, x, tokens.lengths, write_layer)
-        next_norm = f"layers.{index + 1}.input_layernorm"
-        if index == config.layers - 1:
-            # Nothing from here on mixes tokens, so those without logits can go.
-            wanted = _wanted_tokens(graph, tokens)
-            residual, x = (graph.op("GatherElements", v, wanted, axis=1) for v in (residual, x))
-            next_norm = "norm"
-        x, residual = _add_and_norm(graph, residual, x, f"layers.{index}.post_attention_layernorm")
-        x, residual = _add_and_norm(graph, residual, feed_forward(graph, index, x), next_norm)
-    _declare_logits(graph, vocabulary.logits(x))
-    checkpoint.refuse_unread()
-    return graph.model
+    def build() -> Graph:
+        graph = Graph(family.config, options, recipe)
+        ids = graph.input("input_ids", ir.DataType.INT64, [BATCH, SEQUENCE])
+        mask = graph.input("attention_mask", ir.DataType.INT64, [BATCH, TOTAL])
+        vocabulary = Vocabulary(graph, embedding, head)
+        mixing = Mixing(graph, ids, mask, write_layer)
+        hidden = family.layers(checkpoint, mixing, vocabulary.embed(mixing.tokens.ids))
+        _declare_logits(graph, vocabulary.logits(hidden))
+        return graph
+
+    graph = build()
+    if recipe.searches:  # only now are all the sizes known
+        spare = MOST_BITS_A_WEIGHT * graph.weight_count - _weight_bits(graph.model)
+        recipe.spend(spare, graph.stored_type.bitwidth)
+        graph = build()
+    family.notes += [*checkpoint.finish(family.skipped), *sorted(graph.notes)]
+    if (lost := checkpoint.integer_count - graph.kept_integers) > 0:
+        family.notes.append(
+            f"dequantised {lost:,} of the release's integer weights, which an adapter changes or "
+            "no op takes (an embedding, uneven groups, or experts in act-order or of mixed bits)"
+        )
+    return graph.model, _weight_bits(graph.model) / graph.weight_count
 
 
 def count_operations(model: ir.Model) -> int:
     return sum(node.op_type != "Constant" for node in model.graph)
 
 
-def _gain(graph: Graph, name: str) -> ir.Value:
-    return graph.small(name, graph.norm_gain(name, graph.config.hidden_size))
-
-
-def _add_and_norm(
-    graph: Graph, residual: ir.Value, x: ir.Value, name: str
-) -> tuple[ir.Value, ir.Value]:
-    """The normalised sum, and the sum."""
-    normalised, mean, deviation, total = graph.node(
-        "SkipSimplifiedLayerNormalization",
-        residual,
-        x,
-        _gain(graph, name),
-        outputs=4,
-        domain=CONTRIB_DOMAIN,
-        epsilon=graph.config.norm_epsilon,
-    ).outputs
-    mean.name = deviation.name = ""
-    return normalised, total
-
-
-def _wanted_tokens(graph: Graph, tokens: Tokens) -> ir.Value:
-    """The columns of `tokens.ids` that get logits, repeated along the hidden axis."""
-    drafts = graph.options.draft_tokens
-    columns = tokens.places
-    if graph.options.logits == "last":
-        offsets = graph.constant(range(-drafts - 1, 0), INT32)
-        columns = graph.op("Add", graph.unsqueeze(tokens.lengths, 1), offsets)
-        if drafts:  # no more columns than the step has tokens
-            start = graph.op("Neg", graph.dim(tokens.places, 1))
-            columns = graph.op("Slice", columns, start, graph.constant([END]), graph.constant([1]))
-    hidden = graph.constant([1, 1, graph.config.hidden_size])
-    return graph.op("Expand", graph.unsqueeze(columns, 2), hidden)
+def _weight_bits(model: ir.Model) -> int:
+    weights = (v.const_value for n, v in model.graph.initializers.items() if n not in ROTARY_TABLES)
+    return 8 * sum(tensor.nbytes for tensor in weights if tensor is not None)
 
 
 def _declare_logits(graph: Graph, logits: ir.Value) -> None:

@@ -1,16 +1,18 @@
 """The graph under construction: its interface, its weights and its matrix products."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import ModelConfig
-from ortgdn.export.matrix import Array, Matrix, StreamedTensor
+from ortgdn.export.matrix import Array, Integers, Matrix, StreamedTensor, TransposedTensor, stack
 from ortgdn.export.options import ExportOptions
-from ortgdn.export.quantize import BLOCK_SIZE, QuantisedMatrix
-from ortgdn.fusions.builder import Builder, Dim, typed
+from ortgdn.export.quantize.packing import QuantisedMatrix
+from ortgdn.export.quantize.recipe import Recipe, Role
+from ortgdn.export.quantize.rounding import Scheme
+from ortgdn.graph.builder import Builder, Dim, typed
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT = ir.DataType.FLOAT
@@ -18,20 +20,34 @@ BATCH: Dim = ir.SymbolicDim("batch_size")
 SEQUENCE: Dim = ir.SymbolicDim("sequence_length")
 TOTAL: Dim = ir.SymbolicDim("total_sequence_length")
 _TYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-_BITS = {None: None, "int4": 4, "int8": 8}
 _LARGEST_FOLDED_BYTES = 2**30
 """The runtime widens a larger constant on every run, not once at load."""
 _INT8_ARITHMETIC = 4
 
 
+@dataclass(frozen=True)
+class Quantised:
+    """The inputs that hold a quantised matrix."""
+
+    scheme: Scheme
+    codes: ir.Value
+    scales: ir.Value
+    zero_points: ir.Value | None = None
+
+
 class Graph(Builder):
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, options: ExportOptions) -> None:
+    def __init__(self, config: ModelConfig, options: ExportOptions, recipe: Recipe) -> None:
         super().__init__("model")
-        self.checkpoint, self.config, self.options = checkpoint, config, options
+        self.config, self.options, self.recipe = config, options, recipe
         self.stored_type = _TYPES[options.dtype]
         # The CPU provider has no matrix product in half precision.
         self.dtype = self.stored_type if options.device == "cuda" else FLOAT
-        self.bits = _BITS[options.quantize]
+        if recipe.searches and options.device == "cpu" and self.stored_type == FLOAT:
+            self.stored_type = ir.DataType.FLOAT16  # float scales would take the bits to spare
+        self.transposes = options.ops == "contrib"
+        """Whether dense matrices are stored for `MatMul`, which other tools know."""
+        self.weight_count = self.kept_integers = 0
+        self.notes: set[str] = set()
         graph = ir.Graph([], [], nodes=[], name="main", opset_imports={"": 21, CONTRIB_DOMAIN: 1})
         self.model = ir.Model(graph, ir_version=10, producer_name="ortgdn")
 
@@ -59,6 +75,7 @@ class Graph(Builder):
         return value
 
     def small(self, name: str, array: Array, dtype: ir.DataType | None = None) -> ir.Value:
+        self.weight_count += array.size
         return self.initializer(name, ir.tensor(array.astype((dtype or self.dtype).numpy())))
 
     def streamed(
@@ -68,59 +85,83 @@ class Graph(Builder):
         tensor = StreamedTensor(lambda: matrix.blocks(dtype.numpy()), dtype, shape)
         return self.initializer(name, tensor)
 
-    def parameter(self, name: str, matrix: Matrix, shape: Sequence[int] = ()) -> ir.Value:
-        """A matrix in the type of the activations, stored in the type that was asked for."""
-        folds = matrix.rows * matrix.columns * self.dtype.itemsize < _LARGEST_FOLDED_BYTES
-        stored = self.stored_type if folds else self.dtype
-        return self.cast(self.streamed(name, matrix, stored, shape), stored, self.dtype)
+    def dense(self, name: str, matrix: Matrix, shape: Sequence[int] = ()) -> ir.Value:
+        """A matrix in the type that was asked for: in `shape`, or else as `product` takes it."""
+        size = matrix.rows * matrix.columns
+        self.weight_count += size
+        # The library's ops read half precision in place.
+        folds = self.options.ops == "mixer" or size * self.dtype.itemsize < _LARGEST_FOLDED_BYTES
+        dtype = self.stored_type if folds else self.dtype
+        if self.transposes and not shape:
+            return self.initializer(name, TransposedTensor(matrix, dtype))
+        return self.streamed(name, matrix, dtype, shape)
 
-    def quantised(self, name: str, matrix: Matrix, experts: int = 0) -> tuple[ir.Value, ir.Value]:
-        """Codes and scales, shaped for MatMulNBits or, with `experts`, for QMoE."""
-        assert self.bits is not None
-        weights = QuantisedMatrix(matrix, self.bits, self.dtype)
-        blocks, size = weights.blocks_per_row, weights.bytes_per_block
-        rows = [experts, matrix.rows // experts] if experts else [matrix.rows]
-        shape = [*rows, blocks * size] if experts else [*rows, blocks, size]
-        codes = StreamedTensor(weights.codes, ir.DataType.UINT8, shape)
-        scales = StreamedTensor(weights.scales, self.dtype, [*rows, blocks])
-        return self.initializer(f"{name}.codes", codes), self.initializer(f"{name}.scales", scales)
+    def widened(self, x: ir.Value, like: ir.Value | None = None) -> ir.Value:
+        """A weight, or what was gathered from the weight `like`, in the activations' type."""
+        source = (like or x).dtype
+        assert source is not None
+        return self.cast(x, source, self.dtype)
 
-    def linear(self, x: ir.Value, name: str, matrix: Matrix, *, exact: bool = False) -> ir.Value:
-        """`x` times the transposed matrix, which is quantised if the model is, unless `exact`."""
-        if self.bits is None or exact:
-            return self.product(x, self.parameter(f"{name}.weight", matrix))
-        return self.quantised_product(x, *self.quantised(name, matrix), matrix)
+    def rounded(self, name: str, matrix: Matrix, scheme: Scheme, experts: int = 0) -> Quantised:
+        return self._stored(
+            name, QuantisedMatrix.rounded(matrix, scheme, self.stored_type), experts
+        )
 
-    def stored_linear(self, x: ir.Value, name: str, *shape: int, exact: bool = False) -> ir.Value:
-        """`linear` with a matrix just as the checkpoint has it."""
-        return self.linear(x, name, self.checkpoint.matrix(f"{name}.weight", *shape), exact=exact)
+    def released(self, name: str, integers: Integers, experts: int = 0) -> Quantised:
+        """A release's own codes. On CUDA the scales must have the activations' type."""
+        scale_type = integers.scale_type if self.options.device == "cpu" else self.dtype
+        self.notes.add(f"kept the release's int{integers.bits} weights as they are")
+        self.kept_integers += integers.codes.rows * integers.codes.columns
+        if scale_type not in (integers.scale_type, FLOAT):
+            self.notes.add(f"rounded the release's scales to {self.options.dtype}, the --dtype")
+        return self._stored(name, QuantisedMatrix.released(integers, scale_type), experts)
 
-    def product(self, x: ir.Value, weight: ir.Value) -> ir.Value:
-        return self.contrib("FusedMatMul", x, weight, transB=1)
+    def _stored(self, name: str, weights: QuantisedMatrix, experts: int) -> Quantised:
+        self.weight_count += weights.matrix.rows * weights.matrix.columns
+        tensors = weights.tensors(experts)
+        values = {part: self.initializer(f"{name}.{part}", tensors[part]) for part in tensors}
+        return Quantised(weights.scheme, **values | {"scales": self.widened(values["scales"])})
 
-    def quantised_product(
-        self, x: ir.Value, codes: ir.Value, scales: ir.Value, matrix: Matrix
-    ) -> ir.Value:
+    def matrix(self, name: str, matrix: Matrix, role: Role) -> ir.Value | Quantised:
+        """Store a matrix as the recipe has it for this role."""
+        if scheme := self.recipe.scheme(name, role, (matrix.rows, matrix.columns)):
+            return self.rounded(name, matrix, scheme)
+        shape = (matrix.rows, matrix.columns) if role == "embedding" else ()
+        return self.dense(f"{name}.weight", matrix, shape)
+
+    def linear(self, x: ir.Value, name: str, role: Role, *parts: Matrix) -> ir.Value:
+        """`x` times the transpose of the stacked `parts`."""
+        matrix = stack(parts)
+        if integers := matrix.integers:
+            if integers.order is not None:
+                order = self.initializer(f"{name}.order", ir.tensor(integers.order))
+                x = self.op("Gather", x, order, axis=-1)
+            return self.product(x, self.released(name, integers))
+        if any(part.integers for part in parts) and len(parts) > 1:  # of several layouts
+            products = [self.linear(x, f"{name}.{i}", role, part) for i, part in enumerate(parts)]
+            return self.op("Concat", *products, axis=-1)
+        return self.product(x, self.matrix(name, matrix, role))
+
+    def product(self, x: ir.Value, weight: ir.Value | Quantised) -> ir.Value:
+        if isinstance(weight, ir.Value):
+            if self.transposes:
+                return self.op("MatMul", x, self.widened(weight))
+            return self.contrib("FusedMatMul", x, self.widened(weight), transB=1)
+        assert weight.codes.shape is not None
+        rows, blocks, _ = weight.codes.shape.numpy()
         return self.contrib(
             "MatMulNBits",
             x,
-            codes,
-            scales,
-            K=matrix.columns,
-            N=matrix.rows,
-            bits=self.bits,
-            block_size=BLOCK_SIZE,
+            weight.codes,
+            weight.scales,
+            weight.zero_points,
+            K=blocks * weight.scheme.block,
+            N=rows,
+            bits=weight.scheme.bits,
+            block_size=weight.scheme.block,
             accuracy_level=self.accuracy_level,
         )
 
     @property
     def accuracy_level(self) -> int:
         return _INT8_ARITHMETIC if self.options.device == "cpu" else 0
-
-    def norm_gain(self, name: str, size: int) -> Array:
-        """These models store an RMS norm's gain as its distance from one."""
-        return 1 + self.checkpoint.array(f"{name}.weight", size)
-
-    def rms_norm(self, x: ir.Value, gain: ir.Value) -> ir.Value:
-        epsilon = self.config.norm_epsilon
-        return self.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=epsilon)

@@ -1,15 +1,22 @@
 """Weights that are rearranged and written a few rows at a time, and never held whole."""
 
+import collections
+import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
 Array = npt.NDArray[Any]
-_BLOCK_ELEMENTS = 2**19
+_Piece = TypeVar("_Piece")
+_PIECE_ELEMENTS = 2**19
+_TRANSPOSED_ROWS = 1024
+"""Rows that are turned at once. Each column of theirs is one write."""
 
 
 @dataclass(frozen=True)
@@ -20,27 +27,100 @@ class Matrix:
     columns: int
     read: Callable[[Array, npt.DTypeLike], Array]
     """Gives the rows at some indices, in some type."""
+    integers: "Integers | None" = None
+    """The same weights as a quantised release holds them."""
 
     def take(self, indices: Array) -> "Matrix":
         """The rows at `indices`, flattened."""
         order = indices.ravel()
-        return Matrix(len(order), self.columns, lambda rows, dtype: self.read(order[rows], dtype))
+        integers = self.integers and self.integers.with_parts(
+            [part.take(order) for part in self.integers.parts]
+        )
+        return Matrix(
+            len(order), self.columns, lambda rows, dtype: self.read(order[rows], dtype), integers
+        )
 
-    def blocks(self, dtype: npt.DTypeLike, elements: int = _BLOCK_ELEMENTS) -> Iterator[Array]:
-        step = max(elements // self.columns, 1)
-        for start in range(0, self.rows, step):
-            yield self.read(np.arange(start, min(start + step, self.rows)), dtype)
+    def pieces(self, make: Callable[[Array], _Piece], rows: int = 0) -> Iterator[_Piece]:
+        """What `make` gives for each run of row indices: in order, and computed on all cores."""
+        step = rows or max(_PIECE_ELEMENTS // self.columns, 1)
+        runs = (np.arange(i, min(i + step, self.rows)) for i in range(0, self.rows, step))
+        cores = _cores()
+        pending: collections.deque[Future[_Piece]] = collections.deque()
+        with ThreadPoolExecutor(cores) as pool:
+            for run in runs:
+                pending.append(pool.submit(make, run))
+                if len(pending) > cores:  # the disk may be slower than the cores
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+
+    def blocks(self, dtype: npt.DTypeLike) -> Iterator[Array]:
+        return self.pieces(lambda rows: self.read(rows, dtype))
+
+    def whole(self) -> Array:
+        return self.read(np.arange(self.rows), np.float32)
 
     def equals(self, other: "Matrix") -> bool:
-        return all(map(np.array_equal, self.blocks(np.float32), other.blocks(np.float32)))
+        def same(rows: Array) -> bool:
+            return np.array_equal(self.read(rows, np.float32), other.read(rows, np.float32))
+
+        return self is other or all(self.pieces(same))
 
 
-def zeros(rows: int, columns: int) -> Matrix:
-    return Matrix(rows, columns, lambda indices, dtype: np.zeros((len(indices), columns), dtype))
+@dataclass(frozen=True)
+class Integers:
+    """Weights as `(code - zero point) * scale`, with a scale for each block of a row."""
+
+    bits: int
+    codes: Matrix
+    """Unsigned, and unpacked."""
+    scales: Matrix
+    zero_points: Matrix
+    scale_type: ir.DataType
+    symmetric: bool
+    """Whether all zero points are `2 ** (bits - 1)`."""
+    order: Array | None = None
+    """The input channel of each column of `codes`, where a release has reordered them."""
+
+    @property
+    def block(self) -> int:
+        return self.codes.columns // self.scales.columns
+
+    @property
+    def parts(self) -> tuple[Matrix, Matrix, Matrix]:
+        return self.codes, self.scales, self.zero_points
+
+    def with_parts(self, parts: Sequence[Matrix]) -> "Integers":
+        return dataclasses.replace(self, codes=parts[0], scales=parts[1], zero_points=parts[2])
+
+    def in_blocks_of(self, block: int) -> "Integers":
+        """The same weights in smaller blocks, which repeat their scales."""
+        if block == self.block:
+            return self
+        owners = np.arange(self.codes.columns // block) * block // self.block
+        return self.with_parts([self.codes, *(columns_of(p, owners) for p in self.parts[1:])])
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def computed(rows: int, columns: int, compute: Callable[[Array], Array]) -> Matrix:
+    """The matrix whose rows at some indices `compute` gives."""
+    return Matrix(rows, columns, lambda indices, dtype: compute(indices).astype(dtype, copy=False))
+
+
+def filled(rows: int, columns: int, value: int = 0) -> Matrix:
+    return Matrix(rows, columns, lambda i, dtype: np.full((len(i), columns), value, dtype))
+
+
+def columns_of(matrix: Matrix, indices: Array) -> Matrix:
+    return Matrix(
+        matrix.rows, len(indices), lambda rows, dtype: matrix.read(rows, dtype).take(indices, 1)
+    )
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix:
-    """The rows of all `parts`, in order."""
+    """The rows of all `parts`, in order. It keeps their integers if these have one layout."""
     starts = np.cumsum([0, *(part.rows for part in parts)])
 
     def read(rows: Array, dtype: npt.DTypeLike) -> Array:
@@ -53,7 +133,18 @@ def stack(parts: Sequence[Matrix]) -> Matrix:
             block[own] = parts[owner].read(rows[own] - starts[owner], dtype)
         return block
 
-    return Matrix(int(starts[-1]), parts[0].columns, read)
+    return Matrix(int(starts[-1]), parts[0].columns, read, _stacked_integers(parts))
+
+
+def _stacked_integers(matrices: Sequence[Matrix]) -> Integers | None:
+    parts = [matrix.integers for matrix in matrices if matrix.integers]
+    layouts = {(p.bits, p.scale_type, p.order is None or p.order.tobytes()) for p in parts}
+    if len(parts) < len(matrices) or len(layouts) != 1:
+        return None
+    block = min(part.block for part in parts)
+    kinds = zip(*(part.in_blocks_of(block).parts for part in parts), strict=True)
+    stacked = parts[0].with_parts([stack(kind) for kind in kinds])
+    return dataclasses.replace(stacked, symmetric=all(part.symmetric for part in parts))
 
 
 class StreamedTensor(ir.LazyTensor):
@@ -71,3 +162,24 @@ class StreamedTensor(ir.LazyTensor):
     def tofile(self, file: BinaryIO) -> None:
         for block in self._blocks():
             file.write(np.ascontiguousarray(block).view(np.uint8).data)
+
+
+class TransposedTensor(ir.LazyTensor):
+    """A matrix with one column for each output channel, as `MatMul` takes it."""
+
+    def __init__(self, matrix: Matrix, dtype: ir.DataType) -> None:
+        def whole() -> ir.Tensor[Array]:
+            return ir.Tensor(np.ascontiguousarray(matrix.whole().T, dtype.numpy()), dtype)
+
+        super().__init__(whole, dtype, ir.Shape([matrix.columns, matrix.rows]))
+        self._matrix = matrix
+
+    def tofile(self, file: BinaryIO) -> None:
+        def turned(rows: Array) -> tuple[int, Array]:
+            return int(rows[0]), np.ascontiguousarray(matrix.read(rows, dtype).T).view(np.uint8)
+
+        matrix, dtype, start = self._matrix, self.dtype.numpy(), file.tell()
+        for first, columns in matrix.pieces(turned, _TRANSPOSED_ROWS):
+            for index, column in enumerate(columns):
+                file.seek(start + (index * matrix.rows + first) * dtype.itemsize)
+                file.write(column.data)

@@ -13,6 +13,8 @@ from ortgdn.schemas import Ops
 Dtype = Literal["fp32", "fp16", "bf16"]
 Quantize = Literal["int4", "int8"]
 Logits = Literal["last", "all"]
+RecipeName = Literal["searched", "plain"]
+BLOCK_SIZES = (32, 64, 128)
 
 
 class ExportChoices(TypedDict, total=False):
@@ -24,6 +26,8 @@ class ExportChoices(TypedDict, total=False):
     logits: Logits
     draft_tokens: int
     ops: Ops
+    recipe: RecipeName | None
+    block_size: int | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class ExportOptions:
     logits: Logits = "last"
     draft_tokens: int = 0
     ops: Ops = "mixer"
+    recipe: RecipeName = "searched"
+    block_size: int | None = None
+    """None leaves it to the recipe."""
 
     def __post_init__(self) -> None:
         allowed: dict[str, tuple[object, ...]] = {
@@ -43,17 +50,21 @@ class ExportOptions:
             "logits": typing.get_args(Logits),
             "draft_tokens": tuple(range(MOST_DRAFT_TOKENS + 1)),
             "ops": typing.get_args(Ops),
+            "recipe": typing.get_args(RecipeName),
+            "block_size": (*BLOCK_SIZES, None),
         }
         for name, values in allowed.items():
             if (value := getattr(self, name)) not in values:
                 raise OrtgdnError(f"{name} is {value!r}: use one of {', '.join(map(str, values))}")
+        if self.block_size and not self.quantize:
+            raise OrtgdnError("block_size applies to quantisation: give --quantize too")
 
     @classmethod
-    def resolve(cls, choices: ExportChoices) -> "ExportOptions":
+    def resolve(cls, choices: ExportChoices, cuda_dtype: Dtype = "bf16") -> "ExportOptions":
         """Fill in the defaults that suit this machine."""
         given: dict[str, Any] = {key: value for key, value in choices.items() if value is not None}
         device = given.pop("device", None) or default_device()
-        given.setdefault("dtype", "bf16" if device == "cuda" else "fp32")
+        given.setdefault("dtype", cuda_dtype if device == "cuda" else "fp32")
         return cls(device=device, **given)
 
 
@@ -68,3 +79,5 @@ class ExportReport:
     check_error: float | None
     """The self-check's relative logit difference, or None if it did not run."""
     notes: list[str]
+    bits_per_weight: float = 0.0
+    """Of all weights as stored, with their scales and zero points."""

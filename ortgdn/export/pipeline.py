@@ -1,41 +1,37 @@
-"""One export from start to end, leaving either a whole new folder or what was there before."""
+"""One export from start to end."""
 
-import contextlib
-import os
-import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from ortgdn import modelfile
-from ortgdn.atomic import nearest_existing, publish
-from ortgdn.errors import OrtgdnError
-from ortgdn.export.check import reason_to_skip, self_check
-from ortgdn.export.checkpoint import Checkpoint
-from ortgdn.export.config import read_config
+from ortgdn import modelfile, passes
+from ortgdn.export.blocks.feed_forward import refuse_what_cuda_cannot_run
+from ortgdn.export.check import CheckSkipped, self_check
 from ortgdn.export.decoder import build_decoder, count_operations
-from ortgdn.export.options import ExportOptions, ExportReport
-from ortgdn.export.sidecars import COPIED_FILES, write_sidecars
-from ortgdn.folder import MANIFEST, MODEL_FILE
-from ortgdn.tokenizer import TOKENIZER_FILE
+from ortgdn.export.destination import staged
+from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
+from ortgdn.export.sidecars import write_sidecars
+from ortgdn.export.source import Source
+from ortgdn.folder import MODEL_FILE
 
 
 def export_checkpoint(
-    source: Path,
-    out_dir: str | os.PathLike[str],
-    options: ExportOptions,
+    source: Source,
+    out_dir: Path,
+    choices: ExportChoices,
     *,
     check: bool,
     progress: Callable[[int, int], None] | None,
 ) -> ExportReport:
     start = time.perf_counter()
-    config = read_config(source)
-    checkpoint = Checkpoint(source, config.fp8_block)
-    model = build_decoder(checkpoint, config, options)
+    family, checkpoint = source.open()
+    options = ExportOptions.resolve(choices, "fp16" if checkpoint.has_fp16_scales else "bf16")
+    model, bits_per_weight = build_decoder(family, checkpoint, options)
+    passes.pipeline(ops=options.ops, device=options.device)(model)
+    if options.device == "cuda":
+        refuse_what_cuda_cannot_run(model)
     total = sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value)
-    notes = _notes(checkpoint, options)
-    written, check_error = 0, None
+    written, check_error, notes = 0, None, family.notes
 
     def advance(size: int) -> None:
         nonlocal written
@@ -43,56 +39,27 @@ def export_checkpoint(
         if progress:
             progress(written, total)
 
-    with _staged(Path(out_dir), total) as staging:
-        write_sidecars(source, staging, config, options)
+    with staged(out_dir, source, total) as staging:
+        write_sidecars(source, staging, family, options)
         modelfile.save(model, staging / MODEL_FILE, progress=advance)
         advance(total - written)  # the tensors inside the model file
-        if check and (reason := reason_to_skip(options, total)):
+        if options.device == "cpu" and options.dtype != "fp32":
+            notes.append(f"weights are stored as {options.dtype}; the CPU computes in fp32")
+        if options.device == "cuda" and options.dtype == "fp32":
+            notes.append("softmax attention runs in fp16: the CUDA provider has no fp32 kernel")
+        try:
+            quantised = bool(options.quantize or checkpoint.integer_count)
+            check_error = self_check(staging, options, total, quantised) if check else None
+        except CheckSkipped as reason:
             notes.append(f"skipped the self-check: {reason}")
-        elif check:
-            check_error = self_check(staging, options)
     return ExportReport(
-        folder=Path(out_dir),
-        model_type=config.model_type,
+        folder=out_dir,
+        model_type=family.model_type,
         options=options,
         nodes=count_operations(model),
         weight_bytes=total,
         seconds=time.perf_counter() - start,
         check_error=check_error,
         notes=notes,
+        bits_per_weight=bits_per_weight,
     )
-
-
-def _notes(checkpoint: Checkpoint, options: ExportOptions) -> list[str]:
-    notes = [f"skipped {part}" for part in sorted(checkpoint.skipped)]
-    if not (checkpoint.folder / TOKENIZER_FILE).exists():
-        notes.append(f"the checkpoint has no {TOKENIZER_FILE}, which generating text needs")
-    if options.device == "cpu" and options.dtype != "fp32":
-        notes.append(f"weights are stored as {options.dtype}; the CPU computes in fp32")
-    if options.device == "cuda" and options.dtype == "fp32":
-        notes.append("softmax attention runs in fp16: the CUDA provider has no fp32 kernel for it")
-    return notes
-
-
-@contextlib.contextmanager
-def _staged(folder: Path, size: int) -> Iterator[Path]:
-    """A hidden folder to write in, whose files replace those in `folder` if the block succeeds."""
-    nearest = nearest_existing(folder)
-    if (free := shutil.disk_usage(nearest).free) < size:
-        raise OrtgdnError(
-            f"the model needs {size / 1e9:.1f} GB, but {nearest} has {free / 1e9:.1f} GB free: "
-            "make room, or quantise"
-        )
-    with tempfile.TemporaryDirectory(prefix=".ortgdn-", dir=nearest) as hidden:
-        staging = Path(hidden) / "export"
-        staging.mkdir()
-        yield staging
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            staging.rename(folder)
-            return
-        names = sorted((file.name for file in staging.iterdir()), key=MODEL_FILE.__eq__)
-        stale = set(COPIED_FILES) - set(names) if (folder / MANIFEST).exists() else set()
-        publish(staging, [folder / name for name in names])
-        for name in stale:  # an earlier export's chat template, say, is not this model's
-            (folder / name).unlink(missing_ok=True)

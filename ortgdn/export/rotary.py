@@ -51,22 +51,30 @@ class Rotary:
         )
 
 
-def read_rotary(text: Settings, head_size: int) -> Rotary:
+def read_rotary(text: Settings, head_size: int, notes: list[str]) -> Rotary:
+    """From the keys that all of transformers' models share."""
     # Older configs keep these at the top level or under `rope_scaling`, and say `type`.
     values = {key: text.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    for section in ("rope_parameters", "rope_scaling"):
-        given = text.section(section).values
+    sections = [text.section(key).values for key in ("rope_parameters", "rope_scaling")]
+    for given in sections:
         values |= ({"rope_type": given["type"]} if "type" in given else {}) | given
+    if all(sections) and sections[0] != sections[1]:
+        notes.append(
+            "applied rope_scaling on top of rope_parameters; transformers would drop "
+            "rope_parameters, with its rope_theta"
+        )
+    if (key := "original_max_position_embeddings") in text:
+        values[key] = text.values[key]
     rope = Settings(values, text.file)
 
-    channels = int(head_size * min(rope.number("partial_rotary_factor", 0.25), 2))
+    channels = int(head_size * min(rope.number("partial_rotary_factor", 1), 2))
     if channels % 2 or not 0 < channels <= head_size:
         raise rope.invalid("partial_rotary_factor", "a share of head_dim that is an even number")
     theta = rope.number("rope_theta", 10000.0)
     if not 1 < theta < 1e30:
         raise rope.invalid("rope_theta", "between 1 and 1e30")
     frequencies = 1 / np.float32(theta) ** (np.arange(0, channels, 2, dtype=np.float32) / channels)
-    context = text.integer("max_position_embeddings", 32768, most=_LONGEST_CONTEXT)
+    context = text.integer("max_position_embeddings", most=_LONGEST_CONTEXT)
     rotary = Rotary(head_size, frequencies, 1.0, context)
     if rope.choice("rope_type", "default", "yarn") == "yarn":
         return _stretched(rotary, rope, theta)

@@ -2,70 +2,105 @@
 
 import dataclasses
 import json
+import math
 import shutil
 from pathlib import Path
 from typing import Any
 
 import ortgdn
-from ortgdn.export.checkpoint import member
+from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.config import ModelConfig
+from ortgdn.export.families import Family
 from ortgdn.export.options import ExportOptions
+from ortgdn.export.source import GENERATION_CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, Source
+from ortgdn.export.stopping import pad_token, stop_tokens
 from ortgdn.folder import FORMAT, GENAI_CONFIG, MANIFEST, MODEL_FILE, PAST_NAMES, PRESENT_NAMES
 from ortgdn.jsonfile import Settings, read_text
-from ortgdn.tokenizer import (
-    OLD_TEMPLATE_FILE,
-    TEMPLATE_FILE,
-    TOKENIZER_CONFIG,
-    TOKENIZER_FILE,
-    Tokenizer,
-)
+from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE, Tokenizer
+from ortgdn.tokenizer.files import has_tokenizer
 
-_GENERATION_CONFIG = "generation_config.json"
-COPIED_FILES = (
-    TOKENIZER_FILE,
-    TOKENIZER_CONFIG,
-    TEMPLATE_FILE,
-    OLD_TEMPLATE_FILE,
-    _GENERATION_CONFIG,
-    "special_tokens_map.json",
-)
+COPIED_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_CONFIG)
 _DEFAULT_MAX_LENGTH = 8192
 """onnxruntime-genai allocates the KV cache for `max_length` at once."""
 
 
-def write_sidecars(source: Path, folder: Path, config: ModelConfig, options: ExportOptions) -> None:
-    for name in COPIED_FILES:
-        if (source / name).exists():
-            # Other readers take only plain UTF-8.
-            (folder / name).write_bytes(read_text(member(source, name)).encode())
+def write_sidecars(source: Source, folder: Path, family: Family, options: ExportOptions) -> None:
+    tokenizer = _write_tokenizer(source, folder, family)
+    homes = [home for home in source.folders if (home / GENERATION_CONFIG).exists()]
+    generations = [Settings.read(member(home, GENERATION_CONFIG)) for home in homes]
+    if homes:
+        _copy(homes[0], GENERATION_CONFIG, folder)
     # onnxruntime-genai loads no library from outside the model's folder.
     library = Path(ortgdn.library_path())
     shutil.copyfile(library, folder / library.name)
-    genai = _genai_config(config, options, _stop_tokens(source, config), library.name)
+
+    configs, vocab_size = [*generations, family.text, family.whole], family.config.vocab_size
+    stops = stop_tokens(configs, tokenizer, vocab_size, family.notes)
+    tokens: dict[str, Any] = {"pad_token_id": pad_token(configs, tokenizer, vocab_size, stops)}
+    if stops:
+        tokens["eos_token_id"] = stops
+    genai = _genai_config(family.config, options, tokens, library.name)
+    if generations:
+        genai["search"] |= _sampling_defaults(generations[0])
     _write_json(folder / GENAI_CONFIG, genai)
     manifest = {"format": FORMAT, "release": ortgdn.__version__, **dataclasses.asdict(options)}
     _write_json(folder / MANIFEST, manifest)
+
+
+def _write_tokenizer(source: Source, folder: Path, family: Family) -> Tokenizer | None:
+    """As transformers would use it, so that readers of `tokenizer.json` alone get its tokens."""
+    home = next(filter(has_tokenizer, source.folders), source.base)
+    for name in TOKENIZER_FILES:
+        _copy(home, name, folder)
+    for name in TEMPLATE_FILES:
+        _copy(home, name, folder)
+        if source.adapter and source.adapter != home:
+            _copy(source.adapter, name, folder)
+    if not has_tokenizer(home):
+        family.notes.append(f"the checkpoint has no {TOKENIZER_FILE}, which generating text needs")
+        return None
+    definition = Tokenizer(home, family.model_type).definition  # errors name the user's own files
+    family.notes += definition.notes
+    if not definition.as_saved:
+        definition.backend.save(str(folder / TOKENIZER_FILE), pretty=False)
+        settings = definition.settings
+        values = settings.values | dict.fromkeys(sorted(settings.nulls)) | definition.named_tokens
+        _write_json(folder / TOKENIZER_CONFIG, values)
+    return Tokenizer(folder)
+
+
+def _copy(home: Path, name: str, folder: Path) -> None:
+    if (home / name).exists():
+        (folder / name).parent.mkdir(exist_ok=True)
+        # Other readers take only plain UTF-8.
+        (folder / name).write_bytes(read_text(member(home, name)).encode())
 
 
 def _write_json(file: Path, values: dict[str, Any]) -> None:
     file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _stop_tokens(folder: Path, config: ModelConfig) -> list[int]:
-    """From all three places: some chat models name their end of turn only in the tokenizer's."""
-    generation = Settings.read(folder / _GENERATION_CONFIG, optional=True)
-    tokens = generation.integers("eos_token_id") + config.text.integers("eos_token_id")
-    if (folder / TOKENIZER_FILE).exists() and (end := Tokenizer(folder).end_token) is not None:
-        tokens.append(end)
-    return list(dict.fromkeys(token for token in tokens if token < config.vocab_size))
+def _sampling_defaults(generation: Settings) -> dict[str, Any]:
+    """Those that onnxruntime-genai knows: it refuses a config with any other."""
+    defaults: dict[str, Any] = {}
+    for key in ("temperature", "top_k", "top_p", "repetition_penalty"):
+        if (value := generation.values.get(key)) is not None:
+            if type(value) not in (int, float) or not math.isfinite(value):
+                raise generation.invalid(key, "a number")
+            defaults[key] = max(int(value), 0) if key == "top_k" else float(value)
+    if "do_sample" in generation:
+        defaults["do_sample"] = generation.flag("do_sample", False)
+    return defaults
 
 
 def _genai_config(
-    config: ModelConfig, options: ExportOptions, stop_tokens: list[int], library: str
+    config: ModelConfig, options: ExportOptions, tokens: dict[str, Any], library: str
 ) -> dict[str, Any]:
     session: dict[str, Any] = {"custom_ops_library": library}
     if options.device == "cuda":
-        session["provider_options"] = [{"cuda": {"enable_cuda_graph": "0"}}]
+        # Without the mixer, padding is masked by nodes that copy from the host.
+        replays = str(int(options.ops == "mixer"))
+        session["provider_options"] = [{"cuda": {"enable_cuda_graph": replays}}]
     else:
         session |= {"provider_options": [], "ortgdn.cpu_only": "1"}
     decoder = {
@@ -83,11 +118,9 @@ def _genai_config(
         "type": "qwen3_5_text",  # every family has this one's interface
         "vocab_size": config.vocab_size,
         "context_length": config.rotary.context_length,
-        "pad_token_id": [*config.text.integers("pad_token_id"), *stop_tokens[::-1], 0][0],
+        **tokens,
         "decoder": decoder,
     }
-    if stop_tokens:
-        model["eos_token_id"] = stop_tokens
     search = {
         "max_length": min(config.rotary.context_length, _DEFAULT_MAX_LENGTH),
         "past_present_share_buffer": True,

@@ -1,6 +1,7 @@
-"""Finding a checkpoint on disk or fetching it from the Hugging Face Hub."""
+"""Finding a checkpoint and its adapter on disk, or fetching them from the Hugging Face Hub."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,74 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.checkpoint import SINGLE_FILE, shard_names
-from ortgdn.export.config import CONFIG_FILE, read_config
-from ortgdn.export.sidecars import COPIED_FILES
+from ortgdn.export.checkpoint import Checkpoint
+from ortgdn.export.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
+from ortgdn.export.checkpoint.quantization import SETTINGS_FILES, read_quantization
+from ortgdn.export.checkpoint.shards import CONFIG_FILE, INDEX_FILE, has_weights, shard_names
+from ortgdn.export.families import Family, read_family
+from ortgdn.tokenizer import files, template
+
+Location = str | os.PathLike[str]
+
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_FILES = (
+    files.TOKENIZER_FILE,
+    files.TOKENIZER_CONFIG,
+    files.SPECIAL_TOKENS,
+    files.ADDED_TOKENS,
+    files.VOCABULARY,
+    files.MERGES,
+)
+TEMPLATE_FILES = (template.TEMPLATE_FILE, template.OLD_TEMPLATE_FILE, template.TOOL_TEMPLATE_FILE)
+
+
+@dataclass(frozen=True)
+class Source:
+    base: Path
+    adapter: Path | None = None
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where to look for a file: what an adapter brings goes before its base's."""
+        return [self.adapter, self.base] if self.adapter else [self.base]
+
+    def open(self) -> tuple[Family, Checkpoint]:
+        return read_family(self.base), Checkpoint(self.base, self.adapter)
+
+
+def locate_source(
+    source: Location, base: Location | None, revision: str | None, cache_dir: Location | None
+) -> Source:
+    """`base` stands in for the model that an adapter names."""
+    folder = _locate(source, revision, cache_dir)
+    if not (folder / ADAPTER_CONFIG).exists():
+        if base is not None:
+            raise OrtgdnError(f"{source} holds no adapter ({ADAPTER_CONFIG}): drop the base")
+        return Source(folder)
+    config = read_adapter_config(folder)
+    if base is not None:
+        return Source(_locate(base, None, cache_dir), folder)
+    if has_weights(folder):
+        return Source(folder, folder)
+    try:
+        named = config.text("base_model_name_or_path")
+        on_disk = next((place for place in (Path(named), folder / named) if place.is_dir()), None)
+        pinned = None if on_disk else config.text("revision", "") or None
+        return Source(_locate(on_disk or named, pinned, cache_dir), folder)
+    except OrtgdnError as error:
+        raise OrtgdnError(
+            f"{source} is a LoRA adapter, whose base model --base can give: {error}"
+        ) from error
 
 
 class _NoBar(tqdm):
-    """The two small files that come first are not worth a progress bar."""
+    """The small files that come first are not worth a progress bar."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def locate_checkpoint(
-    source: str | os.PathLike[str], revision: str | None, cache_dir: str | os.PathLike[str] | None
-) -> Path:
+def _locate(source: Location, revision: str | None, cache_dir: Location | None) -> Path:
     """The folder that `source` means: itself, the one that holds it, or a download of that id."""
     path = Path(source)
     if path.exists():
@@ -33,20 +87,48 @@ def locate_checkpoint(
 
     def download(*names: str, **options: Any) -> Path:
         options |= {"cache_dir": cache_dir, "allow_patterns": list(names)}
-        return Path(huggingface_hub.snapshot_download(str(source), **options))
+        try:
+            return Path(huggingface_hub.snapshot_download(str(source), **options))
+        except Exception as error:  # each of its transports raises its own
+            raise OrtgdnError(_download_failure(source, revision, error)) from error
 
-    try:
-        folder = download(
-            CONFIG_FILE, f"{SINGLE_FILE}.index.json", revision=revision, tqdm_class=_NoBar
-        )
-        read_config(folder)  # refuses another architecture before its weights are fetched
-        # The snapshot's name is its commit, which keeps both downloads to one version.
-        return download(*shard_names(folder), *COPIED_FILES, revision=folder.name)
-    except errors.HFValidationError as error:
-        raise OrtgdnError(f"{source} is neither a folder nor a Hugging Face model id") from error
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        cause = str(error).strip().splitlines()[0]
+    settings = (CONFIG_FILE, INDEX_FILE, ADAPTER_CONFIG, *SETTINGS_FILES)
+    folder = download(*settings, revision=revision, tqdm_class=_NoBar)
+    # What cannot be exported is refused before its weights are fetched.
+    if (folder / ADAPTER_CONFIG).exists():
+        read_adapter_config(folder)
+    elif not (folder / CONFIG_FILE).exists():
         raise OrtgdnError(
-            f"{source} is not a folder, and fetching it from Hugging Face failed ({cause}): "
-            "check the name, the revision, the connection and `hf auth login`"
-        ) from error
+            f"{source} has no {CONFIG_FILE}: name a repository with a safetensors checkpoint, "
+            "not one of GGUF or ONNX files"
+        )
+    else:
+        read_family(folder)
+        read_quantization(folder)
+    rest = (ADAPTER_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES)
+    # The snapshot's name is its commit, which keeps both downloads to one version.
+    return download(*shard_names(folder), *rest, revision=folder.name)
+
+
+def _download_failure(source: Location, revision: str | None, error: BaseException) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.HFValidationError):
+        return f"{source} is neither a folder nor a Hugging Face model id"
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{source} is gated: ask for access at https://huggingface.co/{source}, "
+            "and sign in with `hf auth login`"
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{source} is not a folder, and was not found on Hugging Face: check the name or, "
+            "if it is private, sign in with `hf auth login`"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{source} has no revision {revision}: check the branch, tag or commit"
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return (
+        f"{source} is not a folder, and fetching it from Hugging Face failed ({cause}): "
+        "check the connection and run this again, which keeps the files that have arrived"
+    )

@@ -10,8 +10,8 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from ortgdn.export.checkpoint import SINGLE_FILE
-from ortgdn.export.config import CONFIG_FILE, ModelConfig, read_config
+from ortgdn.export.checkpoint.shards import CONFIG_FILE, SINGLE_FILE
+from ortgdn.export.families import Family, read_family
 from ortgdn.export.matrix import Array
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE
 
@@ -53,19 +53,16 @@ def write_random_checkpoint(folder: Path, *, seed: int = 0, **changes: Any) -> P
         values = np.roll(pool, generator.integers(_POOL_SIZE))[: math.prod(shape)]
         return np.resize(values, shape)
 
-    shapes = _shapes(read_config(folder))
+    shapes = _shapes(read_family(folder))
     tensors = {name: draw(name, shape) for name, shape in shapes.items()}
     safetensors.numpy.save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
     _write_byte_tokenizer(folder)
     return folder
 
 
-def _shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    hidden, inner, geometry = (
-        config.hidden_size,
-        config.text.integer("intermediate_size"),
-        config.geometry,
-    )
+def _shapes(family: Family) -> dict[str, tuple[int, ...]]:
+    config, inner = family.config, family.text.integer("intermediate_size")
+    hidden, geometry = config.hidden_size, config.geometry
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     common = {
         "input_layernorm.weight": (hidden,),

@@ -1,14 +1,33 @@
 """A linear-attention layer as other exporters write it, for the demo to fuse."""
 
+from pathlib import Path
+
 import onnx_ir as ir
 
+from ortgdn import modelfile
+from ortgdn.export.blocks.norm import rms_norm
+from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.graph import BATCH, FLOAT, Graph
-from ortgdn.fusions.builder import typed
+from ortgdn.export.options import ExportOptions
+from ortgdn.export.sidecars import write_sidecars
+from ortgdn.export.source import Source
 from ortgdn.fusions.layer import Layer, LayerOutputs
+from ortgdn.graph.builder import typed
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 
-def write_unfused(graph: Graph, layer: Layer) -> LayerOutputs:
+def export_unfused(checkpoint: Path, folder: Path, options: ExportOptions) -> int:
+    """Write a model into the new `folder`, with no pass run. Returns its node count."""
+    source = Source(checkpoint)
+    family, weights = source.open()
+    model, _ = build_decoder(family, weights, options, _write_layer)
+    folder.mkdir()
+    write_sidecars(source, folder, family, options)
+    modelfile.save(model, folder)
+    return count_operations(model)
+
+
+def _write_layer(graph: Graph, layer: Layer) -> LayerOutputs:
     """Stock `LinearAttention` among standard nodes. It knows nothing of padding or capture."""
     geometry, dtype = layer.geometry, graph.dtype
     heads, keys, values = geometry.value_heads, geometry.key_channels, geometry.value_channels
@@ -55,7 +74,9 @@ def write_unfused(graph: Graph, layer: Layer) -> LayerOutputs:
         scale=1.0,
     ).outputs
     by_head = graph.reshape(mixed, [0, 0, heads, geometry.value_size])
-    normalised = graph.reshape(graph.rms_norm(by_head, layer.norm_weight), [0, 0, values])
+    normalised = graph.reshape(
+        rms_norm(graph, by_head, layer.norm_weight, layer.norm_epsilon), [0, 0, values]
+    )
     output = graph.op("Mul", normalised, graph.op("Mul", z, graph.op("Sigmoid", z)))
     present_conv.type, present_conv.shape = layer.past_conv.type, layer.past_conv.shape
     return LayerOutputs(output, present_conv, typed(present_recurrent, dtype, state_dims))

@@ -8,8 +8,6 @@ from safetensors.numpy import load_file, save_file
 
 import ortgdn
 from ortgdn import modelfile
-from ortgdn.export.matrix import Matrix
-from ortgdn.export.quantize import BLOCK_SIZE, QuantisedMatrix
 from ortgdn.runtime import create_session
 from support.checkpoints import (
     random_checkpoint,
@@ -18,12 +16,13 @@ from support.checkpoints import (
 )
 from support.decoders import BareDecoder
 
+BLOCK_SIZE = 32
 FORMS = {
     "fp32": {"dtype": "fp32"},
     "fp16": {"dtype": "fp16"},
     "bf16": {"dtype": "bf16"},
     "int8": {"quantize": "int8"},
-    "int4": {"quantize": "int4"},
+    "int4": {"quantize": "int4", "recipe": "plain"},
 }
 # For weights that the form holds exactly, so this is the rounding of activations: to half
 # precision, or to int8 in the CPU's quantised products. Attention on CUDA is never wider than fp16.
@@ -101,18 +100,6 @@ def test_experts(form, tmp_path):
     assert relative_error(actual, expected) < LOGIT_ERROR[form]
     op_types = {node.op_type for node in modelfile.load(tmp_path / form).graph}
     assert ("MoE" if form == "bf16" else "QMoE") in op_types
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantised_weights_are_within_a_step(bits):
-    weights = np.random.default_rng(0).normal(size=(7, 96)).astype(np.float32)
-    matrix = Matrix(7, 96, lambda rows, dtype: weights[rows].astype(dtype))
-    quantised = QuantisedMatrix(matrix, bits, ir.DataType.FLOAT)
-    (scales,), (codes,) = quantised.scales(), quantised.codes()
-    if bits == 4:
-        codes = np.stack([codes & 15, codes >> 4], axis=-1)
-    values = (codes.reshape(-1, BLOCK_SIZE) - 2.0 ** (bits - 1)) * scales[:, None]
-    assert (abs(values - weights.reshape(-1, BLOCK_SIZE)) <= abs(scales[:, None])).all()
 
 
 @pytest.mark.parametrize("form", ["fp32", "int4"])

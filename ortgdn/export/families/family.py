@@ -1,18 +1,88 @@
-"""What distinguishes one family of checkpoints from another."""
+"""What a family of checkpoints must say for itself."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import abc
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
+import onnx_ir as ir
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.export.blocks.mixing import Mixing
+from ortgdn.export.checkpoint import Checkpoint
+from ortgdn.export.config import ModelConfig
 from ortgdn.export.matrix import Matrix
-from ortgdn.fusions.layer import Geometry
+from ortgdn.jsonfile import Settings
 
-WeightReader = Callable[[str, int], Matrix]
-"""Gives a linear-attention layer's input projection, by its name and its number of rows."""
+_WRAPPER_KEYS = re.compile(
+    r"_.*|.*_(config|token_id|version)|architectures|auto_map|model_type|model_name|unsloth_.*"
+    r"|(torch_)?dtype|use_cache|language_model_only|tie_word_embeddings"
+)
+"""Keys beside `text_config` that are applied, or that say nothing of the language model."""
 
 
-@dataclass(frozen=True)
-class Family:
-    model_types: tuple[str, ...]
-    projections: Callable[[WeightReader, Geometry], tuple[Matrix, Matrix]]
-    """A linear-attention layer's input weights: the rows of q, k, v and z, and those of b and a."""
-    has_experts: bool
+class Family(abc.ABC):
+    """One model's `config.json`, read by the family that owns its keys and its tensors' names."""
+
+    model_types: ClassVar[tuple[str, ...]]
+    defaults: ClassVar[Mapping[str, Any]]
+    """For the keys that a config leaves out, as in transformers."""
+    skipped: ClassVar[Mapping[str, str]] = {}
+    """What the tensors with these prefixes are, which are not the language model."""
+    embedding_name, head_name = "embed_tokens.weight", "lm_head.weight"
+
+    def __init__(self, whole: Settings) -> None:
+        self.whole, self.model_type = whole, whole.text("model_type")
+        self.notes: list[str] = []
+        """What the user should know about how this model was read."""
+        text = whole.section("text_config") if "text_config" in whole else whole
+        if ignored := [
+            key
+            for key, value in whole.values.items()
+            if value != text.values.get(key) and not _WRAPPER_KEYS.fullmatch(key)
+        ]:
+            self.notes.append(
+                f"ignored {', '.join(ignored)} beside text_config, as transformers does: "
+                "a setting applies only inside text_config"
+            )
+        self.text = text.with_defaults(self.defaults)
+        """The language model's own section of the file."""
+        self.config = self.read_config()
+
+    @abc.abstractmethod
+    def read_config(self) -> ModelConfig: ...
+
+    @abc.abstractmethod
+    def layers(self, checkpoint: Checkpoint, mixing: Mixing, x: ir.Value) -> ir.Value:
+        """From the embeddings `[B, S, hidden]` to the head's input, through `mixing.finish`."""
+
+    def note_unread(self, **usual: object) -> None:
+        """Keys that transformers does not read for this family, each with its harmless value."""
+        self.notes += [
+            f"ignored {key}, as transformers does for {self.model_type}"
+            for key, value in usual.items()
+            if self.text.values.get(key, value) != value
+        ]
+
+    def vocabulary(self, checkpoint: Checkpoint) -> tuple[Matrix, Matrix | None]:
+        """The embedding, and the head unless it is the same matrix. Their rows set `vocab_size`."""
+        rows = checkpoint.rows(self.embedding_name) or self.config.vocab_size
+        if rows != self.config.vocab_size:
+            self.notes.append(
+                f"vocab_size is {self.config.vocab_size} in config.json, but the embedding has "
+                f"{rows} rows: used those"
+            )
+            self.config = dataclasses.replace(self.config, vocab_size=rows)
+        if (head_rows := checkpoint.rows(self.head_name) or rows) != rows:
+            raise OrtgdnError(
+                f"the embedding has a vocabulary of {rows} tokens and the output head one of "
+                f"{head_rows}: resize both, with resize_token_embeddings()"
+            )
+        shape, tied = (rows, self.config.hidden_size), self.config.tied
+        embedding = checkpoint.matrix(self.embedding_name, *shape)
+        head = checkpoint.matrix(
+            self.head_name, *shape, tied_to=self.embedding_name if tied else None
+        )
+        # As in transformers, a head that was saved with other values is not tied after all.
+        return embedding, None if tied and head.equals(embedding) else head

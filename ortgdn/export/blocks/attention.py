@@ -1,13 +1,16 @@
-"""The gated softmax-attention layers."""
+"""Softmax attention."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.export.blocks.norm import Norm, rms_norm
+from ortgdn.export.blocks.padding import Tokens
 from ortgdn.export.graph import BATCH, FLOAT, TOTAL, Graph
-from ortgdn.export.matrix import Matrix, stack
-from ortgdn.export.padding import Tokens
+from ortgdn.export.matrix import Matrix
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
-from ortgdn.fusions.builder import typed
+from ortgdn.graph.builder import typed
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 _CACHES = ("key", "value")
@@ -30,65 +33,58 @@ class Attention:
         self.any_cache = next((key for key, _ in self.pasts.values()), None)
         self.tables = [
             graph.streamed(name, self.config.rotary.table(function), self.dtype)
+            if self.pasts and self.config.rotary.frequencies.size
+            else None
             for name, function in zip(ROTARY_TABLES, (np.cos, np.sin), strict=True)
-            if self.pasts
         ]
 
-    def layer(self, index: int, x: ir.Value, tokens: Tokens) -> ir.Value:
-        graph, config, name = self.graph, self.config, f"layers.{index}.self_attn"
-        qkv_weight, gate_weight = self._weights(name)
-        qkv = graph.cast(graph.linear(x, f"{name}.qkv_proj", qkv_weight), graph.dtype, self.dtype)
-        order = config.rotary.channel_order()
-        gains = [
-            graph.small(norm, graph.norm_gain(norm, config.head_size)[order], self.dtype)
-            for norm in (f"{name}.q_norm", f"{name}.k_norm")
-        ]
+    def project(self, x: ir.Value, name: str, q: Matrix, k: Matrix, v: Matrix) -> ir.Value:
+        """Packed q, k and v, with each head's channels in the order that the op rotates."""
+        size, order = self.config.head_size, self.config.rotary.channel_order()
+        q, k = (m.take(np.arange(m.rows).reshape(-1, size)[:, order]) for m in (q, k))
+        return self.graph.linear(x, name, "input", q, k, v)
+
+    def attend(
+        self, index: int, qkv: ir.Value, tokens: Tokens, head_norms: Sequence[Norm] = ()
+    ) -> ir.Value:
+        """`[B, S, heads * head size]`. `head_norms` are those of each query and each key head."""
+        graph, config, order = self.graph, self.config, self.config.rotary.channel_order()
+        qkv = graph.cast(qkv, graph.dtype, self.dtype)
+        gains = [graph.small(norm.name, norm.gain[order], self.dtype) for norm in head_norms]
+        epsilon = head_norms[0].epsilon if head_norms else None
+        # The CPU kernel cannot apply the head norms itself.
+        apart = self._normalised(qkv, gains, epsilon) if epsilon and not self.on_cuda else []
         # Padding is attended like any token and cached past the row's end, where the next real
         # token overwrites it. Rows that the op skipped would be undefined, perhaps NaN.
         attended, *presents = graph.node(
             "GroupQueryAttention",
-            *([qkv, None, None] if self.on_cuda else self._normalised(qkv, *gains)),
+            *(apart or (qkv, None, None)),
             *self.pasts[index],
             tokens.last_position,
             tokens.mask_width,
             *self.tables,
             *[None] * 5,
-            *(gains if self.on_cuda else [None, None]),
+            *(gains if gains and not apart else [None, None]),
             tokens.width,
             outputs=3,
             domain=CONTRIB_DOMAIN,
             num_heads=config.heads,
             kv_num_heads=config.kv_heads,
-            do_rotary=1,
-            qk_norm_epsilon=config.norm_epsilon,
+            do_rotary=int(self.tables[0] is not None),
+            qk_norm_epsilon=epsilon,
         ).outputs
         for kind, present in zip(_CACHES, presents, strict=True):
             typed(present, self.dtype, [BATCH, config.kv_heads, TOTAL, config.head_size])
             graph.output(PRESENT_NAMES[kind] % index, present)
-        gate = graph.op("Sigmoid", graph.linear(x, f"{name}.gate_proj", gate_weight))
-        gated = graph.op("Mul", graph.cast(attended, self.dtype, graph.dtype), gate)
-        return graph.stored_linear(gated, f"{name}.o_proj", config.hidden_size, gate_weight.rows)
+        return graph.cast(attended, self.dtype, graph.dtype)
 
-    def _weights(self, name: str) -> tuple[Matrix, Matrix]:
-        """Packed q, k and v, and the output gate, whose rows follow each head's in `q_proj`."""
-        config, order = self.config, self.config.rotary.channel_order()
-        query_rows = np.arange(2 * config.heads * config.head_size).reshape(config.heads, 2, -1)
-        key_rows = np.arange(config.kv_heads * config.head_size).reshape(config.kv_heads, -1)
-        q, k, v = (
-            self.graph.checkpoint.matrix(f"{name}.{part}.weight", rows.size, config.hidden_size)
-            for part, rows in (("q_proj", query_rows), ("k_proj", key_rows), ("v_proj", key_rows))
-        )
-        qkv = stack([q.take(query_rows[:, 0, order]), k.take(key_rows[:, order]), v])
-        return qkv, q.take(query_rows[:, 1])
-
-    def _normalised(self, qkv: ir.Value, q_gain: ir.Value, k_gain: ir.Value) -> list[ir.Value]:
-        """Query, key and value for the CPU kernel, which cannot apply the head norms itself."""
+    def _normalised(self, qkv: ir.Value, gains: list[ir.Value], epsilon: float) -> list[ir.Value]:
         graph, size = self.graph, self.config.head_size
 
         def by_head(x: ir.Value, heads: int, gain: ir.Value) -> ir.Value:
-            normalised = graph.rms_norm(graph.reshape(x, [0, 0, heads, size]), gain)
+            normalised = rms_norm(graph, graph.reshape(x, [0, 0, heads, size]), gain, epsilon)
             return graph.reshape(normalised, [0, 0, heads * size])
 
         heads, kv_heads = self.config.heads, self.config.kv_heads
         q, k, v = graph.split(qkv, [heads * size, kv_heads * size, kv_heads * size])
-        return [by_head(q, heads, q_gain), by_head(k, kv_heads, k_gain), v]
+        return [by_head(q, heads, gains[0]), by_head(k, kv_heads, gains[1]), v]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortgdn.export.graph import BATCH, Graph
-from ortgdn.fusions.builder import END, typed
+from ortgdn.graph.builder import END, typed
 
 INT32 = ir.DataType.INT32
 

@@ -1,0 +1,101 @@
+"""The SwiGLU feed-forward block, dense or as a mixture of experts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.export.graph import FLOAT, Graph, Quantised
+from ortgdn.export.matrix import Matrix
+
+_CUDA_EXPERT_MULTIPLE = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    router: Matrix
+    """One row for each expert."""
+    gate_up: Matrix
+    """The first expert's gate rows and up rows, then the second's, and so on."""
+    down: Matrix
+    active: int
+    normalise: bool
+
+
+def swiglu(
+    graph: Graph, name: str, x: ir.Value, gate: Matrix, up: Matrix, down: Matrix
+) -> ir.Value:
+    if graph.options.device == "cuda":
+        x = graph.contrib("SwiGLU", graph.linear(x, f"{name}.gate_up_proj", "input", gate, up))
+    else:  # the CPU has no SwiGLU kernel; its fastest SiLU is QuickGelu
+        gates = graph.linear(x, f"{name}.gate_proj", "input", gate)
+        silu = graph.contrib("QuickGelu", gates, alpha=1.0)
+        x = graph.op("Mul", silu, graph.linear(x, f"{name}.up_proj", "input", up))
+    return graph.linear(x, f"{name}.down_proj", "down", down)
+
+
+def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
+    count = experts.router.rows
+    scores = graph.reshape(graph.linear(x, f"{name}.gate", "exact", experts.router), [-1, count])
+    rows = np.arange(experts.gate_up.rows, dtype=np.int32).reshape(count, 2, -1)
+    matrices = {
+        f"{name}.experts.gate_up_proj": experts.gate_up.take(rows.swapaxes(1, 2)),
+        f"{name}.experts.down_proj": experts.down,
+    }
+    routing = {
+        "k": experts.active,
+        "normalize_routing_weights": int(experts.normalise),
+        "activation_type": "swiglu",
+        "swiglu_fusion": 1,  # gate and up rows alternate
+    }
+    if not (quantised := _quantised(graph, name, matrices, count)):
+        first, second = (
+            graph.widened(graph.dense(part, matrix, (count, matrix.rows // count, matrix.columns)))
+            for part, matrix in matrices.items()
+        )
+        return graph.contrib("MoE", x, scores, first, None, second, **routing)
+    up, down = quantised
+    return graph.contrib(
+        "QMoE",
+        *(x, scores, up.codes, up.scales, None, down.codes, down.scales),
+        *[None] * 4,
+        *(up.zero_points, down.zero_points),
+        **routing,
+        expert_weight_bits=up.scheme.bits,
+        block_size=up.scheme.block,
+        weights_prepacked=0,
+        accuracy_level=graph.accuracy_level,
+    )
+
+
+def _quantised(graph: Graph, name: str, matrices: dict[str, Matrix], count: int) -> list[Quantised]:
+    """The two matrices in one scheme, or none if they stay dense."""
+    released = {part: matrix.integers for part, matrix in matrices.items() if matrix.integers}
+    if len(released) == 2:
+        up, down = released.values()
+        if up.bits == down.bits and up.order is None and down.order is None:
+            symmetric, block = up.symmetric and down.symmetric, min(up.block, down.block)
+            return [
+                graph.released(part, replace(i.in_blocks_of(block), symmetric=symmetric), count)
+                for part, i in released.items()
+            ]
+    shapes = [(matrix.rows, matrix.columns) for matrix in matrices.values()]
+    scheme = graph.recipe.scheme(f"{name}.experts", "experts", *shapes)
+    return [graph.rounded(part, m, scheme, count) for part, m in matrices.items() if scheme]
+
+
+def refuse_what_cuda_cannot_run(model: ir.Model) -> None:
+    """The limits of the CUDA provider's `QMoE`, where the passes have left one."""
+    for node in model.graph:
+        if node.op_type == "QMoE":
+            codes, scales = node.inputs[2:4]
+            assert codes is not None and codes.shape is not None and scales is not None  # noqa: PT018
+            width = codes.shape.numpy()[1] // 2
+            if width % _CUDA_EXPERT_MULTIPLE:
+                raise OrtgdnError(
+                    f"CUDA's QMoE needs an expert width that is a multiple of "
+                    f"{_CUDA_EXPERT_MULTIPLE}, not {width}: export without quantisation"
+                )
+            if scales.dtype == FLOAT:
+                raise OrtgdnError("CUDA's QMoE has no fp32 kernel: use --dtype fp16 or bf16")

@@ -1,0 +1,42 @@
+"""What a family's layers share: the caches, the padding, and the choice of tokens for logits."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ortgdn.export.blocks.attention import Attention
+from ortgdn.export.blocks.linear_attention import DeltaWeights, LayerWriter, linear_attention
+from ortgdn.export.blocks.norm import Norm
+from ortgdn.export.blocks.padding import INT32, read_mask
+from ortgdn.export.graph import Graph
+from ortgdn.graph.builder import END
+
+
+class Mixing:
+    """The blocks in which tokens meet. All others work on each token alone."""
+
+    def __init__(self, graph: Graph, ids: ir.Value, mask: ir.Value, write: LayerWriter) -> None:
+        self.graph, self.attention, self._write = graph, Attention(graph), write
+        self.tokens = read_mask(graph, ids, mask, self.attention.any_cache)
+
+    def attend(self, index: int, qkv: ir.Value, head_norms: Sequence[Norm] = ()) -> ir.Value:
+        return self.attention.attend(index, qkv, self.tokens, head_norms)
+
+    def delta(self, index: int, name: str, x: ir.Value, weights: DeltaWeights) -> ir.Value:
+        lengths = self.tokens.lengths
+        return linear_attention(self.graph, index, name, x, weights, lengths, self._write)
+
+    def finish(self, *values: ir.Value) -> list[ir.Value]:
+        """Of `values [B, S, hidden]`, the tokens that get logits. None may be mixed after this."""
+        graph, tokens, drafts = self.graph, self.tokens, self.graph.options.draft_tokens
+        columns = tokens.places
+        if graph.options.logits == "last":
+            offsets = graph.constant(range(-drafts - 1, 0), INT32)
+            columns = graph.op("Add", graph.unsqueeze(tokens.lengths, 1), offsets)
+            if drafts:  # no more columns than the step has tokens
+                start = graph.op("Neg", graph.dim(tokens.places, 1))
+                ends, axes = graph.constant([END]), graph.constant([1])
+                columns = graph.op("Slice", columns, start, ends, axes)
+        hidden = graph.constant([1, 1, graph.config.hidden_size])
+        wanted = graph.op("Expand", graph.unsqueeze(columns, 2), hidden)
+        return [graph.op("GatherElements", value, wanted, axis=1) for value in values]

@@ -1,0 +1,42 @@
+"""RMS norms."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortgdn.export.graph import Graph
+from ortgdn.export.matrix import Array
+from ortgdn.schemas import CONTRIB_DOMAIN
+
+
+@dataclass(frozen=True)
+class Norm:
+    name: str
+    gain: Array
+    """The factor itself, whatever the checkpoint stores."""
+    epsilon: float
+
+
+def rms_norm(graph: Graph, x: ir.Value, gain: ir.Value, epsilon: float) -> ir.Value:
+    return graph.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=epsilon)
+
+
+def normalised(graph: Graph, x: ir.Value, norm: Norm) -> ir.Value:
+    return rms_norm(graph, x, graph.small(norm.name, norm.gain), norm.epsilon)
+
+
+def add_and_norm(
+    graph: Graph, residual: ir.Value, x: ir.Value, norm: Norm
+) -> tuple[ir.Value, ir.Value]:
+    """The normalised sum, and the sum."""
+    result, mean, deviation, total = graph.node(
+        "SkipSimplifiedLayerNormalization",
+        residual,
+        x,
+        graph.small(norm.name, norm.gain),
+        outputs=4,
+        domain=CONTRIB_DOMAIN,
+        epsilon=norm.epsilon,
+    ).outputs
+    mean.name = deviation.name = ""
+    return result, total

@@ -1,0 +1,83 @@
+"""Which scheme each matrix of a model gets."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.export.options import BLOCK_SIZES, ExportOptions
+from ortgdn.export.quantize.rounding import Scheme
+
+Role = Literal["exact", "input", "output", "down", "experts", "embedding", "head", "tied head"]
+"""What a matrix is for. An `input` reads the residual stream, and an `output` or a feed-forward
+block's `down` adds to it. An `exact` one is small, and steers routing or the state's decay."""
+
+MOST_BITS_A_WEIGHT = 5
+_GATHERED = ("embedding", "tied head")
+"""These are symmetric: the gather and the product lay zero points out differently."""
+_FINE, _COARSE, _WIDE = BLOCK_SIZES
+
+
+@dataclass(frozen=True)
+class _Request:
+    role: Role
+    shapes: tuple[tuple[int, int], ...]
+
+
+class Recipe:
+    """Gives schemes while a graph is built. After `spend`, the next build gets better ones."""
+
+    def __init__(self, options: ExportOptions) -> None:
+        self._bits = {None: None, "int4": 4, "int8": 8}[options.quantize]
+        self._plain, self._block = options.recipe == "plain", options.block_size
+        self.searches = self._bits == 4 and not self._plain
+        self._requests: dict[str, _Request] = {}
+        self._schemes: dict[str, Scheme] = {}
+
+    def scheme(self, name: str, role: Role, *shapes: tuple[int, int]) -> Scheme | None:
+        """The one scheme of the matrices of these shapes, or None if they stay as they are."""
+        if self._bits is None or role == "exact" or (self._plain and role == "embedding"):
+            return None
+        request = self._requests[name] = _Request(role, shapes)
+        first = self._fitted(request, self._bits, _COARSE if self.searches else _FINE)
+        return self._schemes.setdefault(name, first)
+
+    def spend(self, spare_bits: int, scale_bits: int) -> None:
+        """Improve schemes in the order of what a bit gains, as far as `spare_bits` go."""
+
+        def named(*roles: Role) -> list[str]:
+            return [name for name, request in self._requests.items() if request.role in roles]
+
+        def size(name: str, scheme: Scheme) -> int:
+            shapes = self._requests[name].shapes
+            return sum(scheme.size_in_bits(*shape, scale_bits) for shape in shapes)
+
+        heads = named("head", "tied head")
+        for names, bits, block in (
+            (heads, 8, _WIDE),
+            (named("down")[:1], 8, _WIDE),
+            (heads + named("down", "output"), 4, _FINE),
+            (named("input", "experts"), 4, _FINE),
+        ):
+            better = {
+                name: self._fitted(self._requests[name], bits, block)
+                for name in names
+                if self._schemes[name].bits == 4
+            }
+            cost = sum(size(n, new) - size(n, self._schemes[n]) for n, new in better.items())
+            if cost <= spare_bits:
+                spare_bits -= cost
+                self._schemes |= better
+
+    def _fitted(self, request: _Request, bits: int, block: int) -> Scheme:
+        """With the block size that was asked for, or else the largest up to `block` that fits."""
+        least = self._block or _FINE
+        for _, columns in request.shapes:
+            if columns % least:
+                raise OrtgdnError(
+                    f"cannot quantise a layer with {columns} inputs, which is not a multiple "
+                    f"of {least}: export with a smaller block size, or without quantisation"
+                )
+        block = self._block or math.gcd(block, *(columns for _, columns in request.shapes))
+        searched = self.searches and bits == 4
+        return Scheme(bits, block, searched and request.role not in _GATHERED, searched)
