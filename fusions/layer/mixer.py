@@ -1,7 +1,6 @@
 """A layer as one `GatedDeltaMixer` node, with the function that stands in for the library."""
 
 import dataclasses
-import hashlib
 from typing import Any
 
 import onnx_ir as ir
@@ -16,6 +15,7 @@ from ortgdn.fusions.layer import (
 )
 from ortgdn.fusions.layer.contrib import output_types, write_contrib
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.functions import attach_fallback
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
@@ -37,14 +37,10 @@ INPUTS = (
 )
 LAYER_NUMBER = "ortgdn.layer"
 """In a mixer node's `meta`: its place among all layers that were found, fused or not."""
-_FIRST_IR_WITH_OVERLOADS = 10
 
 
 def write_mixer(build: Builder, layer: Layer, model: ir.Model, device: Device) -> LayerOutputs:
-    """Add the node to `build` and its fallback function to `model`.
-
-    Layers whose fallbacks differ get different overloads of the function.
-    """
+    """Add the node to `build` and its fallback function to `model`."""
     node = build.node(
         MIXER,
         *(getattr(layer, name) for name in INPUTS),
@@ -52,12 +48,7 @@ def write_mixer(build: Builder, layer: Layer, model: ir.Model, device: Device) -
         domain=DOMAIN,
         **layer.attributes(),
     )
-    function = _fallback(layer, model.opset_imports[""], device)
-    digest = hashlib.sha256(ir.to_proto(function).SerializeToString(deterministic=True))
-    node.overload = function.overload = digest.hexdigest()[:12]
-    model.functions.setdefault(function.identifier(), function)
-    model.opset_imports.setdefault(DOMAIN, 1)
-    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OVERLOADS)
+    attach_fallback(model, node, _fallback(layer, model.opset_imports[""], device))
     return LayerOutputs(*node.outputs)
 
 
