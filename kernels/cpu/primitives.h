@@ -66,7 +66,6 @@ struct State {
 };
 
 struct Primitives {
-  const char* name;
   int panel_width;  // the columns of a state that are processed together
 
   void (*copy)(Source from, Target to, int64_t rows, int64_t columns);

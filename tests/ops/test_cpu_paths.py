@@ -11,7 +11,8 @@ import pytest
 import ortgdn
 
 ROOT = Path(__file__).parents[2]
-X86_PATHS = ["avx512", "avx2", "baseline"]  # each needs what the next needs, and more
+# Each needs what the next needs, and more.
+X86_PATHS = ["avx512bf16", "avx512vnni", "avx512", "avx2", "baseline"]
 SELECTION = [
     "test_smoke.py",
     "test_norm.py",

@@ -52,7 +52,16 @@ ORTGDN_INLINE Halves ToFloat16(Vec v) {
 #endif
 
 ORTGDN_INLINE Vec FromBFloat16(Halves h) {
-  return BitCast<Vec>(__builtin_convertvector(h, Bits) << 16);
+  // GCC 12 would widen each half of the vector apart.
+#if defined(__AVX512F__)
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(-1, __m256i(h))) << 16);
+#elif defined(__AVX2__)
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(h))) << 16);
+#elif defined(__aarch64__)
+  return Vec(vshll_n_u16(h, 16));
+#else
+  return Vec(__builtin_convertvector(h, Bits) << 16);
+#endif
 }
 
 ORTGDN_INLINE Halves ToBFloat16(Vec v) {

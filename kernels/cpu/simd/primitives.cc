@@ -3,23 +3,10 @@
 #include "cpu/simd/copy.h"
 #include "cpu/simd/rowwise.h"
 
-#define ORTGDN_QUOTE(name) #name
-#define ORTGDN_TEXT(name) ORTGDN_QUOTE(name)
-
 namespace ortgdn::cpu::ORTGDN_PATH {
 
-extern const Primitives kPrimitives = {ORTGDN_TEXT(ORTGDN_PATH),
-                                       kPanel,
-                                       Copy,
-                                       Transpose,
-                                       Convolve<false>,
-                                       Convolve<true>,
-                                       NormalizeAndGate,
-                                       ActivateGates,
-                                       Normalize,
-                                       ComputeGram,
-                                       AdvanceKeyMajor,
-                                       AdvanceValueMajor,
-                                       RankUpdate};
+extern const Primitives kPrimitives = {
+    kPanel,        Copy,      Transpose,   Convolve<false>, Convolve<true>,    NormalizeAndGate,
+    ActivateGates, Normalize, ComputeGram, AdvanceKeyMajor, AdvanceValueMajor, RankUpdate};
 
 }  // namespace ortgdn::cpu::ORTGDN_PATH

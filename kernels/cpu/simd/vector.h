@@ -56,7 +56,7 @@ ORTGDN_INLINE V Load(const void* from) {
 }
 
 // For a value with several uses, which GCC would otherwise load again for each.
-ORTGDN_INLINE Vec LoadOnce(const float* from) {
+ORTGDN_INLINE Vec LoadOnce(const void* from) {
   Vec v = Load(from);
 #ifdef __AVX2__
   asm("" : "+v"(v));
@@ -69,6 +69,16 @@ ORTGDN_INLINE void Store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+// Lanes of a, and from kLanes on, of b.
+template <int... kFrom>
+ORTGDN_INLINE Vec Shuffle(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kFrom...);
+#else
+  return __builtin_shuffle(a, b, Bits{kFrom...});
+#endif
+}
+
 template <int kBlock, bool kOdd, int kLane>
 inline constexpr int kInterleavedFrom =
     (kLane & kBlock ? kLanes + kLane - kBlock : kLane) + (kOdd ? kBlock : 0);
@@ -76,11 +86,7 @@ inline constexpr int kInterleavedFrom =
 // Views a and b as alternating blocks of kBlock lanes, and interleaves their even or odd blocks.
 template <int kBlock, bool kOdd, int... kLane>
 ORTGDN_INLINE Vec Interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, kInterleavedFrom<kBlock, kOdd, kLane>...);
-#else
-  return __builtin_shuffle(a, b, Bits{kInterleavedFrom<kBlock, kOdd, kLane>...});
-#endif
+  return Shuffle<kInterleavedFrom<kBlock, kOdd, kLane>...>(a, b);
 }
 
 template <int kBlock, bool kOdd>

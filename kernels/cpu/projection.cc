@@ -1,0 +1,83 @@
+// Projection: a norm, products that share its result, and a residual or SwiGLU.
+#include "cpu/projection.h"
+
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
+
+namespace ortgdn::cpu {
+namespace {
+
+// Enough tasks to load many threads evenly, unless they would read too few weights each.
+constexpr int64_t kWantedTasks = 128, kLeastTaskBytes = 32 << 10;
+
+struct Tiling {
+  int rows, tokens;  // of a tile
+  int64_t row_tiles, first_task;
+};
+
+int64_t RowBytes(const Product& p) { return p.weights.DataBytes() * (p.up.rows ? 2 : 1); }
+
+void RunTile(const Product& p, int first_row, int rows, int first_token, int tokens) {
+  const Products& simd = SimdProducts();
+  alignas(kCacheLine) float sums[2][kTileFloats];
+  const int64_t stride = RoundUp(rows, kRowTile);
+  const Operand x = p.input->For(p.weights, first_token, tokens);
+  simd.multiply(p.weights.Slice(first_row, rows), x, {sums[0], stride});
+  if (p.up.rows) {
+    simd.multiply(p.up.Slice(first_row, rows), x, {sums[1], stride});
+    for (int64_t at = 0; at < tokens * stride; at += stride) {
+      simd.swiglu(sums[0] + at, sums[1] + at, rows);
+    }
+  }
+  simd.scale_and_add(1, {sums[0], stride}, p.residual.At(first_token, first_row),
+                     p.output.At(first_token, first_row), tokens, rows);
+}
+
+}  // namespace
+
+void Multiply(const std::vector<Product>& products, const Pool& pool) {
+  int64_t bytes = 0, tasks = 0;
+  for (const Product& p : products) bytes += p.weights.rows * RowBytes(p);
+  const int64_t task_bytes = std::max(bytes / kWantedTasks, kLeastTaskBytes);
+  std::vector<Tiling> tilings;
+  tilings.reserve(products.size());
+  for (const Product& p : products) {
+    const int64_t spans = DivideUp(p.input->Tokens(), kTileFloats / kRowTile);
+    const int tokens = DivideUp(p.input->Tokens(), spans);
+    const int64_t steps = std::min<int64_t>(DivideUp(task_bytes, kRowTile * RowBytes(p)),
+                                            kTileFloats / kRowTile / tokens);
+    const int rows = steps * kRowTile;
+    tilings.push_back({rows, tokens, DivideUp(p.weights.rows, rows), tasks});
+    tasks += tilings.back().row_tiles * spans;
+  }
+  ParallelFor(pool, tasks, [&](int64_t task) {
+    const auto after = std::partition_point(tilings.begin(), tilings.end(),
+                                            [&](const Tiling& t) { return t.first_task <= task; });
+    const Tiling& t = after[-1];
+    const Product& p = products[&t - tilings.data()];
+    const int row = (task - t.first_task) % t.row_tiles * t.rows;
+    const int token = (task - t.first_task) / t.row_tiles * t.tokens;
+    RunTile(p, row, std::min(t.rows, p.weights.rows - row), token,
+            std::min(t.tokens, p.input->Tokens() - token));
+  });
+}
+
+void Run(const ProjectionParams& p, const Pool& pool) {
+  const Rounding rounding{p.int8_activations, p.type == DType::kBFloat16};
+  for (int first = 0; first < p.tokens; first += kRoundTokens) {
+    Activations input(Source{p.input, p.type, p.columns}.At(first, 0), nullptr,
+                      std::min(kRoundTokens, p.tokens - first), p.columns, p.norm, rounding);
+    std::vector<Product> products;
+    for (int i = 0; i < (p.swiglu ? 1 : p.count); ++i) {
+      const WeightMatrix& weights = p.matrices[i];
+      input.Serve(weights);
+      products.push_back({&input, weights, p.swiglu ? p.matrices[1] : WeightMatrix{},
+                          Source{p.residual, p.type, weights.rows}.At(first, 0),
+                          Target{p.outputs[i], p.type, weights.rows}.At(first, 0)});
+    }
+    Prepare(&input, 1, pool);
+    Multiply(products, pool);
+  }
+}
+
+}  // namespace ortgdn::cpu

@@ -1,0 +1,250 @@
+// Products with many tokens. A panel is one piece of a few rows of weights, transposed so that each
+// lane has a row. It is packed into the first cache, and all tokens pass over it.
+#pragma once
+
+#include "cpu/simd/products/stream.h"
+
+namespace ortgdn::cpu::ORTGDN_PATH {
+
+inline constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
+static_assert(kRowTile % kPanelRows == 0);
+
+// Calls take(i, v) with word i of up to kLanes rows in v, given a vector from each by load(row).
+template <typename LoadRow, typename Take>
+ORTGDN_INLINE void Transposed(int rows, LoadRow load, Take take) {
+  Vec square[kLanes];
+  ORTGDN_EACH(i, kLanes) square[i] = load(Min(i, rows - 1));
+  TransposeSquare(square);
+  ORTGDN_EACH(i, kLanes) take(i, square[i]);
+}
+
+template <int kBits>
+struct CodePanel {
+  static constexpr int kColumns = kGroupSize, kTokenBytes = sizeof(Group);
+  static constexpr int kTokens = kRegisters == 32 ? 6 : 4;
+
+  Bits codes[kLanes * kBlockWords][kPanelVectors];
+  Vec scales[kLanes][kPanelVectors], offsets[kLanes][kPanelVectors];
+  int blocks;
+  bool has_offsets;
+
+  void Pack(const WeightMatrix w, int column, int v) {
+    blocks = Min(kLanes, (w.columns - column) / kBlockSize);
+    has_offsets = w.zero_points;
+    const Bounded data(w.Data(w.rows - 1), w.DataBytes());
+    const char* first = static_cast<const char*>(w.data) + column / 8 * kBits;
+    const int64_t stride = w.row_step * w.DataBytes();
+    for (int word = 0; word < blocks * kBits; word += kLanes) {
+      char spare[sizeof(Vec)];
+      Transposed(
+          w.rows, [&](int row) { return Load(data.Read(first + row * stride + 4 * word, spare)); },
+          [&](int i, Vec words) {
+            Bits spread[8 / kBits];
+            SpreadCodes<kBits>(Bits(words), spread);
+            ORTGDN_EACH(j, 8 / kBits) codes[(word + i) * (8 / kBits) + j][v] = spread[j];
+          });
+    }
+    const BlockReader reader(w);
+    Transposed(
+        w.rows, [&](int row) { return reader.Scales(w.Scales(row), column); },
+        [&](int i, Vec s) { scales[i][v] = s; });
+    if (!has_offsets) return;
+    Transposed(
+        w.rows, [&](int row) { return reader.Offsets<kBits>(w.ZeroPoints(row), column); },
+        [&](int i, Vec o) { offsets[i][v] = o * scales[i][v]; });
+  }
+
+  template <int kCount>
+  ORTGDN_INLINE void Add(const char* x, Vec (&totals)[kCount][kPanelVectors]) const {
+    const Group* groups = reinterpret_cast<const Group*>(x);
+    for (int b = 0; b < blocks; ++b) {
+      constexpr int kShare = (kCount * kTokenBytes / kCacheLine + kLanes - 1) / kLanes;
+      ORTGDN_EACH(i, kShare) Prefetch(groups + kCount, (b * kShare + i) * kCacheLine);
+      ByteDot<kBits> dots[kCount][kPanelVectors];
+      ORTGDN_EACH(t, kCount) {
+        ORTGDN_EACH(v, kPanelVectors) dots[t][v].Begin(Ints{} + groups[t].start[b]);
+      }
+      ORTGDN_EACH(word, kBlockWords) {
+        Bits weights[kPanelVectors];
+        ORTGDN_EACH(v, kPanelVectors)
+        weights[v] = Bits(LoadOnce(&codes[b * kBlockWords + word][v]));
+        ORTGDN_EACH(t, kCount) {
+          const Bits values = Bits{} + groups[t].codes[word][b];
+          ORTGDN_EACH(v, kPanelVectors) dots[t][v].Add(weights[v], values);
+        }
+      }
+      ORTGDN_EACH(t, kCount) {
+        ORTGDN_EACH(v, kPanelVectors) {
+          totals[t][v] += ToFloats(dots[t][v].End(Ints{} + groups[t].start[b])) *
+                          (scales[b][v] * groups[t].scale[b]);
+        }
+      }
+    }
+    for (int b = 0; has_offsets && b < blocks; ++b) {
+      ORTGDN_EACH(t, kCount) {
+        ORTGDN_EACH(v, kPanelVectors) totals[t][v] += offsets[b][v] * groups[t].sum[b];
+      }
+    }
+  }
+};
+
+// Of floats or, with kPairs, of bfloat16 pairs.
+template <bool kPairs>
+struct WordPanel {
+  static constexpr int kColumns = kPieceWords * (kPairs ? 2 : 1), kTokenBytes = 4 * kPieceWords;
+  static constexpr int kTokens = kRegisters == 32 ? 12 : 6;
+
+  Vec words[kPieceWords][kPanelVectors];
+  int count;
+
+  void Pack(const WeightMatrix& w, int column, int v) {
+    const int columns = Min(kColumns, w.columns - column);
+    count = kPairs ? (columns + 1) / 2 : columns;
+    if (!kPairs && w.bits)
+      return w.bits == 4 ? Dequantize<4>(w, column, v) : Dequantize<8>(w, column, v);
+    const Source stored = Source{w.data, w.type, int64_t{w.row_step} * w.columns}.At(0, column);
+    for (int word = 0; word < count; word += kLanes) {
+      const int first = kPairs ? 2 * word : word, left = columns - first;
+      const auto pack = [&](auto load) {
+        Transposed(w.rows, load, [&](int i, Vec value) { words[word + i][v] = value; });
+      };
+      if (kPairs && left >= 2 * kLanes) {
+        pack([&](int row) { return Load(stored.At(row, first).data); });
+      } else if (kPairs) {
+        pack([&](int row) {
+          Vec pairs{};
+          __builtin_memcpy(&pairs, stored.At(row, first).data, 2 * left);
+          return pairs;
+        });
+      } else if (left >= kLanes) {
+        pack([&](int row) { return AllLanes{}.Load(stored, row, first); });
+      } else {
+        pack([&](int row) { return SomeLanes{left}.Load(stored, row, first); });
+      }
+    }
+  }
+
+  template <int kBits>
+  void Dequantize(const WeightMatrix w, int column, int v) {
+    constexpr int kCodes = 32 / kBits;  // in a word
+    const BlockReader reader(w);
+    Vec scales[kLanes], zero_points[kLanes];
+    Transposed(
+        w.rows, [&](int row) { return reader.Scales(w.Scales(row), column); },
+        [&](int i, Vec s) { scales[i] = s, zero_points[i] = Splat(1 << (kBits - 1)); });
+    if (w.zero_points) {
+      Transposed(
+          w.rows, [&](int row) { return reader.Offsets<kBits>(w.ZeroPoints(row), column); },
+          [&](int i, Vec offsets) { zero_points[i] -= offsets; });
+    }
+    const Bounded data(w.Data(w.rows - 1), w.DataBytes());
+    const char* stored = static_cast<const char*>(w.data) + column / 8 * kBits;
+    const int64_t stride = w.row_step * w.DataBytes();
+    for (int first = 0; first < count; first += kLanes * kCodes, stored += sizeof(Vec)) {
+      char spare[sizeof(Vec)];
+      Bits packed[kLanes];
+      Transposed(
+          w.rows, [&](int row) { return Load(data.Read(stored + row * stride, spare)); },
+          [&](int i, Vec word) { packed[i] = Bits(word); });
+      for (int i = 0; i < kLanes; ++i) {
+        const int at = first + i * kCodes, block = at / kBlockSize;
+        ORTGDN_EACH(j, kCodes) {
+          const Vec codes = ToFloats(Ints(packed[i] >> j * kBits & ((1 << kBits) - 1)));
+          words[at + j][v] = (codes - zero_points[block]) * scales[block];
+        }
+      }
+    }
+  }
+
+  template <int kCount>
+  ORTGDN_INLINE void Add(const char* x, Vec (&totals)[kCount][kPanelVectors]) const {
+    for (int i = 0; i < count; ++i) {
+      Prefetch(x, kCount * (kTokenBytes + 4 * i));
+      Vec weights[kPanelVectors];
+      ORTGDN_EACH(v, kPanelVectors) weights[v] = LoadOnce(&words[i][v]);
+      ORTGDN_EACH(t, kCount) {
+        const Vec value = Splat(Load<float>(x + t * kTokenBytes + 4 * i));
+        ORTGDN_EACH(v, kPanelVectors) {
+          if constexpr (kPairs) {
+            asm("vdpbf16ps %2, %1, %0" : "+v"(totals[t][v]) : "v"(weights[v]), "v"(value));
+          } else {
+            totals[t][v] += weights[v] * value;
+          }
+        }
+      }
+    }
+  }
+};
+
+// Asks for the next panel's weights a few rows at a time, while this one is in use.
+class NextPanel {
+ public:
+  ORTGDN_INLINE NextPanel(const WeightMatrix& w, int64_t row, int column, int columns, int turns)
+      : data_stride_(w.row_step * w.DataBytes()),
+        scale_stride_(w.row_step * w.ScaleBytes()),
+        data_(Address(w.data) + row * data_stride_ + column * w.DataBytes() / w.columns),
+        scales_(Address(w.scales) + row * scale_stride_ + column * w.ScaleBytes() / w.columns),
+        bytes_(columns * w.DataBytes() / w.columns),
+        step_((kPanelRows + turns - 1) / turns) {}
+
+  ORTGDN_INLINE void Fetch() {
+    for (int i = 0; i < step_ && left_; ++i, --left_) {
+      for (int at = 0; at <= bytes_; at += kCacheLine) ToSecondCache(data_ + at);
+      if (scale_stride_) ToSecondCache(scales_), ToSecondCache(scales_ + kCacheLine - 1);
+      data_ += data_stride_, scales_ += scale_stride_;
+    }
+  }
+
+ private:
+  static ORTGDN_INLINE uintptr_t Address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
+  static ORTGDN_INLINE void ToSecondCache(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
+
+  const int64_t data_stride_, scale_stride_;
+  uintptr_t data_, scales_;
+  const int bytes_, step_;
+  int left_ = kPanelRows;
+};
+
+// Passes the tokens over a panel in tiles of kCount, and then the rest in smaller ones.
+template <typename Panel, int kCount = Panel::kTokens>
+void PassTokens(const Panel& panel, const char* x, int tokens, bool first, FloatRows<float> y,
+                NextPanel& next) {
+  for (; tokens >= kCount; tokens -= kCount, x += kCount * Panel::kTokenBytes, y.data = y[kCount]) {
+    next.Fetch();
+    Vec totals[kCount][kPanelVectors];
+    ORTGDN_EACH(t, kCount) ORTGDN_EACH(v, kPanelVectors) totals[t][v] = Vec{};
+    panel.Add(x, totals);
+    ORTGDN_EACH(t, kCount) {
+      ORTGDN_EACH(v, kPanelVectors) {
+        float* sums = y[t] + v * kLanes;
+        Store(sums, first ? totals[t][v] : totals[t][v] + Load(sums));
+      }
+    }
+  }
+  if constexpr (kCount > 1) {
+    constexpr int kSmaller = kCount > 8 ? 8 : kCount > 4 ? 4 : kCount / 2;
+    if (tokens) PassTokens<Panel, kSmaller>(panel, x, tokens, first, y, next);
+  }
+}
+
+template <typename Panel>
+void MultiplyByPanels(const WeightMatrix& w, const Operand& x, FloatRows<float> y) {
+  Panel panel;
+  for (int row = 0; row < w.rows; row += kPanelRows) {
+    const char* piece = x.data;
+    for (int column = 0; column < w.columns; column += Panel::kColumns, piece += x.piece_stride) {
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const int first = Min(row + v * kLanes, w.rows - 1);  // spare lanes repeat the last row
+        panel.Pack(w.Slice(first, Min(kLanes, w.rows - first)), column, v);
+      }
+      const bool last = column + Panel::kColumns >= w.columns;
+      NextPanel next(w, last ? row + kPanelRows : row, last ? 0 : column + Panel::kColumns,
+                     Panel::kColumns, Max(x.tokens / Panel::kTokens, 1));
+      PassTokens(panel, piece, x.tokens, column == 0, {y.data + row, y.stride}, next);
+    }
+  }
+}
+
+}  // namespace ortgdn::cpu::ORTGDN_PATH

@@ -1,0 +1,52 @@
+// The table of products for one instruction set, which ORTGDN_PATH names.
+#include "cpu/simd/products/panel.h"
+
+namespace ortgdn::cpu::ORTGDN_PATH {
+namespace {
+
+#ifdef __AVX512BF16__
+constexpr bool kHasBFloat16 = true;
+#else
+constexpr bool kHasBFloat16 = false;
+#endif
+
+constexpr int kMostStreamed = 8;
+
+void Multiply(const WeightMatrix& w, const Operand& x, FloatRows<float> y) {
+  if (x.form == Form::kBFloat16) return MultiplyByPanels<WordPanel<kHasBFloat16>>(w, x, y);
+  if (x.form == Form::kFloat && w.bits) return MultiplyByPanels<WordPanel<false>>(w, x, y);
+  if (x.form == Form::kInt24 || x.tokens <= kMostStreamed || w.rows <= kLanes) {
+    return MultiplyStreaming(w, x, y);
+  }
+  if (w.bits == 0) return MultiplyByPanels<WordPanel<false>>(w, x, y);
+  w.bits == 4 ? MultiplyByPanels<CodePanel<4>>(w, x, y) : MultiplyByPanels<CodePanel<8>>(w, x, y);
+}
+
+void SwiGlu(float* gates, const float* ups, int64_t count) {
+  ForEachVector(count, true, [=](int64_t i, auto lanes) {
+    const Vec gate = lanes.Load(View(gates, 0), 0, i);
+    const Vec up = lanes.Load({ups, DType::kFloat32, 0}, 0, i);
+    lanes.Store(View(gates, 0), 0, i, TimesSigmoid(gate, gate) * up);
+  });
+}
+
+void ScaleAndAdd(float factor, Floats x, Source addend, Target to, int64_t rows, int64_t columns) {
+  constexpr int kRowsAhead = 8;
+  for (int64_t row = 0; row < rows; ++row) {
+    ForEachVector(columns, AllFloat(addend, to), [=](int64_t i, auto lanes) {
+      if (row + kRowsAhead < rows) {
+        __builtin_prefetch(to.At(row + kRowsAhead, i).data, 1);
+        if (addend.data) __builtin_prefetch(addend.At(row + kRowsAhead, i).data);
+      }
+      const Vec v = factor * Load(x[row] + i);
+      lanes.Store(to, row, i, addend.data ? v + lanes.Load(addend, row, i) : v);
+    });
+  }
+}
+
+}  // namespace
+
+extern const Products kProducts = {kHasBFloat16, kMostStreamed, PieceOf,    Prepare,
+                                   Multiply,     SwiGlu,        ScaleAndAdd};
+
+}  // namespace ortgdn::cpu::ORTGDN_PATH

@@ -1,0 +1,187 @@
+// Products with few tokens, which use each weight as it arrives from memory.
+#pragma once
+
+#include "cpu/simd/products/weights.h"
+
+namespace ortgdn::cpu::ORTGDN_PATH {
+
+inline constexpr int kStreamTokens = 4;  // that share one pass over the weights
+
+// Hardware prefetchers stop at each page, so rows are asked for this many bytes early.
+inline constexpr int kStreamAhead = 4096;
+
+ORTGDN_INLINE int64_t RowsAhead(const WeightMatrix& w, int at_least) {
+  return Max<int64_t>((kStreamAhead + w.DataBytes() - 1) / w.DataBytes(), at_least) * w.row_step;
+}
+
+// The address need not be valid.
+ORTGDN_INLINE void Prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+// Lane i is the sum of the lanes of rows[i].
+template <int kCount = kLanes>
+ORTGDN_INLINE Vec SumEach(const Vec* rows) {
+  if constexpr (kCount == 1) {
+    return rows[0];
+  } else {
+    return Fold<kCount / 2>(SumEach<kCount / 2>(rows), SumEach<kCount / 2>(rows + kCount / 2));
+  }
+}
+
+// AVX2 shuffles cheaply only within each half of a vector.
+inline constexpr int kSegment = kLanes == 8 ? 4 : kLanes;
+
+template <int kOdd, int kLane>
+inline constexpr int kUnzippedFrom = kLane / kSegment * kSegment + 2 * kLane % kSegment + kOdd +
+                                     (kLane % kSegment < kSegment / 2 ? 0 : kLanes);
+
+// In each segment, the even or odd lanes of a's and then those of b's.
+template <int kOdd, int... kLane>
+ORTGDN_INLINE Vec Unzip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return Shuffle<kUnzippedFrom<kOdd, kLane>...>(a, b);
+}
+
+// Loads kLanes blocks of kWords words each, so that words[j] has word j of every block.
+template <int kWords>
+ORTGDN_INLINE void LoadBlocks(const char* from, Vec (&words)[kWords]) {
+  ORTGDN_EACH(i, kWords) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const float* low = reinterpret_cast<const float*>(from) + i * kSegment;
+    words[i] = _mm256_loadu2_m128(low + kWords * kSegment, low);
+#else
+    words[i] = LoadOnce(from + i * sizeof(Vec));
+#endif
+  }
+  ORTGDN_EACH(stage, kWords == 4 ? 2 : 3) {
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    Vec next[kWords];
+    ORTGDN_EACH(i, kWords / 2) {
+      next[i] = Unzip<0>(words[2 * i], words[2 * i + 1], lanes);
+      next[kWords / 2 + i] = Unzip<1>(words[2 * i], words[2 * i + 1], lanes);
+    }
+    ORTGDN_EACH(i, kWords) words[i] = next[i];
+  }
+}
+
+// Takes up to kLanes rows through kCount planes of x from `first` on: sums[i] is plane first + i's.
+// kPlain weights have whole groups, a scale for each 32, and no zero points.
+template <int kBits, int kCount, bool kPlain>
+void StreamCodes(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
+  constexpr int kGroupBytes = kGroupSize * kBits / 8;
+  const BlockReader reader(w);
+  const Bounded data(w.Data(w.rows - 1), w.DataBytes());
+  const int64_t ahead = RowsAhead(w, 1), piece_stride = x.piece_stride;
+  const int64_t data_ahead = ahead * w.DataBytes(), scales_ahead = ahead * w.ScaleBytes();
+  Vec rows[kCount][kLanes];
+  for (int row = 0; row < kLanes; ++row) {
+    Vec totals[kCount] = {};
+    if (row < w.rows) {
+      const char* stored = static_cast<const char*>(w.Data(row));
+      const char* row_scales = static_cast<const char*>(w.Scales(row));
+      const uint8_t* zero_points = kPlain ? nullptr : w.ZeroPoints(row);
+      for (int64_t i = 0; i < w.ScaleBytes(); i += kCacheLine)
+        Prefetch(row_scales, scales_ahead + i);
+      for (int column = 0; column < w.columns; column += kGroupSize, stored += kGroupBytes) {
+        const Group* groups =
+            reinterpret_cast<const Group*>(x.data + column / kGroupSize * piece_stride) + first;
+        ORTGDN_EACH(i, kGroupBytes / kCacheLine) Prefetch(stored, data_ahead + i * kCacheLine);
+        char spare[kGroupBytes];
+        Vec words[kBits];
+        LoadBlocks(kPlain ? stored : data.Read(stored, spare), words);
+        ByteDot<kBits> dots[kCount];
+        ORTGDN_EACH(t, kCount) dots[t].Begin(groups[t].start);
+        ORTGDN_EACH(i, kBits) {
+          Bits codes[8 / kBits];
+          SpreadCodes<kBits>(Bits(words[i]), codes);
+          ORTGDN_EACH(j, 8 / kBits) {
+            ORTGDN_EACH(t, kCount) dots[t].Add(codes[j], groups[t].codes[i * (8 / kBits) + j]);
+          }
+        }
+        const Vec scales = kPlain ? LoadAs(w.type, row_scales, column / kBlockSize)
+                                  : reader.Scales(row_scales, column);
+        ORTGDN_EACH(t, kCount) {
+          totals[t] += ToFloats(dots[t].End(groups[t].start)) * (scales * groups[t].scale);
+        }
+        if (zero_points) {
+          const Vec offsets = reader.Offsets<kBits>(zero_points, column) * scales;
+          ORTGDN_EACH(t, kCount) totals[t] += offsets * groups[t].sum;
+        }
+      }
+    }
+    ORTGDN_EACH(t, kCount) rows[t][row] = totals[t];
+  }
+  for (int t = 0; t < kCount; ++t) sums[t] = SumEach(rows[t]);
+}
+
+// The same for dense weights and tokens of floats.
+template <DType kType, int kCount>
+void StreamDense(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
+  constexpr int kRows = kRegisters == 32 || kCount <= 2 ? 4 : 2;
+  constexpr int kSize = kType == DType::kFloat32 ? 4 : 2, kLine = kCacheLine / kSize;
+  const int64_t ahead = RowsAhead(w, kRows) * w.DataBytes();
+  Vec rows[kCount][kLanes] = {};
+  for (int row = 0; row < w.rows; row += kRows) {
+    Source stored[kRows];
+    ORTGDN_EACH(r, kRows) stored[r] = {w.Data(Min(row + r, w.rows - 1)), kType, 0};
+    Vec totals[kRows][kCount] = {};
+    const auto add = [&](int column, const float* values, auto lanes)
+                         __attribute__((always_inline)) {
+                           Vec weights[kRows];
+                           ORTGDN_EACH(r, kRows) weights[r] = lanes.Load(stored[r], 0, column);
+                           ORTGDN_EACH(t, kCount) {
+                             const Vec v = LoadOnce(values + t * kPieceWords);
+                             ORTGDN_EACH(r, kRows) totals[r][t] += weights[r] * v;
+                           }
+                         };
+    const auto values = [&](unsigned column) {
+      return reinterpret_cast<const float*>(x.data + column / kPieceWords * x.piece_stride) +
+             first * kPieceWords + column % kPieceWords;
+    };
+    int column = 0;
+    for (; column + kLine <= w.columns; column += kLine) {
+      ORTGDN_EACH(r, kRows) Prefetch(stored[r].data, ahead + column * kSize);
+      const float* line = values(column);
+      ORTGDN_EACH(i, kLine / kLanes) add(column + i * kLanes, line + i * kLanes, AllLanes{});
+    }
+    for (; column < w.columns; column += kLanes) {
+      add(column, values(column), SomeLanes{Min(kLanes, w.columns - column)});
+    }
+    ORTGDN_EACH(r, kRows) ORTGDN_EACH(t, kCount) rows[t][row + r] = totals[r][t];
+  }
+  for (int t = 0; t < kCount; ++t) sums[t] = SumEach(rows[t]);
+}
+
+using StreamKernel = void (*)(WeightMatrix, const Operand&, int, Vec*);
+
+template <int kCount = kStreamTokens>
+StreamKernel ChooseStreamKernel(const WeightMatrix& w, int count) {
+  if constexpr (kCount > 1) {
+    if (count < kCount) return ChooseStreamKernel<kCount - 1>(w, count);
+  }
+  if (w.bits == 0) {
+    return w.type == DType::kFloat32   ? StreamDense<DType::kFloat32, kCount>
+           : w.type == DType::kFloat16 ? StreamDense<DType::kFloat16, kCount>
+                                       : StreamDense<DType::kBFloat16, kCount>;
+  }
+  if (w.block_size == kBlockSize && w.columns % kGroupSize == 0 && !w.zero_points) {
+    return w.bits == 4 ? StreamCodes<4, kCount, true> : StreamCodes<8, kCount, true>;
+  }
+  return w.bits == 4 ? StreamCodes<4, kCount, false> : StreamCodes<8, kCount, false>;
+}
+
+inline void MultiplyStreaming(const WeightMatrix& w, const Operand& x, FloatRows<float> y) {
+  const int planes = Planes(x.form), step = kStreamTokens / planes;
+  for (int row = 0; row < w.rows; row += kLanes) {
+    const WeightMatrix part = w.Slice(row, Min(kLanes, w.rows - row));
+    for (int token = 0; token < x.tokens; token += step) {
+      const int count = Min(step, x.tokens - token);
+      Vec sums[kStreamTokens];
+      ChooseStreamKernel(w, count * planes)(part, x, token * planes, sums);
+      if (planes == 3) sums[0] += sums[1] + sums[2];
+      for (int t = 0; t < count; ++t) Store(y[token + t] + row, sums[t]);
+    }
+  }
+}
+
+}  // namespace ortgdn::cpu::ORTGDN_PATH
