@@ -6,10 +6,10 @@ library.
 
 import functools
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 CONTRIB_DOMAIN = "com.microsoft"
 DOMAIN = "ai.ortgdn"
@@ -30,6 +30,8 @@ class Port:
     variadic: bool = False
     on_host: bool = False
     """The tensor stays in CPU memory on every provider."""
+    mixed: bool = False
+    """Its element type is chosen apart from that of other ports of its `type`."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,23 @@ class Op:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     attributes: tuple[Attribute, ...]
+    variants: int = 1
+    """How many names it has. Tools that drop overloads keep only one fallback for each name."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *(f"{self.name}_{number}" for number in range(1, self.variants))]
+
+
+def _ports(table: Mapping[str, dict[str, Any]]) -> Iterator[Port]:
+    """An entry with `matrix = true` stands for three inputs: weights, scales and zero points."""
+    for name, fields in table.items():
+        if fields.pop("matrix", False):
+            yield Port(name, "TW", **fields, mixed=True)
+            yield Port(f"{name}_scales", "TS", "", optional=True, mixed=True)
+            yield Port(f"{name}_zero_points", "TZ", "", optional=True)
+        else:
+            yield Port(name, **{"mixed": fields.get("variadic", False), **fields})
 
 
 def _read(path: Path) -> Op:
@@ -64,9 +83,10 @@ def _read(path: Path) -> Op:
         domain=fields["domain"],
         doc=fields["doc"].strip(),
         types=fields["types"],
-        inputs=tuple(Port(name, **port) for name, port in fields["inputs"].items()),
-        outputs=tuple(Port(name, **port) for name, port in fields["outputs"].items()),
+        inputs=tuple(_ports(fields["inputs"])),
+        outputs=tuple(_ports(fields["outputs"])),
         attributes=tuple(Attribute(name, **rest) for name, rest in fields["attributes"].items()),
+        variants=fields.get("variants", 1),
     )
 
 
@@ -74,3 +94,9 @@ def _read(path: Path) -> Op:
 def ops() -> Mapping[str, Op]:
     """Every op of the library, by name."""
     return {op.name: op for op in map(_read, sorted(Path(__file__).parent.glob("*.toml")))}
+
+
+@functools.cache
+def op_of(domain: str, op_type: str) -> Op | None:
+    """The library's op that a node runs, under any of its names."""
+    return next((op for op in ops().values() if op.domain == domain and op_type in op.names), None)

@@ -6,7 +6,14 @@ from pathlib import Path
 
 from . import Attribute, Op, Port, ops
 
-_ELEMENTS = {"float": "kFloat", "float16": "kFloat16", "bfloat16": "kBFloat16", "int32": "kInt32"}
+_ELEMENTS = {
+    "float": "kFloat",
+    "float16": "kFloat16",
+    "bfloat16": "kBFloat16",
+    "int32": "kInt32",
+    "int64": "kInt64",
+    "uint8": "kUint8",
+}
 _ATTRIBUTE_TYPES = {"int": "int64_t", "float": "float", "string": "std::string"}
 
 
@@ -32,10 +39,10 @@ def _port(port: Port) -> str:
 
 
 def _signatures(op: Op) -> Iterator[str]:
-    """ORT wants one kernel for each signature, and no type for a mixed variadic port."""
+    """ORT wants one kernel for each signature, and no type for a mixed port."""
     for binding in type_bindings(op):
         elements = (
-            "kUndefined" if port.variadic else _ELEMENTS[binding[port.type]]
+            "kUndefined" if port.mixed else _ELEMENTS[binding[port.type]]
             for port in op.inputs + op.outputs
         )
         yield "{" + ", ".join(f"abi::{element}" for element in elements) + "}"
@@ -59,13 +66,19 @@ def _struct(op: Op) -> Iterator[str]:
         yield f"  enum {kind}Index {{ {', '.join(_constant(port.name) for port in ports)} }};"
     for attribute in op.attributes:
         yield f"  {_ATTRIBUTE_TYPES[attribute.type]} {attribute.name};"
-    reads = ",\n        ".join(f"{each.name}({_read(each)})" for each in op.attributes)
-    yield f"  explicit {op.name}(const Node& node)\n      : {reads} {{}}"
-    yield "  static Schema Describe() {"
-    yield f'    return {{"{op.domain}", "{op.name}",'
+    yield "  std::vector<bool> constant_inputs;"
+    yield f"  explicit {op.name}(const Node& node) :"
+    for attribute in op.attributes:
+        yield f"      {attribute.name}({_read(attribute)}),"
+    yield f"      constant_inputs(node.ConstantInputs({len(op.inputs)})) {{}}"
+    yield f'  static Schema Describe(const char* name = "{op.name}") {{'
+    yield f'    return {{"{op.domain}", name,'
     for entries in (map(_port, op.inputs), map(_port, op.outputs), dict.fromkeys(_signatures(op))):
         yield f"            {{{', '.join(entries)}}},"
     yield "    };\n  }\n};\n"
+    for name in op.names[1:]:
+        yield f"struct {name} : {op.name} {{\n  using {op.name}::{op.name};"
+        yield f'  static Schema Describe() {{ return {op.name}::Describe("{name}"); }}\n}};'
 
 
 def header() -> str:
@@ -73,7 +86,8 @@ def header() -> str:
     lines.append("namespace ortgdn::schema {\n")
     for op in ops().values():
         lines.extend(_struct(op))
-    lines.append(f"using All = std::tuple<{', '.join(ops())}>;\n}}\n")
+    names = [name for op in ops().values() for name in op.names]
+    lines.append(f"using All = std::tuple<{', '.join(names)}>;\n}}\n")
     lines.append("namespace ortgdn {\nclass Call;")
     lines.extend(f"void Compute(const schema::{name}& op, const Call& call);" for name in ops())
     lines.append("}\n")

@@ -25,6 +25,9 @@ cannot find the ops that its own optimiser makes, and fails with `QuickGelu(-1) 
 function/op` or the like. Fused and exported models import it. Load any other without the library,
 or add `onnx.helper.make_opsetid("com.microsoft", 1)` to its `opset_import`.
 
+Some ops have numbered names too. A model gives each distinct fallback function its own name, because
+tools such as onnxslim drop a function's overload.
+
 `ortgdn.reference` defines each op in NumPy. To use the ops with the `onnx` package:
 
 ```python
@@ -51,10 +54,11 @@ def _section(op: schemas.Op) -> str:
         for a in op.attributes
     )
     types = "; ".join(f"{name}: {', '.join(entries)}" for name, entries in op.types.items())
+    others = f"\n`{op.names[1]}` to `{op.names[-1]}` are the same op.\n" if op.variants > 1 else ""
     return "\n".join(
         [
-            f"## {op.name}\n\n{op.doc}\n",
-            _table(["Input", "Type", "Meaning"], map(_port, op.inputs)),
+            f"## {op.name}\n\n{op.doc}\n{others}",
+            _table(["Input", "Type", "Meaning"], (_port(p) for p in op.inputs if p.doc)),
             _table(["Output", "Type", "Meaning"], map(_port, op.outputs)),
             _table(["Attribute", "Values", "Default", "Meaning"], attributes),
             f"Types: {types}.\n",

@@ -21,16 +21,16 @@ _VERSION = 1
 def register() -> None:
     """Make the ops known to the `onnx` package of this process. Calling it again is harmless."""
     for op in schemas.ops().values():
-        if not onnx.defs.has(op.name, op.domain):
-            onnx.defs.register_schema(op_schema(op))
+        for name in (name for name in op.names if not onnx.defs.has(name, op.domain)):
+            onnx.defs.register_schema(op_schema(op, name))
             # The registry outlives the interpreter, and must not hold a Python function by then.
-            atexit.register(onnx.defs.deregister_schema, op.name, _VERSION, op.domain)
+            atexit.register(onnx.defs.deregister_schema, name, _VERSION, op.domain)
 
 
-def op_schema(op: schemas.Op) -> OpSchema:
+def op_schema(op: schemas.Op, name: str | None = None) -> OpSchema:
     """The op's schema, with type and shape inference."""
     schema = OpSchema(
-        op.name,
+        name or op.name,
         op.domain,
         _VERSION,
         op.doc,
@@ -52,7 +52,7 @@ def _parameter(port: schemas.Port) -> OpSchema.FormalParameter:
         port.type,
         port.doc,
         param_option=options.Variadic if port.variadic else option,
-        is_homogeneous=not port.variadic,
+        is_homogeneous=not port.mixed,
     )
 
 
@@ -86,7 +86,9 @@ def _infer(op: schemas.Op, context: InferenceContext) -> None:
     except (LookupError, ValueError, ZeroDivisionError):
         outputs = {}
     for i, port in enumerate(op.outputs[: context.get_num_outputs()]):
-        element = elements.get(port.type, TensorProto.FLOAT)
+        element = elements.get(port.type) or TensorProto.DataType.Value(
+            op.types[port.type][0].upper()
+        )
         context.set_output_type(i, helper.make_tensor_type_proto(element, outputs.get(port.name)))
 
 

@@ -98,11 +98,25 @@ def _mixer(inputs: Inputs, attributes: Attributes) -> Outputs:
     }
 
 
+def _projection(inputs: Inputs, attributes: Attributes) -> Outputs:
+    tokens = inputs["input"][:-1]
+    rows = {i: inputs[name][0] for i in range(4) if (name := f"weight_{i}") in inputs}
+    if attributes["activation"] == "swiglu" and 1 not in rows:
+        rows[0] = _formula(lambda n: n // 2, rows[0])
+    return {f"output_{i}": [*tokens, n] for i, n in rows.items()}
+
+
+def _experts(inputs: Inputs, attributes: Attributes) -> Outputs:
+    return {"output": inputs["input"]}
+
+
 RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
     "CausalConvWithState": _conv,
+    "Experts": _experts,
     "GatedDeltaMixer": _mixer,
     "GatedDeltaNet": _delta,
     "GatedRMSNorm": _norm,
+    "Projection": _projection,
     "VarlenCausalConvWithState": _varlen_conv,
 }
 """Each raises `LookupError` or `ValueError` when a shape that it needs is unknown or malformed."""

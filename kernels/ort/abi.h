@@ -39,6 +39,8 @@
   X(231, KernelInfo_GetOutputCount, OrtStatus*, (const OrtKernelInfo*, size_t*))                 \
   X(233, KernelInfo_GetOutputName, OrtStatus*, (const OrtKernelInfo*, size_t, char*, size_t*))   \
   X(237, HasSessionConfigEntry, OrtStatus*, (const OrtSessionOptions*, const char*, int*))       \
+  X(249, KernelInfoGetConstantInput_tensor, OrtStatus*,                                          \
+    (const OrtKernelInfo*, size_t, int*, const OrtValue**))                                      \
   X(274, KernelContext_ParallelFor, OrtStatus*,                                                  \
     (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*))                   \
   X(277, KernelContext_GetScratchBuffer, OrtStatus*,                                             \
@@ -95,7 +97,9 @@ enum OrtCustomOpInputOutputCharacteristic : int { kRequired, kOptional, kVariadi
 enum ONNXTensorElementDataType : int {
   kUndefined = 0,
   kFloat = 1,
+  kUint8 = 2,
   kInt32 = 6,
+  kInt64 = 7,
   kFloat16 = 10,
   kBFloat16 = 16,
 };

@@ -102,4 +102,15 @@ std::vector<bool> Node::NamedOutputs() const {
   return named;
 }
 
+std::vector<bool> Node::ConstantInputs(size_t count) const {
+  std::vector<bool> constant(count);
+  for (size_t i = 0; i < count; ++i) {
+    int is_constant;
+    const abi::OrtValue* value;
+    Check(ort.KernelInfoGetConstantInput_tensor(info_, i, &is_constant, &value));
+    constant[i] = is_constant;
+  }
+  return constant;
+}
+
 }  // namespace ortgdn

@@ -58,6 +58,8 @@ class Node {
                      std::initializer_list<const char*> choices) const;
   // Whether each output has a name; one named "" is absent.
   std::vector<bool> NamedOutputs() const;
+  // Whether each of the first `count` inputs is an initializer that no caller can override.
+  std::vector<bool> ConstantInputs(size_t count) const;
 
  private:
   std::optional<int64_t> FindInt(const char* name) const;

@@ -14,15 +14,19 @@ from ortgdn.reference.conv import (
 from ortgdn.reference.delta import gated_delta_net, replay_capsule, split_capsule
 from ortgdn.reference.evaluator import FUNCTIONS, onnx_ops
 from ortgdn.reference.mixer import gated_delta_mixer
+from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
+from ortgdn.reference.product import projection
 
 __all__ = [
     "FUNCTIONS",
     "causal_conv_with_state",
+    "experts",
     "gated_delta_mixer",
     "gated_delta_net",
     "gated_rms_norm",
     "onnx_ops",
+    "projection",
     "replay_capsule",
     "replay_conv_update",
     "split_capsule",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from onnx import TensorProto, helper
 from onnx.reference.op_run import OpRun
 
 from ortgdn import schemas
@@ -13,13 +14,17 @@ from ortgdn.reference.conv import causal_conv_with_state, varlen_causal_conv_wit
 from ortgdn.reference.delta import gated_delta_net
 from ortgdn.reference.elementwise import Array
 from ortgdn.reference.mixer import gated_delta_mixer
+from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
+from ortgdn.reference.product import projection
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "CausalConvWithState": causal_conv_with_state,
+    "Experts": experts,
     "GatedDeltaMixer": gated_delta_mixer,
     "GatedDeltaNet": gated_delta_net,
     "GatedRMSNorm": gated_rms_norm,
+    "Projection": projection,
     "StateCommit": state_commit,
     "VarlenCausalConvWithState": varlen_causal_conv_with_state,
 }
@@ -34,8 +39,7 @@ class _ReferenceOp(OpRun):
         if not isinstance(results, tuple):
             results = (results,)
         types = output_types(self.op, inputs)
-        outputs = tuple(result.astype(dtype) for result, dtype in zip(results, types, strict=True))
-        return outputs[: len(self.output)]
+        return tuple(results[i].astype(types[i]) for i in range(len(self.output)))
 
 
 def output_types(op: schemas.Op, inputs: Sequence[Array | None]) -> list[np.dtype[Any]]:
@@ -45,15 +49,20 @@ def output_types(op: schemas.Op, inputs: Sequence[Array | None]) -> list[np.dtyp
     bound = {
         port.type: x.dtype for port, x in zip(op.inputs, inputs, strict=False) if x is not None
     }
-    return [bound.get(port.type, np.dtype(np.float32)) for port in op.outputs]
+    return [bound.get(port.type, _first_type(op, port)) for port in op.outputs]
+
+
+def _first_type(op: schemas.Op, port: schemas.Port) -> np.dtype[Any]:
+    element = TensorProto.DataType.Value(op.types[port.type][0].upper())
+    return helper.tensor_dtype_to_np_dtype(element)
 
 
 @functools.cache
-def _op_class(name: str) -> type[OpRun]:
-    op = schemas.ops()[name]
-    return type(name, (_ReferenceOp,), {"op": op, "op_domain": op.domain})
+def _op_classes(op_name: str) -> list[type[OpRun]]:
+    op = schemas.ops()[op_name]
+    return [type(name, (_ReferenceOp,), {"op": op, "op_domain": op.domain}) for name in op.names]
 
 
 def onnx_ops() -> list[type[OpRun]]:
     """The classes to pass as `ReferenceEvaluator(model, new_ops=...)`."""
-    return [_op_class(name) for name in FUNCTIONS]
+    return [each for name in FUNCTIONS for each in _op_classes(name)]

@@ -34,6 +34,8 @@ static_assert(Same(ours::kOptional, INPUT_OUTPUT_OPTIONAL));
 static_assert(Same(ours::kVariadic, INPUT_OUTPUT_VARIADIC));
 static_assert(Same(ours::kUndefined, ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED));
 static_assert(Same(ours::kFloat, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT));
+static_assert(Same(ours::kUint8, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8));
 static_assert(Same(ours::kInt32, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32));
+static_assert(Same(ours::kInt64, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64));
 static_assert(Same(ours::kFloat16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16));
 static_assert(Same(ours::kBFloat16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16));

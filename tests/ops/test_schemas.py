@@ -22,6 +22,7 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
+from support.op_products import DENSE, INT4, Form, experts_case, projection_case
 from support.op_runner import needs_stock_ops
 
 ROOT = Path(__file__).parents[2]
@@ -39,6 +40,10 @@ CASES = [
     mixer_case(BF16, [3, 2], state_dtype=F16, slots=[4, 0], pool_rows=5, **CAPTURE),
     mixer_case(F16, (2, 5), state_layout="kv").without_inputs("past_conv", "past_recurrent"),
     commit_case(BF16, [1, 2]),
+    projection_case(F32, (2, 3), 64, [8, 4], [INT4, Form(dtype=BF16)], norm=True),
+    projection_case(F16, 3, 64, 8, DENSE, activation="swiglu"),
+    projection_case(F16, 3, 64, [8, 8], INT4, activation="swiglu"),
+    experts_case(BF16, (2, 3), form=INT4),
 ]
 
 
@@ -106,7 +111,9 @@ def test_a_process_that_registered_exits_cleanly():
 def test_references_take_the_schemas_names_and_defaults(op):
     parameters = inspect.signature(reference.FUNCTIONS[op.name]).parameters.values()
     keywords = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
-    assert [p.name for p in parameters if p.name not in keywords] == [i.name for i in op.inputs]
+    named = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+    takes_the_rest = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+    assert named == [i.name for i in op.inputs][: len(named) if takes_the_rest else None]
     assert keywords == {
         a.name: inspect.Parameter.empty if a.default is None else a.default for a in op.attributes
     }

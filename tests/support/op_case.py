@@ -13,6 +13,8 @@ from ortgdn.reference.evaluator import output_types
 F32, F16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 DTYPES = [F32, F16, BF16]
 TOLERANCE = {F32: 1e-5, F16: 2e-3, BF16: 1e-2}
+# A block rounded to 8 bits is off by 0.6%; SwiGLU, and a second product after it, double that.
+INT8_TOLERANCE = 2e-2
 # The worst element may be off by this many tolerances of the largest element.
 PEAK_FACTOR = 4
 
@@ -97,7 +99,7 @@ class Case:
         """The reference's value of each named output."""
         results = reference.FUNCTIONS[self.op](*self._arguments, **self.attributes)
         results = results if isinstance(results, tuple) else (results,)
-        return {name: x for name, x in zip(self._output_names, results, strict=True) if name}
+        return {name: results[i] for i, name in enumerate(self._output_names) if name}
 
     @property
     def shapes(self):
@@ -151,6 +153,8 @@ class Case:
         if self.op == "StateCommit":
             activation_type = F32
         tolerance = max(TOLERANCE[activation_type], TOLERANCE[self.output_types[name]])
+        if self.attributes.get("accuracy_level") == 4:
+            tolerance = INT8_TOLERANCE
         return mismatch(actual, expected, tolerance)
 
 

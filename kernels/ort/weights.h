@@ -1,0 +1,44 @@
+// The inputs that the projection and experts ops share: activations, norm and matrices.
+#pragma once
+
+#include "ort/call.h"
+#include "params/projection.h"
+
+namespace ortgdn {
+
+// The accuracy_level at which activations may be rounded to 8 bits.
+inline constexpr int kInt8Accuracy = 4;
+
+// The rows and columns of activations [tokens..., K].
+int TokenCount(const Tensor& input);
+int ColumnCount(const Tensor& input);
+
+InputNorm ReadNorm(const Tensor& gain, float epsilon, const Tensor& input);
+
+template <typename Op>
+bool HasConstantWeights(const Op& op, const Call& call) {
+  for (size_t i = Op::kGain, count = call.InputCount(); i < count; ++i) {
+    if (i != Op::kResidual && !op.constant_inputs[i] && call.Input(i)) return false;
+  }
+  return true;
+}
+
+// The three inputs of a matrix, from the index `first` on.
+struct MatrixInputs {
+  Tensor weight, scales, zero_points;
+
+  MatrixInputs(const Call& call, size_t first);
+  explicit operator bool() const { return static_cast<bool>(weight); }
+  // The first `row_axes` axes of `weight` count its rows.
+  WeightMatrix Read(int columns, DType activations, int row_axes = 1) const;
+};
+
+// The two matrices of a SwiGLU. Without `up`, they are the halves of `gate`.
+std::pair<WeightMatrix, WeightMatrix> ReadGateAndUp(const MatrixInputs& gate,
+                                                    const MatrixInputs& up, int columns,
+                                                    DType activations);
+
+// Whether two matrices are stored alike, whatever their sizes.
+bool SameForm(const WeightMatrix& a, const WeightMatrix& b);
+
+}  // namespace ortgdn

@@ -1,0 +1,37 @@
+"""The mixture-of-experts block."""
+
+import numpy as np
+
+from ortgdn.reference.elementwise import Array, Float64, activate, sigmoid, widen
+from ortgdn.reference.product import matrices_of, rms_norm, swiglu
+
+
+def experts(
+    input: Array,
+    gain: Array | None,
+    residual: Array | None,
+    *matrices: Array | None,
+    k: int,
+    normalize_routing_weights: int = 0,
+    epsilon: float = 1e-6,
+    accuracy_level: int = 0,
+) -> Float64:
+    """Returns `output`. Nothing is rounded."""
+    router, gate_up, down, *shared = matrices_of(matrices)
+    x = rms_norm(input, gain, epsilon).reshape(-1, input.shape[-1])
+    logits = router.times(x)
+    chosen = np.argsort(-logits, axis=-1, kind="stable")[:, :k]
+    likelihoods = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    weights = np.take_along_axis(likelihoods, chosen, axis=-1)
+    weights /= (weights if normalize_routing_weights else likelihoods).sum(axis=-1, keepdims=True)
+
+    output = np.zeros_like(x)
+    for expert in np.unique(chosen):
+        tokens, ranks = np.nonzero(chosen == expert)
+        both = gate_up.expert(expert).times(x[tokens])
+        hidden = activate(both[:, 0::2], "silu") * both[:, 1::2]
+        output[tokens] += weights[tokens, ranks, None] * down.expert(expert).times(hidden)
+    if shared:
+        shared_router, shared_down, *shared_gate_up = shared
+        output += sigmoid(shared_router.times(x)) * shared_down.times(swiglu(x, shared_gate_up))
+    return output.reshape(input.shape) + (0 if residual is None else widen(residual))

@@ -1,0 +1,92 @@
+"""Products with dense and block-quantised matrices, and the projection op."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortgdn.reference.elementwise import Array, Float64, activate, widen
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A matrix's three inputs. The first axis of `weight` counts its rows."""
+
+    weight: Array
+    scales: Array | None = None
+    zero_points: Array | None = None
+
+    def expert(self, index: int) -> "Matrix":
+        """One matrix of a stack, whose first axis counts experts."""
+        parts = (
+            None if part is None else part.reshape(len(self.weight), -1)[index]
+            for part in (self.scales, self.zero_points)
+        )
+        return Matrix(self.weight[index], *parts)
+
+    def values(self, columns: int) -> Float64:
+        """The weights, `[rows, columns]`."""
+        if self.scales is None:
+            return widen(self.weight)
+        rows = len(self.weight)
+        bits = 8 * self.weight.size // (rows * columns)
+        scales = widen(self.scales).reshape(rows, -1, 1)
+        blocks = scales.shape[1]
+        zeros = np.full((rows, blocks), 2.0 ** (bits - 1))
+        if self.zero_points is not None:
+            zeros = _unpack(self.zero_points.reshape(rows, -1), bits)[:, :blocks]
+        codes = _unpack(self.weight.reshape(rows, -1), bits).reshape(rows, blocks, -1)
+        weights: Float64 = (codes - zeros[..., None]) * scales
+        return weights.reshape(rows, columns)
+
+    def times(self, x: Float64) -> Float64:
+        """`[..., columns]` to `[..., rows]`."""
+        return x @ self.values(x.shape[-1]).T
+
+
+def _unpack(packed: Array, bits: int) -> Float64:
+    if bits == 4:
+        packed = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+    return widen(packed)
+
+
+def matrices_of(inputs: Sequence[Array | None]) -> list[Matrix]:
+    """The matrices that are given, from three inputs each."""
+    return [
+        Matrix(weight, *inputs[i + 1 : i + 3])
+        for i in range(0, len(inputs), 3)
+        if (weight := inputs[i]) is not None
+    ]
+
+
+def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Float64:
+    wide = widen(x)
+    if gain is None:
+        return wide
+    y: Float64 = wide * widen(gain) / np.sqrt(np.mean(wide**2, axis=-1, keepdims=True) + epsilon)
+    return y
+
+
+def swiglu(x: Float64, matrices: Sequence[Matrix]) -> Float64:
+    """Of two matrices, or of the halves of one."""
+    products = np.concatenate([matrix.times(x) for matrix in matrices], axis=-1)
+    gate, up = np.split(products, 2, axis=-1)
+    y: Float64 = activate(gate, "silu") * up
+    return y
+
+
+def projection(
+    input: Array,
+    gain: Array | None,
+    residual: Array | None,
+    *matrices: Array | None,
+    epsilon: float = 1e-6,
+    activation: str = "none",
+    accuracy_level: int = 0,
+) -> tuple[Float64, ...]:
+    """Returns one output for each matrix, or the one of `swiglu`. Nothing is rounded."""
+    x = rms_norm(input, gain, epsilon)
+    if activation == "swiglu":
+        return (swiglu(x, matrices_of(matrices)),)
+    outputs = tuple(matrix.times(x) for matrix in matrices_of(matrices))
+    return outputs if residual is None else (outputs[0] + widen(residual),)
