@@ -3,15 +3,21 @@
 from dataclasses import dataclass
 from typing import Any, get_args
 
+import onnx_ir as ir
+
 from ortgdn.errors import OrtgdnError
-from ortgdn.fusions.base import FusionPass, Pipeline
+from ortgdn.fusions.base import FusionPass, FusionResult, Pipeline
 from ortgdn.fusions.capture import CapturePass
 from ortgdn.fusions.contrib_ops import ContribOpsPass
+from ortgdn.fusions.experts import ExpertsPass
 from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
 from ortgdn.fusions.gated_delta_mixer.fusion import GatedDeltaMixerPass, Progress
+from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.fusions.layer.mixer_pass import MixerPass
 from ortgdn.fusions.layer.replace import Site
 from ortgdn.fusions.native_state import NativeStatePass
+from ortgdn.fusions.projection import ProjectionPass
+from ortgdn.fusions.stock_products import StockProductsPass
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
 
@@ -23,12 +29,23 @@ class Options:
     ops: Ops = "mixer"
     """`contrib` leaves only ops that stock ONNX Runtime has."""
     device: Device = "cpu"
+    products: bool = True
+    """With `ops="mixer"`, also make `Projection` and `Experts` nodes."""
     fold_qk_norm: bool = False
     """Use `GatedDeltaNet`'s own q/k norm, whose epsilon is 1e-12, in place of the source's."""
     native_state: bool = False
     """Make the recurrent state inputs and outputs float `[B, Hv, Dv, Dk]`."""
     capture: int = 0
     """Add outputs that capture this many tokens' updates, for `StateCommit`."""
+
+
+class _AroundMixers(Pipeline):
+    """Passes that leave a model alone unless it has a mixer, and so needs the library anyway."""
+
+    def call(self, model: ir.Model) -> FusionResult:
+        if any(map(is_mixer, model.graph.all_nodes())):
+            return super().call(model)
+        return FusionResult(model, False, [])
 
 
 def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
@@ -62,4 +79,8 @@ def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
         GatedDeltaMixerPass(device=device, leave=is_final, progress=progress),
         *on_mixers,
     ]
+    if chosen.ops == "contrib":
+        passes.insert(0, StockProductsPass())
+    elif chosen.products:
+        passes.append(_AroundMixers([ExpertsPass(device=device), ProjectionPass(device=device)]))
     return Pipeline(passes)

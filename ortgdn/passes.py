@@ -3,14 +3,18 @@
 from ortgdn.fusions.base import Finding, FusionPass, FusionResult
 from ortgdn.fusions.capture import CapturePass
 from ortgdn.fusions.contrib_ops import ContribOpsPass
+from ortgdn.fusions.experts import ExpertsPass
 from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
 from ortgdn.fusions.gated_delta_mixer import GatedDeltaMixerPass, LayerReport
 from ortgdn.fusions.native_state import NativeStatePass
 from ortgdn.fusions.pipeline import Options, pipeline
+from ortgdn.fusions.projection import ProjectionPass
+from ortgdn.fusions.stock_products import StockProductsPass
 
 __all__ = [
     "CapturePass",
     "ContribOpsPass",
+    "ExpertsPass",
     "Finding",
     "FoldQKNormPass",
     "FusionPass",
@@ -19,5 +23,7 @@ __all__ = [
     "LayerReport",
     "NativeStatePass",
     "Options",
+    "ProjectionPass",
+    "StockProductsPass",
     "pipeline",
 ]

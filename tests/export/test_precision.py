@@ -99,7 +99,7 @@ def test_experts(form, tmp_path):
     actual, expected = (BareDecoder(tmp_path / f).in_pieces(ids, [39]) for f in (form, "exact"))
     assert relative_error(actual, expected) < LOGIT_ERROR[form]
     op_types = {node.op_type for node in modelfile.load(tmp_path / form).graph}
-    assert ("MoE" if form == "bf16" else "QMoE") in op_types
+    assert "Experts" in op_types
 
 
 @pytest.mark.parametrize("form", ["fp32", "int4"])

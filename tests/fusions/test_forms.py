@@ -82,7 +82,7 @@ def test_form_fuses_once_and_keeps_its_results(name, ops):
 )
 def test_projections_merge_and_their_old_weights_go(name, products):
     proto = FORMS[name].proto()
-    result, _ = fused(proto)
+    result, _ = fused(proto, products=False)
     counts = census(result)
     assert {op: counts[op] for op in products} == products
     mixer = next(node for node in ir.from_proto(result).graph if node.op_type == "GatedDeltaMixer")
@@ -98,7 +98,7 @@ def test_projection_that_something_else_needs_is_not_duplicated():
     qkv.dtype = ir.DataType.FLOAT
     model.graph.outputs.append(qkv)
     proto = ir.to_proto(model)
-    result, report = fused(proto)
+    result, report = fused(proto, products=False)
     assert statuses(report) == ["fused"]
     assert census(result)["MatMul"] == 4  # qkv, z, the gates and the output projection
     assert_same_results(result, proto, source.feed())
@@ -175,7 +175,7 @@ def test_contrib_form_goes_on_to_the_mixer_and_back():
         ("mixer", "cpu"),
         ("contrib", "cpu"),
     ]:
-        result, report = fused(result, ops=ops, device=device)
+        result, report = fused(result, ops=ops, device=device, products=False)
         assert statuses(report) == ["fused"] * 2
         assert len(result.functions) == (ops == "mixer")
         assert_close(outputs(result, source.feed(), library=True), outputs(proto, source.feed()))

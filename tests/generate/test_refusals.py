@@ -18,7 +18,7 @@ def remove(name):
 
 def rename_op(folder):
     file = folder / "model.onnx"
-    file.write_bytes(file.read_bytes().replace(b"QuickGelu", b"QuackGelu"))
+    file.write_bytes(file.read_bytes().replace(b"GroupQuery", b"GroupQuack"))
 
 
 BROKEN = {

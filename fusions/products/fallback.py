@@ -1,0 +1,167 @@
+"""The stock ops that compute a `Projection` or `Experts` node where the library is not loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortgdn import schemas
+from ortgdn.fusions.products.fused import FIRST_MATRIX, GAIN, PROJECTION, Signature
+from ortgdn.fusions.products.matching import FLOAT
+from ortgdn.fusions.products.matrices import Form
+from ortgdn.graph.builder import Builder
+from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+
+MENTION = "Dropout"
+"""An op that does nothing while its two optional inputs are absent."""
+_AXES_AS_INPUT = 18
+"""The opset from which `ReduceMean` takes its axes as an input."""
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    form: Form
+    weight: ir.Value
+    scales: ir.Value | None
+    zero_points: ir.Value | None
+
+
+class _Body(Builder):
+    def __init__(self, node: ir.Node, dtype: ir.DataType, opset: int) -> None:
+        super().__init__("fallback")
+        self._attributes, self._dtype, self._opset = node.attributes, dtype, opset
+        level = node.attributes.get_int("accuracy_level", 0)
+        self._accuracy = {"accuracy_level": level} if level else {}
+
+    def mention(self, x: ir.Value, absent: Sequence[ir.Value]) -> ir.Value:
+        """`x`, through nodes that take the `absent` inputs and that the runtime removes.
+
+        onnxslim drops the inputs that a function does not use, which shifts the others.
+        """
+        for first in range(0, len(absent), 2):
+            x = self.op(MENTION, x, *absent[first : first + 2])
+        return x
+
+    def norm(self, x: ir.Value, gain: ir.Value, gain_type: ir.DataType | None) -> ir.Value:
+        """Standard ops, in the order that ONNX Runtime fuses into one."""
+        x = self.cast(x, self._dtype, FLOAT)
+        square = self.op("Pow", x, self.constant(2, FLOAT))
+        if self._opset >= _AXES_AS_INPUT:
+            mean = self.op("ReduceMean", square, self.constant([-1]))
+        else:
+            mean = self.op("ReduceMean", square, axes=[-1])
+        epsilon = self.constant(self._attributes["epsilon"].as_float(), FLOAT)
+        unit = self.op("Div", x, self.op("Sqrt", self.op("Add", mean, epsilon)))
+        assert gain_type is not None
+        scaled = self.op("Mul", self.cast(unit, FLOAT, gain_type), gain)
+        return self.cast(scaled, gain_type, self._dtype)
+
+    def projection(self, x: ir.Value, matrices: Sequence[_Matrix]) -> list[ir.Value]:
+        if "activation" in self._attributes:
+            return [self._swiglu(x, matrices)]
+        return [self._product(x, matrix) for matrix in matrices]
+
+    def experts(self, x: ir.Value, matrices: Sequence[_Matrix]) -> list[ir.Value]:
+        router, gate_up, down, *shared = matrices
+        logits = self._product(x, router)
+        output = self._routed(x, self.reshape(logits, [-1, router.form.rows]), gate_up, down)
+        if down.form.bits and not self._attributes["normalize_routing_weights"].as_int():
+            output = self.op("Mul", output, self._chosen_share(logits))
+        if shared:
+            shared_router, shared_down, *shared_gate_up = shared
+            weight = self.op("Sigmoid", self._product(x, shared_router))
+            extra = self._product(self._swiglu(x, shared_gate_up), shared_down)
+            output = self.op("Add", output, self.op("Mul", extra, weight))
+        return [output]
+
+    def _floats(self, matrix: _Matrix) -> ir.Value:
+        """The dense weights or the scales, in the type of the activations."""
+        return self.cast(matrix.scales or matrix.weight, matrix.form.stored, self._dtype)
+
+    def _product(self, x: ir.Value, matrix: _Matrix) -> ir.Value:
+        form = matrix.form
+        if not form.bits:
+            return self.op("FusedMatMul", x, self._floats(matrix), domain=CONTRIB_DOMAIN, transB=1)
+        return self.op(
+            "MatMulNBits",
+            x,
+            matrix.weight,
+            self._floats(matrix),
+            matrix.zero_points,
+            domain=CONTRIB_DOMAIN,
+            K=form.columns,
+            N=form.rows,
+            bits=form.bits,
+            block_size=form.block_size,
+            **self._accuracy,
+        )
+
+    def _swiglu(self, x: ir.Value, matrices: Sequence[_Matrix]) -> ir.Value:
+        products: Sequence[ir.Value] = [self._product(x, matrix) for matrix in matrices]
+        if len(matrices) == 1:
+            products = self.split(products[0], [matrices[0].form.rows // 2] * 2)
+        gate, up = products
+        return self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up)
+
+    def _chosen_share(self, logits: ir.Value) -> ir.Value:
+        """The sum of the chosen experts' probabilities."""
+        shares = self.op("Softmax", self.cast(logits, self._dtype, FLOAT))
+        k = self.constant([self._attributes["k"].as_int()])
+        chosen = self.node("TopK", shares, k, outputs=2).outputs[0]
+        return self.cast(self.op("ReduceSum", chosen, self.constant([-1])), FLOAT, self._dtype)
+
+    def _routed(self, x: ir.Value, logits: ir.Value, gate_up: _Matrix, down: _Matrix) -> ir.Value:
+        routing = {
+            "k": self._attributes["k"].as_int(),
+            "activation_type": "swiglu",
+            "swiglu_fusion": 1,
+            "domain": CONTRIB_DOMAIN,
+        }
+        first, second = self._floats(gate_up), self._floats(down)
+        if not down.form.bits:
+            normalise = self._attributes["normalize_routing_weights"].as_int()
+            inputs = x, logits, first, None, second
+            return self.op("MoE", *inputs, **routing, normalize_routing_weights=normalise)
+        return self.op(
+            "QMoE",
+            *(x, logits, gate_up.weight, first, None, down.weight, second),
+            *[None] * 4,  # a bias, and a third matrix
+            *(gate_up.zero_points, down.zero_points),
+            **routing,
+            normalize_routing_weights=1,  # which the CPU kernel does whatever it is told
+            expert_weight_bits=down.form.bits,
+            block_size=down.form.block_size,
+            weights_prepacked=0,
+            **self._accuracy,
+        )
+
+
+def fallback(node: ir.Node, signature: Signature, opset: int) -> ir.Function:
+    """The function for `node`. Its attributes are written into the body."""
+    op = schemas.op_of(node.domain, node.op_type)
+    assert op is not None
+    ports = op.inputs[: len(node.inputs)]
+    parameters = [ir.Value(name=port.name) for port in ports]
+    given = [
+        parameter if value else None
+        for parameter, value in zip(parameters, node.inputs, strict=True)
+    ]
+    x, gain, residual, *rest = *given, None, None
+    assert x is not None
+    matrices = [
+        _Matrix(form, parameters[FIRST_MATRIX + 3 * i], rest[3 * i + 1], rest[3 * i + 2])
+        for i, form in enumerate(signature.forms)
+    ]
+    body = _Body(node, signature.dtype, opset)
+    x = body.mention(x, [parameter for parameter in parameters if parameter not in given])
+    if gain and (source := node.inputs[GAIN]):
+        x = body.norm(x, gain, source.dtype)
+    outputs = (body.projection if op.name == PROJECTION else body.experts)(x, matrices)
+    if residual:
+        outputs = [body.op("Add", residual, outputs[0])]
+    for inner in body.nodes:
+        inner.outputs[0].type = inner.outputs[0].shape = None
+    imports = {"": opset, CONTRIB_DOMAIN: 1}
+    graph = ir.Graph(parameters, outputs, nodes=body.nodes, opset_imports=imports)
+    attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in node.attributes]
+    return ir.Function(DOMAIN, op.name, graph=graph, attributes=attributes)

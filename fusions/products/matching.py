@@ -1,0 +1,86 @@
+"""Small questions about a value: what makes it, what reads it, and what it holds."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ortgdn.graph.flow import declared_type, input_at, literal
+from ortgdn.schemas import CONTRIB_DOMAIN
+
+FLOAT = ir.DataType.FLOAT
+FLOAT_TYPES = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_CONTRIB_OPS = frozenset(
+    {
+        "FusedMatMul",
+        "GatedAdd",
+        "GatherBlockQuantized",
+        "MatMulNBits",
+        "MoE",
+        "QMoE",
+        "QuickGelu",
+        "SkipSimplifiedLayerNormalization",
+        "SwiGLU",
+    }
+)
+_TYPED_AS_INPUT = {
+    **dict.fromkeys(["Add", "Gather", "GatherElements", "Identity", "Mul", "Reshape", "Slice"], 0),
+    "SkipSimplifiedLayerNormalization": 0,
+    "GatedAdd": 0,
+    "GatherBlockQuantized": 2,
+    "Unsqueeze": 0,
+}
+
+
+def is_op(node: ir.Node, *op_types: str) -> bool:
+    """Whether `node` is one of these stock ops, and no namesake from another domain."""
+    domain = CONTRIB_DOMAIN if node.op_type in _CONTRIB_OPS else ""
+    return node.op_type in op_types and node.domain == domain and not node.overload
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = value.producer() if value else None
+    return node if node and is_op(node, *op_types) else None
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the op's schema requires."""
+    if (value := input_at(node, index)) is None:
+        raise LookupError(f"{node.op_type} has no input {index}")
+    return value
+
+
+def either_order(node: ir.Node | None) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The two operands of a commutative node, both ways round; nothing for None."""
+    if node is not None:
+        yield operand(node, 0), operand(node, 1)
+        yield operand(node, 1), operand(node, 0)
+
+
+def is_private(value: ir.Value, readers: int = 1) -> bool:
+    """Whether `value` is read just so many times, and nowhere outside its graph."""
+    uses = value.uses()
+    inside = all(use.node.graph is value.graph for use in uses)
+    return len(uses) == readers and inside and not value.is_graph_output()
+
+
+def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
+    node = value.consumers()[0] if is_private(value) else None
+    return node if node and is_op(node, *op_types) else None
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The value of a constant that broadcasts to any tensor without changing its shape."""
+    tensor = literal(value)
+    is_scalar = tensor is not None and tensor.size == 1 and len(tensor.shape) <= 1
+    return float(tensor.numpy().item()) if tensor is not None and is_scalar else None
+
+
+def element_type(value: ir.Value) -> ir.DataType | None:
+    """The type that the graph declares, or that follows from the nodes before `value`."""
+    while (declared := declared_type(value)) is None:
+        if (tensor := literal(value)) is not None:
+            return tensor.dtype
+        if (node := made_by(value, *_TYPED_AS_INPUT)) is None:
+            return None
+        value = operand(node, _TYPED_AS_INPUT[node.op_type])
+    return declared

@@ -1,0 +1,159 @@
+"""Reading a product of activations and a constant matrix, without reading the matrix."""
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.products.matching import FLOAT, FLOAT_TYPES, is_op, made_by, operand
+from ortgdn.graph import products
+from ortgdn.graph.flow import input_at, literal
+
+_BLOCK_SIZES = (32, 64, 128)
+_UNSUPPORTED_FLAGS = ("transA", "transBatchA", "transBatchB", "weight_prepacked")
+
+
+@dataclass(frozen=True)
+class Form:
+    """A matrix's size, and how it is stored."""
+
+    rows: int
+    columns: int
+    stored: ir.DataType
+    """Of the weights, or of the scales."""
+    bits: int = 0
+    block_size: int = 0
+    has_zero_points: bool = False
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A constant as it is stored, and what the graph does to it before a product."""
+
+    value: ir.Value
+    tensor: ir.TensorProtocol
+    dtype: ir.DataType
+    """The type that the product sees."""
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Matrix:
+    form: Form
+    dtype: ir.DataType
+    """Of the activations."""
+    weight: ir.Value
+    scales: ir.Value | None = None
+    zero_points: ir.Value | None = None
+    accuracy_level: int = 0
+    needs_transpose: bool = False
+    """Whether `weight` has a column for each output, not a row."""
+
+
+@dataclass(frozen=True)
+class Product:
+    input: ir.Value
+    matrix: Matrix
+    output: ir.Value
+
+
+def is_product(node: ir.Node) -> bool:
+    """Whether `node` multiplies by a constant matrix, be it one that the kernels take or not."""
+    if is_op(node, "MatMul", "FusedMatMul", "Gemm"):
+        return products.matrix(input_at(node, 1)) is not None
+    return is_op(node, "MatMulNBits")
+
+
+def read_product(node: ir.Node) -> Product:
+    """Raises `DeclinedError` unless `node` is a plain product that the kernels take."""
+    for flag in _UNSUPPORTED_FLAGS:
+        if node.attributes.get_int(flag, 0):
+            raise DeclinedError(f"it has {flag} set")
+    if node.attributes.get_float("alpha", 1.0) != 1:
+        raise DeclinedError("it scales the product")
+    quantised = node.op_type == "MatMulNBits"
+    if input_at(node, 5 if quantised else 2):
+        raise DeclinedError("it adds a bias")
+    if not quantised:
+        by_rows = bool(node.attributes.get_int("transB", 0))
+        return Product(operand(node), dense_matrix(operand(node, 1), by_rows), node.outputs[0])
+    if input_at(node, 4):
+        raise DeclinedError("its columns are grouped by g_idx")
+    rows, columns, block_size = (node.attributes.get_int(n, 0) for n in ("N", "K", "block_size"))
+    matrix = quantised_matrix(
+        operand(node, 1),
+        operand(node, 2),
+        input_at(node, 3),
+        rows=(rows,),
+        columns=columns,
+        bits=node.attributes.get_int("bits", 4),
+        block_size=block_size,
+        accuracy_level=node.attributes.get_int("accuracy_level", 0),
+    )
+    return Product(operand(node), matrix, node.outputs[0])
+
+
+def constant(value: ir.Value) -> Constant:
+    """Sees through transposes of a matrix, and casts that lose nothing."""
+    if (tensor := literal(value)) is not None:
+        return Constant(value, tensor, tensor.dtype)
+    if (node := made_by(value, "Identity", "Cast", "Transpose")) is None:
+        raise DeclinedError("its weights are computed, or can be overridden")
+    inner = constant(operand(node))
+    dtype = ir.DataType(node.attributes.get_int("to", inner.dtype))
+    if dtype != inner.dtype and (dtype != FLOAT or inner.dtype not in FLOAT_TYPES):
+        raise DeclinedError(f"its weights are cast from {inner.dtype.name} to {dtype.name}")
+    flips = node.op_type == "Transpose"
+    if flips and (len(inner.tensor.shape) != 2 or node.attributes.get_ints("perm", [1])[0] != 1):
+        raise DeclinedError("its weights are rearranged")
+    return Constant(inner.value, inner.tensor, dtype, inner.transposed != flips)
+
+
+def dense_matrix(value: ir.Value, by_rows: bool) -> Matrix:
+    """`by_rows` says that `value` has a row for each output. Leading axes count as rows."""
+    weight = constant(value)
+    if weight.dtype not in FLOAT_TYPES or not weight.tensor.size:
+        raise DeclinedError(f"its weights are {weight.dtype.name} {weight.tensor.shape}")
+    needs_transpose = by_rows == weight.transposed
+    columns = weight.tensor.shape.numpy()[0 if needs_transpose else -1]
+    form = Form(weight.tensor.size // columns, columns, weight.tensor.dtype)
+    return Matrix(form, weight.dtype, weight.value, needs_transpose=needs_transpose)
+
+
+def quantised_matrix(
+    weight: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    *,
+    rows: tuple[int, ...],
+    columns: int,
+    bits: int,
+    block_size: int,
+    accuracy_level: int,
+) -> Matrix:
+    """`rows` has the leading axes of `weight`."""
+    if bits not in (4, 8):
+        raise DeclinedError(f"its weights have {bits} bits, not 4 or 8")
+    if block_size not in _BLOCK_SIZES or columns % block_size:
+        raise DeclinedError(
+            f"its rows of {columns} have blocks of {block_size or columns}, not whole ones of "
+            "32, 64 or 128"
+        )
+    codes, scales = constant(weight), constant(scale)
+    zeros = constant(zero_point) if zero_point else None
+    if zeros and zeros.tensor.dtype != ir.DataType.UINT8:
+        raise DeclinedError("its zero points are not packed integers")
+    count, blocks = math.prod(rows), columns // block_size
+    sizes = [(codes, columns * bits // 8), (scales, blocks), (zeros, -(-blocks * bits // 8))]
+    if (
+        any(part.transposed or part.tensor.size != count * size for part, size in sizes if part)
+        or codes.tensor.shape.numpy()[:-1][: len(rows)] != rows
+        or codes.tensor.dtype != ir.DataType.UINT8
+        or scales.dtype not in FLOAT_TYPES
+        or not codes.tensor.size
+    ):
+        raise DeclinedError("its tensors do not have the sizes and types that its attributes say")
+    form = Form(count, columns, scales.tensor.dtype, bits, block_size, zeros is not None)
+    zero_points = zeros.value if zeros else None
+    return Matrix(form, scales.dtype, codes.value, scales.value, zero_points, accuracy_level)

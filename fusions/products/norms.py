@@ -1,0 +1,152 @@
+"""Moving an RMS norm into the nodes that read it."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortgdn.fusions.products.fused import GAIN, INPUT, signature_of
+from ortgdn.fusions.products.matching import (
+    FLOAT,
+    either_order,
+    element_type,
+    made_by,
+    operand,
+    scalar,
+)
+from ortgdn.graph.builder import Builder
+from ortgdn.graph.editing import insert, redirect
+from ortgdn.graph.flow import input_at, literal, static_dims
+
+_SUM = 3
+"""The output of `SkipSimplifiedLayerNormalization` that holds the sum of its inputs."""
+
+
+@dataclass(frozen=True)
+class _Norm:
+    input: ir.Value
+    gain: ir.Value
+    epsilon: float
+    skip: ir.Node | None = None
+    """The node whose first two inputs add up to what is normalised."""
+
+
+def absorb_norm(value: ir.Value) -> bool:
+    """If `value` is a norm that only fused nodes read, let each of them compute it."""
+    readers = value.consumers()
+    signatures = [signature_of(node) if index == INPUT else None for node, index in value.uses()]
+    if value.is_graph_output() or not all(signatures) or any(n.inputs[GAIN] for n in readers):
+        return False
+    assert signatures[0] is not None
+    dtype, columns = signatures[0].dtype, signatures[0].forms[0].columns
+    norm = _skip_norm(value) or _norm(_uncast(value, dtype), dtype)
+    if norm is None or norm.epsilon < 0 or _dims(norm.gain) != [columns]:
+        return False
+    gain_type = element_type(norm.gain)
+    if gain_type is None or gain_type not in (dtype, FLOAT):
+        return False
+    if norm.skip:
+        norm = dataclasses.replace(norm, input=_add_apart(norm.skip, dtype))
+    elif (source := _in_type(norm.input, dtype)) is not None:
+        norm = dataclasses.replace(norm, input=source)
+    else:
+        return False
+    norm.gain.dtype = gain_type
+    for node in readers:
+        node.replace_input_with(INPUT, norm.input)
+        node.replace_input_with(GAIN, norm.gain)
+        node.attributes["epsilon"] = ir.AttrFloat32("epsilon", norm.epsilon)
+    return True
+
+
+def _dims(value: ir.Value) -> list[int | str | None] | None:
+    if (tensor := literal(value)) is not None:
+        return list(tensor.shape.numpy())
+    if value.shape is None and (cast := made_by(value, "Cast", "Identity")):
+        return _dims(operand(cast))
+    return static_dims(value)
+
+
+def _uncast(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """`value` before its casts to float or `dtype`, which change only its precision."""
+    while (cast := made_by(value, "Cast")) and element_type(value) in (dtype, FLOAT):
+        value = operand(cast)
+    return value
+
+
+def _in_type(value: ir.Value, dtype: ir.DataType) -> ir.Value | None:
+    """`value`, or what it was widened from, in the type of the products."""
+    if element_type(value) == FLOAT != dtype and (cast := made_by(value, "Cast")):
+        value = operand(cast)
+    return value if element_type(value) == dtype else None
+
+
+def _skip_norm(value: ir.Value) -> _Norm | None:
+    node = made_by(value, "SkipSimplifiedLayerNormalization")
+    if node is None or value.index() != 0 or input_at(node, 3):
+        return None
+    if any(other.uses() or other.is_graph_output() for other in node.outputs[1:_SUM]):
+        return None
+    return _Norm(operand(node), operand(node, 2), node.attributes.get_float("epsilon", 1e-12), node)
+
+
+def _add_apart(skip: ir.Node, dtype: ir.DataType) -> ir.Value:
+    """The sum that `skip` normalises, from an `Add` that takes over its readers."""
+    build = Builder(skip.outputs[0].name or "")
+    total = build.op("Add", operand(skip, 0), operand(skip, 1))
+    total.dtype, total.shape = dtype, skip.outputs[0].shape
+    insert(build, skip)
+    if len(skip.outputs) > _SUM and (name := skip.outputs[_SUM].name):
+        redirect(skip.outputs[_SUM], total)
+        total.name = name
+    return total
+
+
+def _norm(value: ir.Value, dtype: ir.DataType) -> _Norm | None:
+    if node := made_by(value, "SimplifiedLayerNormalization", "RMSNormalization"):
+        x, get = operand(node), node.attributes
+        if value.index() != 0 or not _is_last_axis(get.get_int("axis", -1), x):
+            return None
+        return _Norm(x, operand(node, 1), get.get_float("epsilon", 1e-5))
+    for unit, gain in either_order(made_by(value, "Mul")):
+        for x, root in _quotients(_uncast(unit, dtype)):
+            if (epsilon := _epsilon_under(root, x)) is not None:
+                return _Norm(x, gain, epsilon)
+    return None
+
+
+def _quotients(value: ir.Value) -> list[tuple[ir.Value, ir.Value]]:
+    """The ways to read `value` as a dividend and a divisor."""
+    if node := made_by(value, "Div"):
+        return [(operand(node, 0), operand(node, 1))]
+    found = []
+    for x, factor in either_order(made_by(value, "Mul")):
+        if node := made_by(factor, "Reciprocal"):
+            found.append((x, operand(node)))
+        elif (node := made_by(factor, "Div")) and scalar(operand(node)) == 1:
+            found.append((x, operand(node, 1)))
+    return found
+
+
+def _epsilon_under(value: ir.Value, x: ir.Value) -> float | None:
+    """The epsilon, if `value` is `sqrt(mean(x^2) + epsilon)` along the last axis."""
+    root = made_by(value, "Sqrt")
+    for mean, epsilon in either_order(made_by(operand(root), "Add") if root else None):
+        node = made_by(mean, "ReduceMean")
+        if node is not None and _is_square(operand(node), x):
+            given = literal(input_at(node, 1))
+            axes = given.numpy().tolist() if given else node.attributes.get_ints("axes", [])
+            keeps_the_axis = node.attributes.get_int("keepdims", 1)
+            if keeps_the_axis and len(axes) == 1 and _is_last_axis(axes[0], x):
+                return scalar(epsilon)
+    return None
+
+
+def _is_square(value: ir.Value, x: ir.Value) -> bool:
+    if node := made_by(value, "Pow"):
+        return operand(node) is x and scalar(operand(node, 1)) == 2
+    return (node := made_by(value, "Mul")) is not None and list(node.inputs) == [x, x]
+
+
+def _is_last_axis(axis: int, x: ir.Value) -> bool:
+    return axis == -1 or (x.shape is not None and axis == len(x.shape) - 1)

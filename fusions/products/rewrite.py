@@ -1,0 +1,168 @@
+"""The frame of the passes that make `Projection` and `Experts` nodes."""
+
+import abc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import onnx_ir as ir
+
+from ortgdn import schemas
+from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
+from ortgdn.fusions.products.fallback import fallback
+from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, op_name, signature_of
+from ortgdn.fusions.products.matching import FLOAT, operand
+from ortgdn.fusions.products.matrices import Matrix, Product, is_product, read_product
+from ortgdn.fusions.products.norms import absorb_norm
+from ortgdn.fusions.products.residuals import absorb_residual
+from ortgdn.fusions.products.transposes import Transposes, require_transposable
+from ortgdn.graph.builder import Builder
+from ortgdn.graph.editing import insert, redirect, sweep
+from ortgdn.graph.functions import attach_fallback
+from ortgdn.runtime import Device
+from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+
+Decline = Callable[[ir.Node, Exception], None]
+REFUSALS = (DeclinedError, LookupError, TypeError)
+"""The last two come from nodes that break their schemas."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node to make, and the values that its outputs replace."""
+
+    input: ir.Value
+    matrices: Sequence[Matrix]
+    outputs: Sequence[ir.Value]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+class ProductPass(FusionPass):
+    """With `keep_weights`, it declines each product whose weights it would have to transpose.
+
+    The model then goes on using the data file that it was read from, and needs no other.
+    """
+
+    makes: ClassVar[str]
+
+    def __init__(self, *, device: Device = "cpu", keep_weights: bool = False) -> None:
+        self.device, self.keep_weights = device, keep_weights
+
+    def require_faster(self, matrix: Matrix) -> None:
+        if self.device == "cuda" and matrix.dtype == FLOAT:
+            raise DeclinedError("on CUDA, float products are faster on the stock kernels")
+
+    @abc.abstractmethod
+    def find(self, nodes: Sequence[ir.Node], decline: Decline) -> Iterator[Site]:
+        """The sites among the sorted `nodes`. No two may hold the same product."""
+
+    def read(self, node: ir.Node) -> Product:
+        product = read_product(node)
+        if product.matrix.needs_transpose:
+            if self.keep_weights:
+                raise DeclinedError("its weights would have to be transposed")
+            require_transposable(product.matrix.weight)
+        return product
+
+    def products(
+        self, nodes: Sequence[ir.Node], decline: Decline | None = None
+    ) -> dict[ir.Value, Product]:
+        """The products that the kernels take, by their outputs."""
+        found = {}
+        for node in filter(is_product, nodes):
+            try:
+                found[node.outputs[0]] = self.read(node)
+            except REFUSALS as error:
+                if decline:
+                    decline(node, error)
+        return found
+
+    def rewrite(self, model: ir.Model) -> list[Finding]:
+        nodes = list(model.graph.all_nodes())
+        refusals: list[Finding] = []
+
+        def decline(node: ir.Node, error: Exception) -> None:
+            reason = (
+                str(error) if isinstance(error, DeclinedError) else f"it is malformed ({error})"
+            )
+            refusals.append(self._finding(node, status="declined", reason=reason))
+
+        old = [node for node in nodes if op_name(node) == self.makes]
+        findings = [self._finding(node, status="already fused") for node in old]
+        if sites := list(self.find(nodes, decline)):
+            new = self._replace(model, sites, nodes)
+            _absorb_neighbours(model)
+            _attach_fallbacks(model)
+            findings += map(self._finding, new)
+        return findings + refusals
+
+    def _finding(self, node: ir.Node, **outcome: Any) -> Finding:
+        return Finding(rewrite=self.makes, subject=node.outputs[0].name or "", **outcome)
+
+    def _replace(self, model: ir.Model, sites: list[Site], nodes: list[ir.Node]) -> list[ir.Node]:
+        transposes = Transposes(model)
+        new = [self._write(site, transposes) for site in sites]
+        # Only now, because a site's input may be another's output.
+        for site, node in zip(sites, new, strict=True):
+            for old, output in zip(site.outputs, node.outputs, strict=True):
+                name, output.dtype, output.shape = old.name, site.matrices[0].dtype, old.shape
+                redirect(old, output)
+                output.name = name
+        replaced = [value for site in sites for value in site.outputs]
+        sweep(model, replaced + transposes.replaced, nodes)
+        return new
+
+    def _write(self, site: Site, transposes: Transposes) -> ir.Node:
+        inputs: list[ir.Value | None] = [site.input, None, None]
+        for matrix in site.matrices:
+            weight = transposes.of(matrix.weight) if matrix.needs_transpose else matrix.weight
+            inputs += [weight, matrix.scales, matrix.zero_points]
+        attributes = dict(site.attributes)
+        # No matrix may be computed more roughly than its source allows.
+        levels = {matrix.accuracy_level for matrix in site.matrices if matrix.form.bits}
+        if len(levels) == 1 and levels != {0}:
+            attributes["accuracy_level"] = levels.pop()
+        build, place = Builder(site.outputs[0].name or ""), site.outputs[0].producer()
+        node = build.node(
+            self.makes, *inputs, outputs=len(site.outputs), domain=DOMAIN, **attributes
+        )
+        node.meta[SIGNATURE] = Signature(
+            site.matrices[0].dtype, tuple(m.form for m in site.matrices)
+        )
+        assert place is not None
+        insert(build, place)
+        return node
+
+
+def _absorb_neighbours(model: ir.Model) -> None:
+    """For the nodes of either pass: one's norm may hold the other's residual add."""
+    model.graph.sort()
+    nodes = list(model.graph.all_nodes())
+    inputs = dict.fromkeys(operand(node, INPUT) for node in nodes if signature_of(node))
+    sweep(model, [value for value in inputs if absorb_norm(value)], nodes)
+
+    nodes = list(model.graph.all_nodes())
+    order = {node: number for number, node in enumerate(nodes)}
+    sums = [absorb_residual(node, order) for node in nodes if signature_of(node)]
+    sweep(model, filter(None, sums), nodes)
+
+
+def _attach_fallbacks(model: ir.Model) -> None:
+    """Each distinct function gets a name of its own, while the op has names left."""
+    model.opset_imports.setdefault(CONTRIB_DOMAIN, 1)
+    nodes = list(model.graph.all_nodes())
+    before = {node.op_identifier() for node in nodes}
+    taken = {node.op_type for node in nodes if not signature_of(node)}
+    names: dict[bytes, str] = {}
+    for node in nodes:
+        if signature := signature_of(node):
+            function = fallback(node, signature, model.opset_imports[""])
+            body = ir.to_proto(function).SerializeToString(deterministic=True)
+            if body not in names:
+                free = (name for name in schemas.ops()[function.name].names if name not in taken)
+                names[body] = next(free, function.name)
+                taken.add(names[body])
+            node.op_type = function.name = names[body]
+            attach_fallback(model, node, function)
+    for identifier in before - {node.op_identifier() for node in nodes}:
+        model.functions.pop(identifier, None)
