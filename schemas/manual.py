@@ -25,8 +25,8 @@ cannot find the ops that its own optimiser makes, and fails with `QuickGelu(-1) 
 function/op` or the like. Fused and exported models import it. Load any other without the library,
 or add `onnx.helper.make_opsetid("com.microsoft", 1)` to its `opset_import`.
 
-Some ops have numbered names too. A model gives each distinct fallback function its own name, because
-tools such as onnxslim drop a function's overload.
+Some ops have numbered names too. A model gives each distinct fallback function its own name,
+because tools such as onnxslim drop a function's overload.
 
 `ortgdn.reference` defines each op in NumPy. To use the ops with the `onnx` package:
 
