@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import onnx_ir as ir
 
 from ortgdn import schemas
+from ortgdn.errors import OrtgdnError
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
 from ortgdn.fusions.products.fallback import fallback
 from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, op_name, signature_of
@@ -78,6 +79,13 @@ class ProductPass(FusionPass):
         return found
 
     def rewrite(self, model: ir.Model) -> list[Finding]:
+        try:
+            return self._rewrite(model)
+        except (LookupError, TypeError) as error:  # a neighbour of a product breaks its schema
+            problem = f"the model's graph is not valid ({error}): export it again"
+            raise OrtgdnError(problem) from error
+
+    def _rewrite(self, model: ir.Model) -> list[Finding]:
         nodes = list(model.graph.all_nodes())
         refusals: list[Finding] = []
 

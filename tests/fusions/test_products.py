@@ -12,7 +12,7 @@ from ortgdn import modelfile, reference
 from ortgdn.passes import ExpertsPass, ProjectionPass, StockProductsPass, pipeline
 from support.checkpoints import random_checkpoint
 from support.fusing import assert_close, assert_same_results, outputs
-from support.op_case import BF16, F16
+from support.op_case import BF16, F16, TOLERANCE
 from support.op_products import DENSE, INT4, INT8, Form
 from support.op_runner import needs_stock_ops
 from support.product_graphs import FLOAT, HIDDEN, WIDTH, Source
@@ -371,6 +371,46 @@ def test_the_fallbacks_survive_onnxslim():
     model, feed = moe_block()
     proto = ir.to_proto(model)
     assert_same_results(onnxslim.slim(ir.to_proto(model)), proto, feed)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", FLOAT16),
+        pytest.param("cuda", FLOAT16, marks=pytest.mark.gpu),
+        pytest.param("cuda", ir.DataType.BFLOAT16, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("form", [DENSE, INT4], ids=str)
+def test_half_precision_fallbacks_agree_with_the_kernels(device, dtype, form):
+    s = Source(dtype)
+    s.x.dtype = FLOAT  # which NumPy can feed
+    x = s.cast(s.x, FLOAT, dtype)
+    x = s.op("Add", x, s.feed_forward(s.norm(x), "split", form=form))
+    normalised = s.norm(x)
+    # Every expert is active, so that rounding cannot send a token to other ones.
+    routed = s.routed(normalised, form, k=4, **({"weights_prepacked": 0} if form.bits else {}))
+    y = s.cast(s.op("Add", x, s.with_shared(routed, normalised, form=form)), dtype, FLOAT)
+    y.dtype = FLOAT
+    run_passes(model := ir.from_proto(s.model(y)), device=device)
+    assert steps(model)[1:-1] == ["Projection(norm 1 swiglu)", BLOCK[1], "Experts(norm 7 add)"]
+    feed = {"x": s.feed()["x"].astype(np.float32)}
+    stock, ours = (outputs(ir.to_proto(model), feed, device, library) for library in (False, True))
+    assert_close(stock, ours, 2 * TOLERANCE[dtype.numpy()])
+
+
+def test_a_broadcast_that_the_graph_does_not_declare_is_an_error_not_an_answer():
+    s = Source()
+    pooled = s.op("ReduceMean", s.x, s.constant([1]))
+    run_passes(model := ir.from_proto(s.model(s.op("Add", s.x, s.linear(pooled, HIDDEN)))))
+    with pytest.raises(Exception, match="residual must be the shape of output_0"):
+        outputs(ir.to_proto(model), s.feed(), library=True)
+
+
+def test_a_malformed_neighbour_gives_a_message():
+    s = Source()
+    with pytest.raises(ortgdn.OrtgdnError, match=r"not valid \(Mul has no input 1"):
+        run_passes(ir.from_proto(s.model(s.op("Mul", s.linear(s.x, 8)))))
 
 
 def test_writing_the_nodes_out_as_stock_ops():
