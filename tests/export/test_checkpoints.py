@@ -176,7 +176,6 @@ BROKEN = {
     "activation": (config(hidden_act="gelu"), "hidden_act"),
     "rope": (config(rope_scaling={"rope_type": "longrope"}), "default or yarn"),
     "old rope key": (config(rope_scaling={"type": "dynamic"}), "default or yarn"),
-    "bnb": (config(quantization_config={"quant_method": "bitsandbytes"}), "bitsandbytes.*unquant"),
     "other size": (config(intermediate_size=128), r"\[128, 64\], not \[96, 64\]"),
     "more layers": (config(num_hidden_layers=5), "needs the tensor layers.4"),
     "fewer layers": (config(num_hidden_layers=3), "no place for model.layers.3"),

@@ -85,3 +85,9 @@ def copy_of(folder, target):
 def greedy_cases(test_data):
     """Prompts with transformers' continuations by the trained target."""
     return json.loads((test_data / "checkpoints/trained_target/greedy.json").read_text())
+
+
+def nest_config(folder):
+    """Put a dense checkpoint's config into a `text_config`, as the published ones have it."""
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))

@@ -1,0 +1,232 @@
+"""Tokens, chats and stop tokens are transformers', from the checkpoint and from its export."""
+
+import json
+
+import pytest
+import tokenizers
+
+import ortgdn
+from ortgdn.tokenizer import TextStream, Tokenizer
+from support.checkpoints import edit_json, nest_config
+
+TEXT = "Cafe\u0301 \u0915\u093f 2024\r\n<think>it's</think> <|im_end|><|endoftext|><pad> <x><y>"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def added(content, special=True, **flags):
+    return {"content": content, "special": special, "normalized": False, **flags}
+
+
+def settings(**changes):
+    return lambda folder: edit_json(folder / "tokenizer_config.json", **changes)
+
+
+def write(name, values):
+    return lambda folder: (folder / name).write_text(json.dumps(values))
+
+
+def add_to_file(*tokens):
+    def edit(folder):
+        saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        saved.add_special_tokens(list(tokens))
+        saved.save(str(folder / "tokenizer.json"))
+
+    return edit
+
+
+def vocabulary_and_merges(folder):
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+
+
+@pytest.fixture
+def checkpoint(checkpoint):
+    """With merges across the places where the split rules differ."""
+    saved = json.loads((checkpoint / "tokenizer.json").read_text())
+    vocabulary = saved["model"]["vocab"]
+    for merge, unused in zip([["ķ", "à"], ["2", "0"], ["Ã", "©"]], "ýþÿ", strict=True):
+        vocabulary["".join(merge)] = vocabulary.pop(unused)
+        saved["model"]["merges"].append(merge)
+    edit_json(checkpoint / "tokenizer.json", **saved)
+    return checkpoint
+
+
+THINK = {"256": added("<|endoftext|>"), "257": added("<think>", False), "258": added("</think>")}
+AS_IS = settings(tokenizer_class="TokenizersBackend")
+FILES = {
+    "Qwen2's class": [],
+    "no class": [settings(tokenizer_class=None)],
+    "the file as it is": [AS_IS],
+    "a class that is overruled": [AS_IS, nest_config],
+    "no config": [lambda folder: (folder / "tokenizer_config.json").unlink()],
+    "tokens only in the config": [settings(added_tokens_decoder=THINK)],
+    "tokens only in the config, file as it is": [AS_IS, settings(added_tokens_decoder=THINK)],
+    "tokens only in the file": [add_to_file("<x>")],
+    "a stale list of tokens": [add_to_file("<x>"), settings(added_tokens_decoder=THINK)],
+    "a gap in the ids": [settings(added_tokens_decoder=THINK | {"262": added("<x>", lstrip=True)})],
+    "named tokens that are new": [settings(eos_token="<|im_end|>", pad_token=added("<pad>") | {"__type": "AddedToken"})],
+    "additional tokens": [settings(additional_special_tokens=["<y>", "<x>"], unk_token=None)],
+    "extra tokens by name": [settings(extra_special_tokens={"image_token": "<x>"})],
+    "older files": [
+        write("added_tokens.json", {"<think>": 257, "</think>": 258}),
+        write("special_tokens_map.json", {"eos_token": added("<|im_end|>"), "pad_token": "<pad>"}),
+    ],
+    "no tokenizer.json": [vocabulary_and_merges, settings(added_tokens_decoder=THINK)],
+    "special tokens are split": [settings(split_special_tokens=True)],
+    "a prefix space": [settings(add_prefix_space=True)],
+}
+
+
+def exported(checkpoint):
+    report = ortgdn.export(checkpoint, checkpoint.with_name("onnx"), device="cpu", check=False)
+    return report, json.loads((report.folder / "genai_config.json").read_text())
+
+
+@pytest.mark.parametrize("form", FILES)
+def test_tokens_are_transformers(form, checkpoint):
+    for edit in FILES[form]:
+        edit(checkpoint)
+    (checkpoint / "chat_template.jinja").write_text("{{ eos_token }}{{ pad_token }}{{ image_token }}")
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(checkpoint)
+    report, genai = exported(checkpoint)
+    expected, chat = oracle(TEXT)["input_ids"], [{"role": "user", "content": ""}]
+    for tokenizer in (Tokenizer(checkpoint), Tokenizer(report.folder)):
+        assert tokenizer.encode(TEXT) == expected
+        assert tokenizer.decode(expected) == oracle.decode(expected)
+        assert tokenizer.render(chat) == oracle.apply_chat_template(chat, tokenize=False)
+    assert oracle.eos_token_id in genai["model"]["eos_token_id"]
+    assert genai["model"]["pad_token_id"] == (oracle.pad_token_id or 256)
+
+
+@pytest.mark.parametrize(
+    ("edits", "note"),
+    [
+        (FILES["a gap in the ids"], "the added token <x> (262) gets 259"),
+        (FILES["a stale list of tokens"], "<x> (257) is not in tokenizer_config.json"),
+        ([settings(pretokenize_regex=r"\w+")], "not by pretokenize_regex"),
+    ],
+)
+def test_files_that_disagree_get_a_note(edits, note, checkpoint):
+    for edit in edits:
+        edit(checkpoint)
+    assert note in " ".join(exported(checkpoint)[0].notes)
+
+
+def template(text):
+    return lambda folder: (folder / "chat_template.jinja").write_text(text)
+
+
+TURNS = add_to_file("<|im_start|>", "<|im_end|>")
+STOPS = {
+    "generation_config.json": ([write("generation_config.json", {"eos_token_id": [8, 9]})], {8, 9}),
+    "beside text_config": ([nest_config, lambda f: edit_json(f / "config.json", eos_token_id=7)], {7}),
+    "tokenizer_config.json": ([TURNS, settings(eos_token="<|im_end|>")], {258}),
+    "special_tokens_map.json": (
+        [settings(added_tokens_decoder=THINK), write("special_tokens_map.json", {"eos_token": "</think>"})],
+        {258},
+    ),
+    "stop_strings": ([TURNS, write("generation_config.json", {"stop_strings": "<|im_end|>"})], {258}),
+    "the template": ([TURNS, template(CHATML)], {258}),
+    "a template without an end": ([TURNS, template("{{ messages | tojson }}")], set()),
+    "outside the vocabulary": ([write("generation_config.json", {"eos_token_id": 9999})], set()),
+}
+
+
+@pytest.mark.parametrize("place", STOPS)
+def test_stop_tokens_come_from_every_place(place, checkpoint):
+    edits, expected = STOPS[place]
+    for edit in edits:
+        edit(checkpoint)
+    assert set(exported(checkpoint)[1]["model"]["eos_token_id"]) == {256, *expected}
+
+
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Åbo", "n": [1]}}}
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Höhe <m> & Zeit"}}]
+CHAT = [
+    {"role": "system", "content": "Be brief.", "name": None},
+    {"role": "user", "content": "é <b>"},
+    {"role": "assistant", "content": "Asking. ", "reasoning": "hm", "tool_calls": [CALL]},
+]
+TEMPLATES = {
+    "blocks and loops": """\
+{% for message in messages %}
+  {% if loop.index > 2 %}{% break %}{% endif %}
+<{{ message.role }}>{{ message | tojson }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt and enable_thinking is not false %}<think>{% endif %}
+""",
+    "generation tags": "{% set x = 1 %}{% for m in messages %}{%- generation -%} {% set x = 2 %}"
+    "{{ m.content }}{% endgeneration %}{{ x }}{% endfor %}",
+    "defaults": "{{ tools is none }}{{ documents is none }}{{ bos_token is defined }}",
+    "globals": "{{ strftime_now('%Y') | length }}{{ messages | tojson(indent=1, sort_keys=true) }}",
+    "reasoning": "{% for m in messages %}{{ m.reasoning_content }}{{ m.thinking }}{% endfor %}",
+}
+
+
+def assert_renders_as_transformers(folder, **variables):
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    given = {"add_generation_prompt": "continue_final_message" not in variables} | variables
+    expected = oracle.apply_chat_template(CHAT, tokenize=False, **given)
+    assert Tokenizer(folder).render(CHAT, **variables) == expected
+    return expected
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_templates_render_as_in_transformers(kind, checkpoint):
+    template(TEMPLATES[kind])(checkpoint)
+    for variables in ({}, {"enable_thinking": False, "tools": TOOLS}):
+        assert_renders_as_transformers(checkpoint, **variables)
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_the_last_message_can_be_continued(content, checkpoint):
+    settings(chat_template=CHATML.replace("m.content", content))(checkpoint)
+    assert "Asking." in assert_renders_as_transformers(checkpoint, continue_final_message=True)
+
+
+@pytest.mark.parametrize("place", ["list", "files"])
+def test_tools_choose_their_own_template(place, checkpoint):
+    if place == "list":
+        named = [{"name": name, "template": name} for name in ("tool_use", "default")]
+        settings(chat_template=named)(checkpoint)
+    else:
+        template("default")(checkpoint)
+        (checkpoint / "additional_chat_templates").mkdir()
+        (checkpoint / "additional_chat_templates/tool_use.jinja").write_text("tool_use")
+    assert assert_renders_as_transformers(checkpoint, tools=TOOLS) == "tool_use"
+    for _ in range(2):  # into a new folder, and over an earlier export
+        tokenizer = Tokenizer(exported(checkpoint)[0].folder)
+        assert (tokenizer.render(CHAT), tokenizer.render(CHAT, tools=TOOLS)) == ("default", "tool_use")
+
+
+def test_arguments_may_be_json_text(checkpoint):
+    template("{{ messages[0].tool_calls[0].function.arguments | items | list }}")(checkpoint)
+    call = {"function": {"name": "tide", "arguments": '{"port": "Åbo"}'}}
+    rendered = Tokenizer(checkpoint).render([{"role": "assistant", "tool_calls": [call]}])
+    assert rendered == "[('port', 'Åbo')]"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{{ raise_exception('No user turn') }}", "No user turn"),
+        ("{% if %}", "template failed"),
+    ],
+)
+def test_templates_run_in_a_sandbox(text, message, checkpoint):
+    template(text)(checkpoint)
+    with pytest.raises(ortgdn.OrtgdnError, match=message):
+        Tokenizer(checkpoint).render(CHAT)
+
+
+def test_characters_are_streamed_whole(checkpoint):
+    tokenizer = Tokenizer(checkpoint)
+    stream, tokens = TextStream(tokenizer), tokenizer.encode("aü漢🙂b")
+    pieces = [stream.add([token], last=False) for token in tokens]
+    assert [piece for piece in pieces if piece] == list("aü漢🙂b")
+    assert stream.add(tokens[1:2], last=True) == "\N{REPLACEMENT CHARACTER}"
