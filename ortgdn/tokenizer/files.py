@@ -79,7 +79,7 @@ def read_definition(folder: Path, model_type: str | None) -> Definition:
     backend.encode_special_tokens = settings.flag("split_special_tokens", False)
 
     notes = []
-    for index, token in sorted((saved | listed).items()):
+    for index, token in (*listed.items(), *saved.items()):
         if (given := backend.token_to_id(token.content)) != index:
             fate = (
                 f"is not in {TOKENIZER_CONFIG}, so it is split"

@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 from onnxruntime.capi import _pybind_state
+from safetensors.numpy import load_file, save_file
 
 import ortgdn
 from ortgdn import modelfile
@@ -97,23 +98,42 @@ def test_the_plain_recipe_treats_all_alike_and_spares_an_untied_embedding(checkp
     assert "embed_tokens" not in found
 
 
-@pytest.mark.parametrize("block_size", [None, 32, 64, 128])
-@pytest.mark.parametrize("family", ["dense", "moe"])
-def test_every_block_size_runs_near_float32(family, block_size, device, tmp_path):
-    sizes = {"hidden_size": 128, "linear_num_value_heads": 4, "num_hidden_layers": 1}
+def snap_to_offset_grids(folder):
+    """Replace the matrices by ones that int4 holds exactly, given each row's own zero point."""
+    random, tensors = np.random.default_rng(0), load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if tensor.ndim > 1 and "conv1d" not in name:
+            codes, rows = random.integers(16, size=tensor.shape), (*tensor.shape[:-1], 1)
+            codes[..., 0::32], codes[..., 1::32] = 0, 15
+            zero_points = 8 if "embed" in name else random.integers(6, 10, rows)
+            tensors[name] = ((codes - zero_points) * random.choice([1, 2], rows) / 512).astype("f")
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module", params=["dense", "moe"])
+def snapped(request, tmp_path_factory):
+    """A checkpoint and its logits. Every expert is active, so that rounding cannot change which."""
+    folder = tmp_path_factory.mktemp(request.param)
+    sizes = {"hidden_size": 128, "linear_num_value_heads": 4, "num_hidden_layers": 2}
     widths = ["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"]
-    sizes |= dict.fromkeys(widths, 128) | {"num_experts_per_tok": 4}
-    transformers_model(family, **sizes).save_pretrained(tmp_path / "checkpoint")
-    choices = {"device": device, "quantize": "int4", "block_size": block_size}
-    for name, given in (("exact", {"device": "cpu"}), ("int4", choices)):
-        ortgdn.export(tmp_path / "checkpoint", tmp_path / name, logits="all", **given)
-    expected = BareDecoder(tmp_path / "exact").in_pieces(random_ids(2, 20), [])
+    sizes |= dict.fromkeys(widths, 128) | {"num_experts_per_tok": 4, "vocab_size": 1024}
+    transformers_model(request.param, **sizes).save_pretrained(folder / "checkpoint")
+    snap_to_offset_grids(folder / "checkpoint")
+    ortgdn.export(folder / "checkpoint", folder / "exact", device="cpu", logits="all")
+    return folder / "checkpoint", BareDecoder(folder / "exact").in_pieces(random_ids(2, 20), [])
+
+
+@pytest.mark.parametrize("block_size", [None, 32, 64, 128])
+def test_the_search_finds_an_exact_grid_at_any_block_size(snapped, block_size, device, tmp_path):
+    source, expected = snapped
+    choices = {"quantize": "int4", "block_size": block_size, "logits": "all"}
+    ortgdn.export(source, tmp_path, device=device, **choices)
     for library in (True, False):
-        actual = BareDecoder(tmp_path / "int4", device, library=library).in_pieces(random_ids(2, 20), [19])
-        # Random weights lose a tenth of their size to int4, in each of several products.
-        assert np.linalg.norm(actual - expected) < 0.3 * np.linalg.norm(expected)
+        actual = BareDecoder(tmp_path, device, library=library).in_pieces(random_ids(2, 20), [19])
+        # What is left is the rounding of activations, to bf16 or int8.
+        assert np.linalg.norm(actual - expected) < 0.04 * np.linalg.norm(expected)
     if block_size:
-        assert block_bytes(tmp_path / "int4")["layers.0.linear_attn.in_proj_qkvz"] == block_size // 2
+        assert block_bytes(tmp_path)["layers.0.linear_attn.in_proj_qkvz"] == block_size // 2
 
 
 @pytest.mark.parametrize("choices", [{"quantize": "int4"}, {"ops": "contrib"}], ids=str)
