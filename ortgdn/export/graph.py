@@ -7,12 +7,13 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgdn.export.config import ModelConfig
-from ortgdn.export.matrix import Array, Integers, Matrix, StreamedTensor, TransposedTensor, stack
+from ortgdn.export.matrix import Array, Integers, Matrix, TransposedTensor, stack
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.packing import QuantisedMatrix
 from ortgdn.export.quantize.recipe import Recipe, Role
 from ortgdn.export.quantize.rounding import Scheme
 from ortgdn.graph.builder import Builder, Dim, typed
+from ortgdn.graph.streamed import StreamedTensor
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT = ir.DataType.FLOAT

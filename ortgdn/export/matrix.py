@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeVar
@@ -14,7 +14,8 @@ import onnx_ir as ir
 
 Array = npt.NDArray[Any]
 _Piece = TypeVar("_Piece")
-_PIECE_ELEMENTS = 2**19
+_PIECE_ELEMENTS = 500_000
+"""No power of two, which would make a piece's columns collide in the cache when it is turned."""
 _TRANSPOSED_ROWS = 1024
 """Rows that are turned at once. Each column of theirs is one write."""
 
@@ -145,23 +146,6 @@ def _stacked_integers(matrices: Sequence[Matrix]) -> Integers | None:
     kinds = zip(*(part.in_blocks_of(block).parts for part in parts), strict=True)
     stacked = parts[0].with_parts([stack(kind) for kind in kinds])
     return dataclasses.replace(stacked, symmetric=all(part.symmetric for part in parts))
-
-
-class StreamedTensor(ir.LazyTensor):
-    """A tensor that `blocks` produces piece by piece, in row-major order."""
-
-    def __init__(
-        self, blocks: Callable[[], Iterable[Array]], dtype: ir.DataType, shape: Sequence[int]
-    ) -> None:
-        def whole() -> ir.Tensor[Array]:
-            return ir.Tensor(np.concatenate(list(blocks())).reshape(shape), dtype)
-
-        super().__init__(whole, dtype, ir.Shape(shape))
-        self._blocks = blocks
-
-    def tofile(self, file: BinaryIO) -> None:
-        for block in self._blocks():
-            file.write(np.ascontiguousarray(block).view(np.uint8).data)
 
 
 class TransposedTensor(ir.LazyTensor):

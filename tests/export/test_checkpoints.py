@@ -9,12 +9,22 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ortgdn
-from support.checkpoints import edit_json, random_checkpoint, random_ids, transformers_model
+from ortgdn.folder import ModelFolder
+from support.checkpoints import (
+    edit_json,
+    nest_config,
+    random_checkpoint,
+    random_ids,
+    transformers_logits,
+    transformers_model,
+)
 from support.decoders import BareDecoder
 from support.folders import into_hub_cache
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 UP = "model.layers.1.mlp.up_proj.weight"
+CONV, HEAD = "model.layers.0.linear_attn.conv1d.weight", "lm_head.weight"
+FP8 = ml_dtypes.float8_e4m3fn
 
 
 def logits_of(source):
@@ -60,6 +70,25 @@ def sharded(spoil):
     return lambda folder: (shard(folder), spoil(folder))
 
 
+def renamed(rename):
+    return weights(lambda tensors: {rename(name): tensors[name] for name in tensors})
+
+
+def superseded_copy(folder):
+    """An old copy of a tensor in every shard that the index does not give for it."""
+    shard(folder)
+    for file in folder.glob("part-*"):
+        save_file({UP: np.zeros((96, 64), np.float32)} | load_file(file), file)
+
+
+def as_mlx(folder):
+    save_file(load_file(folder / WEIGHTS), folder / WEIGHTS, {"format": "mlx"})
+
+
+def only(name):
+    return lambda folder: (folder / WEIGHTS).rename(folder / name)
+
+
 def link_out(folder):
     (folder / WEIGHTS).rename(folder.parent / WEIGHTS)
     (folder / WEIGHTS).symlink_to(folder.parent / WEIGHTS)
@@ -67,6 +96,13 @@ def link_out(folder):
 
 SAME_MODEL = {
     "sharded": shard,
+    "superseded copies": superseded_copy,
+    "repeated prefix": renamed(lambda n: n.replace("model.", "model." + "language_model." * 3)),
+    "no prefix": renamed(lambda name: name.removeprefix("model.")),
+    "compiled": renamed(lambda n: "_orig_mod." + n.replace(".mlp.", "._orig_mod.mlp.")),
+    "nested config": nest_config,
+    "default keys": config(max_position_embeddings=None, tie_word_embeddings=None),
+    "settings of a quantiser that was undone": config(quantization_config={"quant_method": "awq"}),
     "fp32": weights(lambda tensors: {k: v.astype(np.float32) for k, v in tensors.items()}),
     "BOM and CRLF": recode("utf-8-sig"),
     "UTF-16": recode("utf-16"),
@@ -155,6 +191,46 @@ def test_vision_and_mtp_weights_are_skipped_with_a_note(checkpoint, tmp_path):
     ]
 
 
+def test_the_embedding_overrules_a_stale_vocabulary_size(checkpoint):
+    expected = logits_of(checkpoint)
+    config(vocab_size=257)(checkpoint)
+    np.testing.assert_array_equal(logits_of(checkpoint), expected)
+    report = ortgdn.export(checkpoint, checkpoint.with_name("onnx"), check=False)
+    assert "vocab_size is 257 in config.json, but the embedding has 264" in report.notes[0]
+    assert ModelFolder.open(report.folder).vocab_size == 264
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+NOTED = {
+    "ignored rope_theta, rms_norm_eps beside text_config": (
+        "nested",
+        {"rope_theta": 50, "rms_norm_eps": 0.1, "hidden_size": 64, "pad_token_id": 3},
+    ),
+    "ignored norm_topk_prob": ("moe", {"norm_topk_prob": False}),
+    "ignored mlp_only_layers": ("moe", {"mlp_only_layers": [1]}),
+}
+
+
+@pytest.mark.parametrize("note", NOTED)
+def test_settings_that_transformers_ignores_are_noted(note, tmp_path):
+    family, changes = NOTED[note]
+    model, source = transformers_model(family), tmp_path / "checkpoint"
+    model.save_pretrained(source)
+    config(**changes)(source)
+    expected = transformers_logits(type(model).from_pretrained(source), random_ids(1, 9))
+    np.testing.assert_allclose(logits_of(source), expected, atol=1e-4)
+    assert ortgdn.export(source, tmp_path / "onnx", check=False).notes[0].startswith(note)
+
+
+def test_rope_scaling_adds_to_rope_parameters_with_a_note(checkpoint, tmp_path):
+    plain = json.loads((checkpoint / "config.json").read_text())["rope_parameters"]
+    config(rope_parameters=plain | YARN)(checkpoint)
+    expected = logits_of(checkpoint)
+    config(rope_parameters=plain, rope_scaling=YARN)(checkpoint)
+    np.testing.assert_array_equal(logits_of(checkpoint), expected)
+    assert "rope_scaling on top of" in ortgdn.export(checkpoint, tmp_path / "onnx").notes[0]
+
+
 def test_a_saved_head_that_differs_is_not_tied(checkpoint):
     expected = logits_of(checkpoint)
     config(tie_word_embeddings=True)(checkpoint)
@@ -194,6 +270,20 @@ BROKEN = {
         sharded(lambda f: edit_json(f / INDEX, weight_map={UP: "../other.safetensors"})),
         "file in the folder",
     ),
+    "no index": (sharded(lambda f: (f / INDEX).unlink()), "model.safetensors is missing"),
+    "shards alone": (only("model-00001-of-00002.safetensors"), "add their model.safetensors.index"),
+    "pickle": (only("pytorch_model.bin"), "pytorch_model.bin is a pickle"),
+    "GGUF": (only("model.gguf"), "is a GGUF file"),
+    "twice": (weights(lambda t: t | {f"model.{UP}": t[UP]}), "one tensor twice"),
+    "MLX header": (as_mlx, "MLX conversion"),
+    "MLX conv": (weights(lambda t: t | {CONV: t[CONV].swapaxes(1, 2).copy()}), "MLX conversion"),
+    "MLX settings": (config(quantization={"bits": 4, "group_size": 64}), "MLX conversion"),
+    "half resized": (weights(lambda t: t | {HEAD: t[HEAD][:260]}), "264 tokens .* one of 260"),
+    "unmerged": (renamed(lambda n: n.replace("up_proj.", "up_proj.base_layer.")), "LoRA.*unmerged"),
+    "FP8 tiles": (
+        weights(lambda t: t | {UP: t[UP].astype(FP8), f"{UP}_scale": np.ones((5, 7), "f")}),
+        r"\[5, 7\], which is no FP8 or FP4 scale layout",
+    ),
     "link outside": (link_out, "leaves its folder"),
     "tokenizer": (overwrite("tokenizer.json", b"{}"), "is not a tokenizer"),
 }
@@ -207,6 +297,7 @@ def test_broken_checkpoints_are_refused_in_one_line(checkpoint, tmp_path, fault)
     with pytest.raises(ortgdn.OrtgdnError, match=message) as refusal:
         ortgdn.export(checkpoint, tmp_path / "new/onnx", device="cpu")
     assert "\n" not in str(refusal.value)
+    assert "it again" not in str(refusal.value) or "truncated" in message
     assert str(tmp_path / ".ortgdn") not in str(refusal.value)
     assert set(tmp_path.iterdir()) == before
 

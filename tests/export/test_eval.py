@@ -31,7 +31,10 @@ def expected_figures(home, context):
     ids = np.array(Tokenizer(home / "model").encode(TEXT))
 
     def scores(name):
-        decoder, windows = BareDecoder(home / name), np.split(ids[:-1], range(context, len(ids) - 1, context))
+        decoder, windows = (
+            BareDecoder(home / name),
+            np.split(ids[:-1], range(context, len(ids) - 1, context)),
+        )
         logits = np.concatenate([decoder.in_pieces([w], [])[0] for w in windows]).astype(float)
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
@@ -52,7 +55,13 @@ def test_figures_of_any_export(choices, home, tmp_path, monkeypatch):
     monkeypatch.setattr(score, "_CHARACTERS_A_PIECE", 100)
     ortgdn.export(home / "model-checkpoint", tmp_path, device="cpu", check=False, **choices)
     calls = []
-    result = evaluate(tmp_path, home / "text", home / "other", context=300, progress=lambda *call: calls.append(call))
+    result = evaluate(
+        tmp_path,
+        home / "text",
+        home / "other",
+        context=300,
+        progress=lambda *call: calls.append(call),
+    )
     assert vars(result) == pytest.approx(expected_figures(home, 300), rel=1e-4)
     assert calls[-1] == (result.tokens, result.tokens)
 

@@ -4,13 +4,15 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 import ortgdn
+from ortgdn.evaluate import decoder
 from ortgdn.export import check
-from ortgdn.export.matrix import StreamedTensor
-from support.checkpoints import edit_json, random_checkpoint
+from ortgdn.graph.streamed import StreamedTensor
+from support.checkpoints import random_checkpoint
 from support.folders import contents
 
 
@@ -91,24 +93,73 @@ def test_the_check_runs_unless_refused_or_too_large(checkpoint, tmp_path, monkey
     assert "memory" in report.notes[-1]
 
 
-def test_stop_tokens_come_from_all_three_files(checkpoint, tmp_path):
-    edit_json(checkpoint / "config.json", eos_token_id=7)
-    (checkpoint / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9]}))
-    ortgdn.export(checkpoint, tmp_path / "onnx", device="cpu")
-    assert set(ortgdn.Generator(tmp_path / "onnx").stop_tokens) == {7, 8, 9, 256}
+@pytest.mark.parametrize(
+    "message", ["Failed to allocate memory for requested buffer", "CUDA failure 2: out of memory"]
+)
+def test_a_gpu_that_is_too_small_does_not_cost_the_export(
+    message, checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(check, "cuda_problem", lambda: None)
+    monkeypatch.setattr(decoder, "create_session", mock.Mock(side_effect=RuntimeError(message)))
+    report = ortgdn.export(checkpoint, tmp_path / "onnx", device="cuda")
+    assert report.notes == [
+        "skipped the self-check: the model does not fit in the GPU's free memory"
+    ]
+    assert (tmp_path / "onnx/model.onnx").exists()
+    decoder.create_session.side_effect = RuntimeError("no kernel")
+    with pytest.raises(ortgdn.OrtgdnError, match=r"no kernel.*--no-check"):
+        ortgdn.export(checkpoint, tmp_path / "other", device="cuda")
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "chat_template.jinja", "genai_config.json", "model.safetensors"]
+)
+def test_another_models_folder_is_left_alone(name, checkpoint, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / name).write_text("theirs")
+    before = contents(tmp_path)
+    with pytest.raises(ortgdn.OrtgdnError, match=f"holds another model's {name}"):
+        ortgdn.export(checkpoint, tmp_path / "other")
+    assert contents(tmp_path) == before
+
+
+def test_a_checkpoint_with_its_own_export_is_left_alone(checkpoint, tmp_path):
+    ortgdn.export(checkpoint, checkpoint, check=False)
+    with pytest.raises(ortgdn.OrtgdnError, match="holds another model's"):
+        ortgdn.export(random_checkpoint(tmp_path / "other"), checkpoint)
+
+
+@pytest.mark.parametrize(("ops", "replays"), [("mixer", "1"), ("contrib", "0")])
+def test_genai_gets_cuda_graphs_and_the_sampling_defaults(ops, replays, checkpoint, tmp_path):
+    known = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
+    (checkpoint / "generation_config.json").write_text(json.dumps(known | {"min_p": 0.1}))
+    ortgdn.export(checkpoint, tmp_path / "onnx", device="cuda", ops=ops, check=False)
+    genai = json.loads((tmp_path / "onnx/genai_config.json").read_text())
+    assert genai["search"] == known | {"max_length": 512, "past_present_share_buffer": True}
+    providers = genai["model"]["decoder"]["session_options"]["provider_options"]
+    assert providers == [{"cuda": {"enable_cuda_graph": replays}}]
+
+
+def test_exporting_does_not_import_the_generator(checkpoint, tmp_path):
+    script = """
+import sys, ortgdn
+ortgdn.export(*sys.argv[1:])
+assert not {"ortgdn.generate", "ortgdn.engine", "torch", "transformers"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script, checkpoint, tmp_path / "onnx"], check=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_weights_stream_without_torch(tmp_path, quantize):
+def test_weights_stream(tmp_path, quantize):
     small = random_checkpoint(tmp_path / "small", tie_word_embeddings=True)
     large = random_checkpoint(tmp_path / "large", tie_word_embeddings=True, vocab_size=2**20)
     script = f"""
-import re, sys, ortgdn
+import os, re, sys, ortgdn
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # each core holds a piece
 for source in sys.argv[1:]:
     ortgdn.export(source, source + "-onnx", device="cpu", quantize={quantize!r}, check=False)
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     output = subprocess.check_output([sys.executable, "-c", script, small, large], text=True)
     before, after = (int(kib) * 1024 for kib in output.split())
@@ -119,7 +170,7 @@ assert not {{"torch", "transformers"}} & sys.modules.keys()
 def test_a_signal_ends_the_command_without_a_trace(checkpoint, tmp_path, name):
     script = f"""
 import signal, ortgdn.cli
-from ortgdn.export.matrix import StreamedTensor
+from ortgdn.graph.streamed import StreamedTensor
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 StreamedTensor.tofile = lambda *_: signal.raise_signal(signal.{name})
 ortgdn.cli.main()

@@ -1,5 +1,13 @@
 """Checkpoints named by a Hugging Face id."""
 
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
 import huggingface_hub
 import pytest
 
@@ -42,3 +50,71 @@ def test_a_cached_revision_exports_offline(checkpoint, tmp_path):
 def test_a_mistyped_folder_is_refused(tmp_path):
     with pytest.raises(ortgdn.OrtgdnError, match="neither a folder nor"):
         ortgdn.export(tmp_path / "no such folder", tmp_path / "onnx")
+
+
+@pytest.fixture
+def hub(checkpoint):
+    """The address of a stand-in that serves the checkpoint, or the fault that a name stands for."""
+    files = {file.name: file.read_bytes() for file in checkpoint.iterdir()}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def reply(self, status, body=b"", sent=None, **headers):
+            self.send_response(status)
+            for key, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(key.replace("_", "-"), str(value))
+            self.end_headers()
+            self.wfile.write(body[: 0 if self.command == "HEAD" else sent])
+
+        def do_GET(self):
+            name = self.path.rpartition("/")[2]
+            if "/missing" in self.path:
+                self.reply(404, X_Error_Code="RepoNotFound")
+            elif name == "v9":
+                self.reply(404, X_Error_Code="RevisionNotFound")
+            elif "/tree/" in self.path:
+                tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
+                self.reply(200, json.dumps(tree).encode())
+            elif self.path.startswith("/api/"):
+                info = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+                self.reply(200, json.dumps(info).encode())
+            elif "/gated/" in self.path:
+                self.reply(403, X_Error_Code="GatedRepo")
+            else:
+                drops = "/dropping/" in self.path and name.endswith(".safetensors")
+                tag = hashlib.sha1(files[name]).hexdigest()
+                self.reply(200, files[name], 0 if drops else None, X_Repo_Commit=COMMIT, ETag=tag)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_downloads_and_their_failures(hub, tmp_path):
+    script = """
+import sys, time, ortgdn
+time.sleep = lambda seconds: None  # between a download's attempts
+for name, revision in (argument.split("@") for argument in sys.argv[1:]):
+    try:
+        print(ortgdn.export(name, "onnx", revision=revision, check=False).model_type)
+    except ortgdn.OrtgdnError as error:
+        print(error)
+"""
+    outcomes = {
+        "someone/whole@main": "qwen3_5_text",
+        "someone/gated@main": "someone/gated is gated: ask for access",
+        "someone/missing@main": "was not found on Hugging Face",
+        "someone/whole@v9": "has no revision v9",
+        "someone/dropping@main": "check the connection",
+    }
+    settings = {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path / "home"), "NO_PROXY": "127.0.0.1"}
+    others = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    command = [sys.executable, "-c", script, *outcomes]
+    lines = subprocess.check_output(command, cwd=tmp_path, env=others | settings, text=True)
+    for line, expected in zip(lines.splitlines(), outcomes.values(), strict=True):
+        assert expected in line

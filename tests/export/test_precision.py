@@ -1,5 +1,7 @@
 """Half-precision and quantised exports."""
 
+import re
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
@@ -8,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import ortgdn
 from ortgdn import modelfile
+from ortgdn.export import graph
 from ortgdn.runtime import create_session
 from support.checkpoints import (
     random_checkpoint,
@@ -127,3 +130,29 @@ def test_only_shape_arithmetic_runs_on_the_host(form, tmp_path):
     op_types = {node.op_type for node in ir.load(tmp_path / "placed.onnx").graph}
     assert "GatedDeltaMixer" in op_types
     assert not op_types & {"MemcpyFromHost", "MemcpyToHost"}
+
+
+@pytest.mark.parametrize("family", ["dense", "moe"])
+def test_half_precision_stays_half_in_the_file(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(graph, "_LARGEST_FOLDED_BYTES", 0)  # as if the model were large
+    transformers_model(family).save_pretrained(tmp_path / "checkpoint")
+    ortgdn.export(tmp_path / "checkpoint", tmp_path / "onnx", device="cpu", dtype="bf16")
+    model = modelfile.load(tmp_path / "onnx").graph
+    matrices = [v for n, v in model.initializers.items() if re.search("proj|embed|head", n)]
+    assert {value.dtype for value in matrices} == {ir.DataType.BFLOAT16}
+    assert not any(node.op_type == "Cast" for value in matrices for node in value.consumers())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_runtimes_quantiser_converts_a_contrib_export(tied, tmp_path):
+    quantiser = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer")
+    source = snap_to_int4(random_checkpoint(tmp_path / "checkpoint", tie_word_embeddings=tied))
+    ortgdn.export(source, tmp_path / "mixer", device="cpu")
+    ortgdn.export(source, tmp_path / "contrib", device="cpu", ops="contrib")
+    file = str(tmp_path / "contrib/model.onnx")
+    converter = quantiser.MatMulNBitsQuantizer(file, block_size=BLOCK_SIZE, is_symmetric=True)
+    converter.process()
+    converter.model.save_model_to_file(file)
+    assert {n.op_type for n in ir.load(file).graph if "MatMul" in n.op_type} == {"MatMulNBits"}
+    actual, expected = (BareDecoder(tmp_path / f)(random_ids(1, 9)) for f in ("contrib", "mixer"))
+    assert relative_error(actual, expected) < 1e-4

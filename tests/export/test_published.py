@@ -30,7 +30,13 @@ SHRUNK = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
-SHRUNK_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32, "num_heads": 2}
+SHRUNK_VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "out_hidden_size": 32,
+    "num_heads": 2,
+}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Höhe <m>"}}]
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Åbo", "n": [1]}}}
 CHAT = [
@@ -74,7 +80,9 @@ def write_stand_in(test_data, model, folder):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     if (test_data / "published" / model / "generation_config.json").exists():
-        (folder / "generation_config.json").write_text(published(test_data, model, "generation_config.json"))
+        (folder / "generation_config.json").write_text(
+            published(test_data, model, "generation_config.json")
+        )
     write_tokenizer(test_data, model, folder)
 
     kind = getattr(transformers, config["architectures"][0])
@@ -104,7 +112,9 @@ def test_stand_in_matches_transformers(model, test_data, tmp_path):
     network, names = write_stand_in(test_data, model, source)
     if (listing := test_data / "published" / model / "tensors.tsv").exists():
         real = [line.split()[0] for line in listing.read_text().splitlines()]
-        assert {re.sub(r"\.\d+\.", ".", n) for n in real} == {re.sub(r"\.\d+\.", ".", n) for n in names}
+        assert {re.sub(r"\.\d+\.", ".", n) for n in real} == {
+            re.sub(r"\.\d+\.", ".", n) for n in names
+        }
     report = ortgdn.export(source, tmp_path / "onnx", device="cpu", logits="all")
     assert all(note.startswith("skipped the") for note in report.notes)
 

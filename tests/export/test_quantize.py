@@ -30,7 +30,9 @@ def rounded(weights, scheme):
 def block_bytes(folder):
     """The bytes in a block of each quantised matrix."""
     tensors = modelfile.load(folder).graph.initializers
-    return {n.removesuffix(".codes"): v.shape[2] for n, v in tensors.items() if n.endswith(".codes")}
+    return {
+        n.removesuffix(".codes"): v.shape[2] for n, v in tensors.items() if n.endswith(".codes")
+    }
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -39,7 +41,9 @@ def test_plain_rounding_is_the_runtimes_own(bits):
     count = weights.size // 32
     packed, scales = np.zeros((count, 4 * bits), np.uint8), np.zeros(count, np.float32)
     theirs = getattr(_pybind_state, f"quantize_matmul_{bits}bits")
-    theirs(packed, weights.reshape(-1, 1), scales, np.zeros(count, np.uint8), 32, 1, weights.size, True)
+    theirs(
+        packed, weights.reshape(-1, 1), scales, np.zeros(count, np.uint8), 32, 1, weights.size, True
+    )
     expected = packed if bits == 8 else np.stack([packed & 15, packed >> 4], axis=-1)
     codes, our_scales, _ = quantise(weights, Scheme(bits, 32), np.float32)
     np.testing.assert_array_equal(our_scales.ravel(), scales)
@@ -71,7 +75,9 @@ def test_the_default_int4_cuts_the_divergence_within_five_bits(test_data, tmp_pa
     text.write_text(inspect.getsource(textwrap)[:6000])
     divergence = {}
     for recipe in ("plain", "searched"):
-        report = ortgdn.export(source, tmp_path / recipe, device="cpu", quantize="int4", recipe=recipe)
+        report = ortgdn.export(
+            source, tmp_path / recipe, device="cpu", quantize="int4", recipe=recipe
+        )
         divergence[recipe] = evaluate(report.folder, text, tmp_path / "exact", context=256).kl
     assert divergence["searched"] < 0.7 * divergence["plain"]
     stored = modelfile.load(report.folder).graph.initializers
@@ -92,7 +98,9 @@ def test_the_head_is_int8_if_the_bits_allow(vocab_size, head_bytes, tmp_path):
 
 
 def test_the_plain_recipe_treats_all_alike_and_spares_an_untied_embedding(checkpoint, tmp_path):
-    report = ortgdn.export(checkpoint, tmp_path / "onnx", device="cpu", quantize="int4", recipe="plain")
+    report = ortgdn.export(
+        checkpoint, tmp_path / "onnx", device="cpu", quantize="int4", recipe="plain"
+    )
     found = block_bytes(report.folder)
     assert set(found.values()) == {16}
     assert "embed_tokens" not in found

@@ -63,7 +63,7 @@ def moe(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def float_activations(monkeypatch):
     """So that the logits show the weights, and not the rounding of activations to int8."""
-    monkeypatch.setattr(graph, "_INT8_ARITHMETIC", 1)
+    monkeypatch.setattr(graph, "_INT8_ARITHMETIC", 0)
 
 
 def export(source, **choices):
@@ -71,15 +71,15 @@ def export(source, **choices):
     return ortgdn.export(source, folder, **{"device": "cpu", "logits": "all"} | choices)
 
 
-def assert_same_logits(release, plain, tolerance=1e-4):
-    reports = export(release), export(plain, check=False)
+def assert_same_logits(release, plain, tolerance=1e-4, **choices):
+    reports = export(release, **choices), export(plain, check=False)
     actual, expected = (BareDecoder(r.folder).in_pieces(random_ids(2, 12), [11]) for r in reports)
     np.testing.assert_allclose(actual, expected, atol=tolerance * abs(expected).max())
     return reports[0]
 
 
 def dequantised(folder, name, columns):
-    """What the ops make of a matrix's tensors; and its bits, its block and if it has zero points."""
+    """What the ops make of a matrix's tensors; and its bits, block, and if it has zero points."""
     tensors = modelfile.load(folder).graph.initializers
     codes, scales, zeros, order = (
         value.const_value.numpy() if (value := tensors.get(f"{name}.{part}")) else None
@@ -122,6 +122,14 @@ def test_experts_are_kept_bit_for_bit(form, moe, tmp_path):
     weights, found = dequantised(report.folder, "layers.1.mlp.experts.down_proj", 64)
     np.testing.assert_array_equal(weights, np.concatenate(expected))
     assert found == scheme
+
+
+@pytest.mark.parametrize("ops", ["mixer", "contrib"])
+def test_quantised_experts_with_raw_routing_weights(ops, moe, tmp_path):
+    folders = write_release(moe, tmp_path, *releases.awq())
+    for folder in folders:
+        edit_json(folder / "config.json", norm_topk_prob=False)
+    assert_same_logits(*folders, ops=ops)
 
 
 def test_experts_in_act_order_are_dequantised_with_a_note(moe, tmp_path):

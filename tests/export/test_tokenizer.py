@@ -67,7 +67,9 @@ FILES = {
     "tokens only in the file": [add_to_file("<x>")],
     "a stale list of tokens": [add_to_file("<x>"), settings(added_tokens_decoder=THINK)],
     "a gap in the ids": [settings(added_tokens_decoder=THINK | {"262": added("<x>", lstrip=True)})],
-    "named tokens that are new": [settings(eos_token="<|im_end|>", pad_token=added("<pad>") | {"__type": "AddedToken"})],
+    "named tokens that are new": [
+        settings(eos_token="<|im_end|>", pad_token=added("<pad>") | {"__type": "AddedToken"})
+    ],
     "additional tokens": [settings(additional_special_tokens=["<y>", "<x>"], unk_token=None)],
     "extra tokens by name": [settings(extra_special_tokens={"image_token": "<x>"})],
     "older files": [
@@ -89,7 +91,9 @@ def exported(checkpoint):
 def test_tokens_are_transformers(form, checkpoint):
     for edit in FILES[form]:
         edit(checkpoint)
-    (checkpoint / "chat_template.jinja").write_text("{{ eos_token }}{{ pad_token }}{{ image_token }}")
+    (checkpoint / "chat_template.jinja").write_text(
+        "{{ eos_token }}{{ pad_token }}{{ image_token }}"
+    )
     oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(checkpoint)
     report, genai = exported(checkpoint)
     expected, chat = oracle(TEXT)["input_ids"], [{"role": "user", "content": ""}]
@@ -122,13 +126,22 @@ def template(text):
 TURNS = add_to_file("<|im_start|>", "<|im_end|>")
 STOPS = {
     "generation_config.json": ([write("generation_config.json", {"eos_token_id": [8, 9]})], {8, 9}),
-    "beside text_config": ([nest_config, lambda f: edit_json(f / "config.json", eos_token_id=7)], {7}),
+    "beside text_config": (
+        [nest_config, lambda f: edit_json(f / "config.json", eos_token_id=7)],
+        {7},
+    ),
     "tokenizer_config.json": ([TURNS, settings(eos_token="<|im_end|>")], {258}),
     "special_tokens_map.json": (
-        [settings(added_tokens_decoder=THINK), write("special_tokens_map.json", {"eos_token": "</think>"})],
+        [
+            settings(added_tokens_decoder=THINK),
+            write("special_tokens_map.json", {"eos_token": "</think>"}),
+        ],
         {258},
     ),
-    "stop_strings": ([TURNS, write("generation_config.json", {"stop_strings": "<|im_end|>"})], {258}),
+    "stop_strings": (
+        [TURNS, write("generation_config.json", {"stop_strings": "<|im_end|>"})],
+        {258},
+    ),
     "the template": ([TURNS, template(CHATML)], {258}),
     "a template without an end": ([TURNS, template("{{ messages | tojson }}")], set()),
     "outside the vocabulary": ([write("generation_config.json", {"eos_token_id": 9999})], set()),
@@ -199,7 +212,10 @@ def test_tools_choose_their_own_template(place, checkpoint):
     assert assert_renders_as_transformers(checkpoint, tools=TOOLS) == "tool_use"
     for _ in range(2):  # into a new folder, and over an earlier export
         tokenizer = Tokenizer(exported(checkpoint)[0].folder)
-        assert (tokenizer.render(CHAT), tokenizer.render(CHAT, tools=TOOLS)) == ("default", "tool_use")
+        assert (tokenizer.render(CHAT), tokenizer.render(CHAT, tools=TOOLS)) == (
+            "default",
+            "tool_use",
+        )
 
 
 def test_arguments_may_be_json_text(checkpoint):

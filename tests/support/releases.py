@@ -1,6 +1,6 @@
 """Quantised checkpoints whose tensors the formats' own packages write.
 
-A writer takes a weight, and gives its stored tensors by suffix and what its package reads from them.
+A writer takes a weight, and gives its stored tensors by suffix and what its package reads back.
 """
 
 import importlib

@@ -37,7 +37,8 @@ def swiglu(
 
 def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
     count = experts.router.rows
-    scores = graph.reshape(graph.linear(x, f"{name}.gate", "exact", experts.router), [-1, count])
+    logits = graph.linear(x, f"{name}.gate", "exact", experts.router)
+    scores = graph.reshape(logits, [-1, count])
     rows = np.arange(experts.gate_up.rows, dtype=np.int32).reshape(count, 2, -1)
     matrices = {
         f"{name}.experts.gate_up_proj": experts.gate_up.take(rows.swapaxes(1, 2)),
@@ -56,7 +57,10 @@ def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
         )
         return graph.contrib("MoE", x, scores, first, None, second, **routing)
     up, down = quantised
-    return graph.contrib(
+    # The CPU's QMoE always normalises, so the chosen experts' share is applied afterwards.
+    shares_apart = not experts.normalise and graph.options.device == "cpu"
+    routing["normalize_routing_weights"] = int(experts.normalise or shares_apart)
+    mixed = graph.contrib(
         "QMoE",
         *(x, scores, up.codes, up.scales, None, down.codes, down.scales),
         *[None] * 4,
@@ -67,6 +71,11 @@ def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
         weights_prepacked=0,
         accuracy_level=graph.accuracy_level,
     )
+    if not shares_apart:
+        return mixed
+    shares, active = graph.op("Softmax", logits), graph.constant([experts.active])
+    chosen = graph.node("TopK", shares, active, outputs=2).outputs[0]
+    return graph.op("Mul", mixed, graph.op("ReduceSum", chosen, graph.constant([-1])))
 
 
 def _quantised(graph: Graph, name: str, matrices: dict[str, Matrix], count: int) -> list[Quantised]:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.export.matrix import Array, Integers, Matrix, StreamedTensor
+from ortgdn.export.matrix import Array, Integers, Matrix
 from ortgdn.export.quantize.rounding import Scheme, quantise
+from ortgdn.graph.streamed import StreamedTensor
 
 
 class QuantisedMatrix:
@@ -77,5 +78,6 @@ def _two_a_byte(values: Array) -> Array:
     if values.shape[1] % 2:
         values = np.pad(values, [(0, 0), (0, 1)], constant_values=8)
     pairs = np.ascontiguousarray(values).view(np.uint16)
-    packed: Array = (pairs | pairs >> 4).astype(np.uint8)
-    return packed
+    joined = pairs >> 4
+    joined |= pairs
+    return joined.astype(np.uint8)

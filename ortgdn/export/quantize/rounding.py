@@ -32,14 +32,17 @@ class Scheme:
 
 def quantise(weights: Array, scheme: Scheme, scale_type: npt.DTypeLike) -> list[Array]:
     """The unpacked codes `[N, K]`, scales and zero points `[N, K / block]` of `weights [N, K]`."""
-    x = np.ascontiguousarray(weights.reshape(-1, scheme.block).T, np.float32)
+    x = np.array(weights.reshape(-1, scheme.block).T, np.float32, order="C")
     middle = np.float32(2 ** (scheme.bits - 1))
     with np.errstate(all="ignore"):  # weights that are not finite give scales that are not
         low, high = x.min(0), x.max(0)
         extreme, centred = np.where(high > -low, high, low), np.full_like(low, middle)
         if not scheme.searched:  # exactly as ONNX Runtime's own quantiser
             scales, zero_points = extreme / -middle, centred
-            codes = np.clip(x * _inverse(scales) + middle, 0, 2 * middle - 1) + np.float32(0.5)
+            x *= _inverse(scales)
+            x += middle
+            codes = np.clip(x, 0, 2 * middle - 1, out=x)
+            codes += 0.5
         else:
             if scheme.zero_points:
                 starts = _offset_starts(np.minimum(low, 0), np.maximum(high, 0), 2 * middle - 1)
@@ -47,7 +50,7 @@ def quantise(weights: Array, scheme: Scheme, scale_type: npt.DTypeLike) -> list[
                 starts = [(extreme / -(middle + more), centred) for more in _SYMMETRIC_STRETCHES]
             scales, zero_points = _search(x, starts, 2 * middle - 1)
             scales = scales.astype(scale_type).astype(np.float32)
-            codes = _steps(x, scales, zero_points, 2 * middle - 1, np.empty_like(x))
+            codes = _steps(x, scales, zero_points, 2 * middle - 1, x)
             codes += zero_points
         parts = codes.astype(np.uint8).T, scales.astype(scale_type), zero_points.astype(np.uint8)
     return [part.reshape(len(weights), -1) for part in parts]
