@@ -7,7 +7,7 @@ namespace ortgdn::cpu {
 namespace {
 
 // Three planes triple the work for each token, but spare turning the weights into floats.
-constexpr int kMostInt24Tokens = 4;
+constexpr int kMostInt24Tokens = 16;
 
 // Fewer tokens than this are not worth waking a thread for.
 constexpr int kTaskTokens = 16;

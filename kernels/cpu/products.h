@@ -43,7 +43,7 @@ struct Products {
   void (*prepare)(Source row, int columns, const InputNorm& norm, const Operand& to);
   // y[token][row] = x[token] . weights[row]. Integer forms go with quantised weights only.
   void (*multiply)(const WeightMatrix& weights, const Operand& x, FloatRows<float> y);
-  // gates = SiLU(gates) * ups
+  // gates[i] = SiLU(gates[i]) * ups[i]. Without `ups`, gates and ups alternate in the input.
   void (*swiglu)(float* gates, const float* ups, int64_t count);
   // to = factor * x + addend, where the addend may be null or `to`.
   void (*scale_and_add)(float factor, Floats x, Source addend, Target to, int64_t rows,

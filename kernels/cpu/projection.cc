@@ -17,19 +17,28 @@ struct Tiling {
 
 int64_t RowBytes(const Product& p) { return p.weights.DataBytes() * (p.up.rows ? 2 : 1); }
 
+// With the rows that lie between its own, which lets them stream by in order.
+WeightMatrix Stored(WeightMatrix weights) {
+  weights.rows *= weights.row_step;
+  weights.row_step = 1;
+  return weights;
+}
+
 void RunTile(const Product& p, int first_row, int rows, int first_token, int tokens) {
   const Products& simd = SimdProducts();
-  alignas(kCacheLine) float sums[2][kTileFloats];
-  const int64_t stride = RoundUp(rows, kRowTile);
+  alignas(kCacheLine) float sums[2 * kTileFloats];
+  const bool alternating =
+      p.up.rows && p.up.row_step == 2 && p.up.data == Stored(p.weights).Data(1);
+  const int64_t stride = RoundUp(rows, kRowTile) * (alternating ? 2 : 1);
   const Operand x = p.input->For(p.weights, first_token, tokens);
-  simd.multiply(p.weights.Slice(first_row, rows), x, {sums[0], stride});
-  if (p.up.rows) {
-    simd.multiply(p.up.Slice(first_row, rows), x, {sums[1], stride});
-    for (int64_t at = 0; at < tokens * stride; at += stride) {
-      simd.swiglu(sums[0] + at, sums[1] + at, rows);
-    }
+  float* ups = p.up.rows && !alternating ? sums + kTileFloats : nullptr;
+  const WeightMatrix weights = p.weights.Slice(first_row, rows);
+  simd.multiply(alternating ? Stored(weights) : weights, x, {sums, stride});
+  if (ups) simd.multiply(p.up.Slice(first_row, rows), x, {ups, stride});
+  for (int64_t at = 0; p.up.rows && at < tokens * stride; at += stride) {
+    simd.swiglu(sums + at, ups ? ups + at : nullptr, rows);
   }
-  simd.scale_and_add(1, {sums[0], stride}, p.residual.At(first_token, first_row),
+  simd.scale_and_add(1, {sums, stride}, p.residual.At(first_token, first_row),
                      p.output.At(first_token, first_row), tokens, rows);
 }
 

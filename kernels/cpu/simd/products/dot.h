@@ -95,16 +95,11 @@ inline constexpr int kDotZero = kBits == 4       ? 8
                                 : kUnsignedBytes ? 128
                                                  : 0;
 
-// Turns stored words into 8 / kBits vectors of codes for ByteDot: of 4-bit codes, the even ones
-// and then the odd ones.
+// The codes in stored words, for ByteDot. Of 4-bit codes, the even or the odd ones.
 template <int kBits>
-ORTGDN_INLINE void SpreadCodes(Bits words, Bits* codes) {
-  if constexpr (kBits == 4) {
-    codes[0] = words & 0x0f0f0f0f;
-    codes[1] = words >> 4 & 0x0f0f0f0f;
-  } else {
-    codes[0] = kUnsignedBytes ? words : words ^ 0x80808080;
-  }
+ORTGDN_INLINE Bits Codes(Vec words, bool odd) {
+  if constexpr (kBits == 4) return Bits(words) >> (odd ? 4 : 0) & 0x0f0f0f0f;
+  return kUnsignedBytes ? Bits(words) : Bits(words) ^ 0x80808080;
 }
 
 }  // namespace ortgdn::cpu::ORTGDN_PATH

@@ -16,7 +16,7 @@ inline constexpr int kBlockSize = 32, kBlockWords = kBlockSize / 4;
 inline constexpr int kGroupSize = kLanes * kBlockSize;
 
 struct Group {
-  Bits codes[kBlockWords];  // in the order that SpreadCodes gives the weights
+  Bits codes[kBlockWords];  // in the order that Codes gives the weights
   Ints start;               // takes the weights' usual zero point out of a ByteDot
   Vec scale;
   Vec sum;  // of the rounded values, for other zero points

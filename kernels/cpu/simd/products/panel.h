@@ -39,9 +39,8 @@ struct CodePanel {
       Transposed(
           w.rows, [&](int row) { return Load(data.Read(first + row * stride + 4 * word, spare)); },
           [&](int i, Vec words) {
-            Bits spread[8 / kBits];
-            SpreadCodes<kBits>(Bits(words), spread);
-            ORTGDN_EACH(j, 8 / kBits) codes[(word + i) * (8 / kBits) + j][v] = spread[j];
+            ORTGDN_EACH(j, 8 / kBits)
+            codes[(word + i) * (8 / kBits) + j][v] = Codes<kBits>(words, j);
           });
     }
     const BlockReader reader(w);
@@ -59,7 +58,7 @@ struct CodePanel {
     const Group* groups = reinterpret_cast<const Group*>(x);
     for (int b = 0; b < blocks; ++b) {
       constexpr int kShare = (kCount * kTokenBytes / kCacheLine + kLanes - 1) / kLanes;
-      ORTGDN_EACH(i, kShare) Prefetch(groups + kCount, (b * kShare + i) * kCacheLine);
+      ORTGDN_EACH(i, kShare) Prefetch<1>(groups + kCount, (b * kShare + i) * kCacheLine);
       ByteDot<kBits> dots[kCount][kPanelVectors];
       ORTGDN_EACH(t, kCount) {
         ORTGDN_EACH(v, kPanelVectors) dots[t][v].Begin(Ints{} + groups[t].start[b]);
@@ -159,7 +158,7 @@ struct WordPanel {
   template <int kCount>
   ORTGDN_INLINE void Add(const char* x, Vec (&totals)[kCount][kPanelVectors]) const {
     for (int i = 0; i < count; ++i) {
-      Prefetch(x, kCount * (kTokenBytes + 4 * i));
+      Prefetch<1>(x, kCount * (kTokenBytes + 4 * i));
       Vec weights[kPanelVectors];
       ORTGDN_EACH(v, kPanelVectors) weights[v] = LoadOnce(&words[i][v]);
       ORTGDN_EACH(t, kCount) {

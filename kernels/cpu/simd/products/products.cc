@@ -10,7 +10,7 @@ constexpr bool kHasBFloat16 = true;
 constexpr bool kHasBFloat16 = false;
 #endif
 
-constexpr int kMostStreamed = 8;
+constexpr int kMostStreamed = 16;
 
 void Multiply(const WeightMatrix& w, const Operand& x, FloatRows<float> y) {
   if (x.form == Form::kBFloat16) return MultiplyByPanels<WordPanel<kHasBFloat16>>(w, x, y);
@@ -22,12 +22,18 @@ void Multiply(const WeightMatrix& w, const Operand& x, FloatRows<float> y) {
   w.bits == 4 ? MultiplyByPanels<CodePanel<4>>(w, x, y) : MultiplyByPanels<CodePanel<8>>(w, x, y);
 }
 
+template <int kOdd, int... kLane>
+Vec EveryOther(const float* from, std::integer_sequence<int, kLane...>) {
+  return Shuffle<2 * kLane + kOdd...>(Load(from), Load(from + kLanes));
+}
+
 void SwiGlu(float* gates, const float* ups, int64_t count) {
-  ForEachVector(count, true, [=](int64_t i, auto lanes) {
-    const Vec gate = lanes.Load(View(gates, 0), 0, i);
-    const Vec up = lanes.Load({ups, DType::kFloat32, 0}, 0, i);
-    lanes.Store(View(gates, 0), 0, i, TimesSigmoid(gate, gate) * up);
-  });
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec gate = ups ? Load(gates + i) : EveryOther<0>(gates + 2 * i, lanes);
+    const Vec up = ups ? Load(ups + i) : EveryOther<1>(gates + 2 * i, lanes);
+    Store(gates + i, TimesSigmoid(gate, gate) * up);
+  }
 }
 
 void ScaleAndAdd(float factor, Floats x, Source addend, Target to, int64_t rows, int64_t columns) {

@@ -7,16 +7,22 @@ namespace ortgdn::cpu::ORTGDN_PATH {
 
 inline constexpr int kStreamTokens = 4;  // that share one pass over the weights
 
-// Hardware prefetchers stop at each page, so rows are asked for this many bytes early.
-inline constexpr int kStreamAhead = 4096;
-
-ORTGDN_INLINE int64_t RowsAhead(const WeightMatrix& w, int at_least) {
-  return Max<int64_t>((kStreamAhead + w.DataBytes() - 1) / w.DataBytes(), at_least) * w.row_step;
-}
+// Weights are asked for this many bytes early, and only into the second cache: the first can await
+// too few lines at once to keep the memory busy.
+inline constexpr int kStreamAhead = 8192;
 
 // The address need not be valid.
+template <int kCache>
 ORTGDN_INLINE void Prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache == 1 ? 3 : 2);
+}
+
+// Kernels that read several rows side by side still fetch in the order of memory, which is much
+// faster: `offset` counts all the bytes that they have read since `base`.
+template <int kBytes>
+ORTGDN_INLINE void FetchAhead(const void* base, int64_t offset) {
+  ORTGDN_EACH(i, kBytes / kCacheLine) Prefetch<2>(base, offset + kStreamAhead + i * kCacheLine);
 }
 
 // Lane i is the sum of the lanes of rows[i].
@@ -26,6 +32,14 @@ ORTGDN_INLINE Vec SumEach(const Vec* rows) {
     return rows[0];
   } else {
     return Fold<kCount / 2>(SumEach<kCount / 2>(rows), SumEach<kCount / 2>(rows + kCount / 2));
+  }
+}
+
+template <int kCount>
+ORTGDN_INLINE void SumRows(Vec (&rows)[kCount][kLanes], int filled, Vec* sums) {
+  for (int t = 0; t < kCount; ++t) {
+    for (int row = filled; row < kLanes; ++row) rows[t][row] = Vec{};
+    sums[t] = SumEach(rows[t]);
   }
 }
 
@@ -68,50 +82,58 @@ ORTGDN_INLINE void LoadBlocks(const char* from, Vec (&words)[kWords]) {
 // kPlain weights have whole groups, a scale for each 32, and no zero points.
 template <int kBits, int kCount, bool kPlain>
 void StreamCodes(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
+  constexpr int kRows = kBits == 4 && kRegisters == 32 ? 2 : 1;  // that share each load of x
   constexpr int kGroupBytes = kGroupSize * kBits / 8;
   const BlockReader reader(w);
   const Bounded data(w.Data(w.rows - 1), w.DataBytes());
-  const int64_t ahead = RowsAhead(w, 1), piece_stride = x.piece_stride;
-  const int64_t data_ahead = ahead * w.DataBytes(), scales_ahead = ahead * w.ScaleBytes();
+  const int64_t piece_stride = x.piece_stride;
+  const int scale_shift = __builtin_ctz(w.block_size / SizeOf(w.type));
   Vec rows[kCount][kLanes];
-  for (int row = 0; row < kLanes; ++row) {
-    Vec totals[kCount] = {};
-    if (row < w.rows) {
-      const char* stored = static_cast<const char*>(w.Data(row));
-      const char* row_scales = static_cast<const char*>(w.Scales(row));
-      const uint8_t* zero_points = kPlain ? nullptr : w.ZeroPoints(row);
-      for (int64_t i = 0; i < w.ScaleBytes(); i += kCacheLine)
-        Prefetch(row_scales, scales_ahead + i);
-      for (int column = 0; column < w.columns; column += kGroupSize, stored += kGroupBytes) {
-        const Group* groups =
-            reinterpret_cast<const Group*>(x.data + column / kGroupSize * piece_stride) + first;
-        ORTGDN_EACH(i, kGroupBytes / kCacheLine) Prefetch(stored, data_ahead + i * kCacheLine);
-        char spare[kGroupBytes];
-        Vec words[kBits];
-        LoadBlocks(kPlain ? stored : data.Read(stored, spare), words);
-        ByteDot<kBits> dots[kCount];
-        ORTGDN_EACH(t, kCount) dots[t].Begin(groups[t].start);
-        ORTGDN_EACH(i, kBits) {
-          Bits codes[8 / kBits];
-          SpreadCodes<kBits>(Bits(words[i]), codes);
-          ORTGDN_EACH(j, 8 / kBits) {
-            ORTGDN_EACH(t, kCount) dots[t].Add(codes[j], groups[t].codes[i * (8 / kBits) + j]);
-          }
-        }
-        const Vec scales = kPlain ? LoadAs(w.type, row_scales, column / kBlockSize)
-                                  : reader.Scales(row_scales, column);
+  for (int row = 0; row < w.rows; row += kRows) {
+    const char* stored[kRows];
+    const void* row_scales[kRows];
+    Vec totals[kRows][kCount];
+    ORTGDN_EACH(r, kRows) {
+      stored[r] = static_cast<const char*>(w.Data(Min(row + r, w.rows - 1)));
+      row_scales[r] = w.Scales(Min(row + r, w.rows - 1));
+      ORTGDN_EACH(t, kCount) totals[r][t] = Vec{};
+    }
+    const char* piece = x.data + first * sizeof(Group);
+    for (int64_t column = 0, at = 0; column < w.columns;
+         column += kGroupSize, at += kGroupBytes, piece += piece_stride) {
+      const Group* groups = reinterpret_cast<const Group*>(piece);
+      FetchAhead<kRows * kGroupBytes>(stored[0], kRows * at);
+      Prefetch<2>(row_scales[0], kRows * (column >> scale_shift) + kStreamAhead / 4);
+
+      char spare[kGroupBytes];
+      Vec words[kRows][kBits];
+      ByteDot<kBits> dots[kRows][kCount];
+      ORTGDN_EACH(r, kRows) {
+        LoadBlocks(kPlain ? stored[r] + at : data.Read(stored[r] + at, spare), words[r]);
+        ORTGDN_EACH(t, kCount) dots[r][t].Begin(groups[t].start);
+      }
+      ORTGDN_EACH(word, kBlockWords) {
+        Bits codes[kRows];
+        ORTGDN_EACH(r, kRows) codes[r] = Codes<kBits>(words[r][word * kBits / 8], word % 2);
         ORTGDN_EACH(t, kCount) {
-          totals[t] += ToFloats(dots[t].End(groups[t].start)) * (scales * groups[t].scale);
-        }
-        if (zero_points) {
-          const Vec offsets = reader.Offsets<kBits>(zero_points, column) * scales;
-          ORTGDN_EACH(t, kCount) totals[t] += offsets * groups[t].sum;
+          const Bits values = Bits(LoadOnce(&groups[t].codes[word]));
+          ORTGDN_EACH(r, kRows) dots[r][t].Add(codes[r], values);
         }
       }
+      ORTGDN_EACH(r, kRows) {
+        const Vec scales = kPlain ? LoadAs(w.type, row_scales[r], column / kBlockSize)
+                                  : reader.Scales(row_scales[r], column);
+        ORTGDN_EACH(t, kCount) {
+          totals[r][t] += ToFloats(dots[r][t].End(groups[t].start)) * (scales * groups[t].scale);
+        }
+        if (kPlain || !w.zero_points) continue;
+        const Vec offsets = reader.Offsets<kBits>(w.ZeroPoints(Min(row + r, w.rows - 1)), column);
+        ORTGDN_EACH(t, kCount) totals[r][t] += offsets * scales * groups[t].sum;
+      }
     }
-    ORTGDN_EACH(t, kCount) rows[t][row] = totals[t];
+    ORTGDN_EACH(r, kRows) ORTGDN_EACH(t, kCount) rows[t][row + r] = totals[r][t];
   }
-  for (int t = 0; t < kCount; ++t) sums[t] = SumEach(rows[t]);
+  SumRows(rows, w.rows, sums);
 }
 
 // The same for dense weights and tokens of floats.
@@ -119,8 +141,8 @@ template <DType kType, int kCount>
 void StreamDense(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
   constexpr int kRows = kRegisters == 32 || kCount <= 2 ? 4 : 2;
   constexpr int kSize = kType == DType::kFloat32 ? 4 : 2, kLine = kCacheLine / kSize;
-  const int64_t ahead = RowsAhead(w, kRows) * w.DataBytes();
-  Vec rows[kCount][kLanes] = {};
+  const int64_t lead = w.DataBytes() / 2;  // keeps long rows from overtaking the fetches
+  Vec rows[kCount][kLanes];
   for (int row = 0; row < w.rows; row += kRows) {
     Source stored[kRows];
     ORTGDN_EACH(r, kRows) stored[r] = {w.Data(Min(row + r, w.rows - 1)), kType, 0};
@@ -140,7 +162,7 @@ void StreamDense(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
     };
     int column = 0;
     for (; column + kLine <= w.columns; column += kLine) {
-      ORTGDN_EACH(r, kRows) Prefetch(stored[r].data, ahead + column * kSize);
+      FetchAhead<kRows * kCacheLine>(stored[0].data, kRows * (column * kSize + lead));
       const float* line = values(column);
       ORTGDN_EACH(i, kLine / kLanes) add(column + i * kLanes, line + i * kLanes, AllLanes{});
     }
@@ -149,7 +171,7 @@ void StreamDense(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
     }
     ORTGDN_EACH(r, kRows) ORTGDN_EACH(t, kCount) rows[t][row + r] = totals[r][t];
   }
-  for (int t = 0; t < kCount; ++t) sums[t] = SumEach(rows[t]);
+  SumRows(rows, w.rows, sums);
 }
 
 using StreamKernel = void (*)(WeightMatrix, const Operand&, int, Vec*);
