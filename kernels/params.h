@@ -40,17 +40,23 @@ struct Batch {
   const int32_t* offsets = nullptr;  // [requests + 1]
   const int32_t* lengths = nullptr;  // [requests]
   const int32_t* slots = nullptr;    // [requests]; with it, states are updated in place
+  const int32_t* frozen = nullptr;   // [requests]; where not 0, no state is written
   int64_t state_rows = 0;
+  int64_t longest = INT32_MAX;  // a bound on each request's rows, with `offsets`
 
   // What can be told without reading the arrays.
-  int64_t MostRows() const { return offsets ? tokens : uniform_rows; }
+  ORTGDN_ANYWHERE int64_t MostRows() const {
+    return !offsets ? uniform_rows : longest < tokens ? longest : tokens;
+  }
+
+  ORTGDN_ANYWHERE bool Frozen(int64_t i) const { return frozen && frozen[i]; }
 
   // Safe for any array contents: a GPU cannot report bad ones, so they give an empty request.
   ORTGDN_ANYWHERE Request operator[](int64_t i) const {
     Request r{i * uniform_rows, static_cast<int>(uniform_rows), 0, i};
     if (offsets) {
       const int begin = offsets[i], end = offsets[i + 1];
-      const bool valid = 0 <= begin && begin <= end && end <= tokens;
+      const bool valid = 0 <= begin && begin <= end && end <= tokens && end - begin <= longest;
       r.start = valid ? begin : 0;
       r.rows = valid ? end - begin : 0;
     }

@@ -47,7 +47,7 @@ Source ChannelConv::Input(int64_t first_token) const {
 }
 
 void ChannelConv::WriteStates() {
-  if (p_.present && request_.slot >= 0) {
+  if (p_.present && request_.slot >= 0 && !p_.batch.Frozen(request_index_)) {
     const int slots = std::max(p_.window, 1);
     for (int back = 0; back < slots; ++back) {
       const int64_t row = (slots - 1 - back) * p_.batch.state_rows + request_.slot;

@@ -2,9 +2,10 @@
 
 namespace ortgdn::cpu {
 
-HeadStates::HeadStates(const DeltaParams& params, int64_t slot, int first_head, bool one_chunk)
+HeadStates::HeadStates(const DeltaParams& params, int64_t request, int first_head, bool one_chunk)
     : p_(params),
-      offset_(p_.heads.StateOffset(slot, first_head)),
+      present_(p_.batch.Frozen(request) ? nullptr : p_.present),
+      offset_(p_.heads.StateOffset(p_.batch[request].slot, first_head)),
       direct_(one_chunk && p_.past && p_.state_type == DType::kFloat32 && !p_.per_key_decay &&
               p_.heads.key_size % simd_.panel_width == 0 &&
               p_.heads.value_size % simd_.panel_width == 0),
@@ -25,9 +26,9 @@ void HeadStates::Advance(int member, const Chunk& chunk, const ChunkWeights& wei
     }
     simd_.advance_key_major({panel, panel, width}, chunk.probes, weights, rows,
                             member * p_.heads.value_size + column, lookahead);
-    if (chunk.last && p_.present) {
+    if (chunk.last && present_) {
       const auto store = p_.state_key_major ? simd_.copy : simd_.transpose;
-      store(View(panel, width), Columns(p_.present, member, column), key_size, columns);
+      store(View(panel, width), Columns(present_, member, column), key_size, columns);
     }
   }
 }
@@ -37,7 +38,7 @@ void HeadStates::AdvanceDirectly(int member, const Probes& probes, const ChunkWe
   const auto from_column = [&](int column) {
     const Target past = Columns(p_.past, member, column);
     return State{static_cast<float*>(past.data),
-                 static_cast<float*>(Columns(p_.present, member, column).data), past.stride};
+                 static_cast<float*>(Columns(present_, member, column).data), past.stride};
   };
   if (!p_.state_key_major) {
     return simd_.advance_value_major(from_column(0), p_.heads.value_size, probes, weights, rows,
@@ -57,11 +58,11 @@ void HeadStates::Announce(Lookahead& lookahead) const {
 }
 
 void HeadStates::Carry() const {
-  if (!p_.present || p_.present == p_.past) return;
+  if (!present_ || present_ == p_.past) return;
   if (p_.past) {
-    simd_.copy(Past(), Columns(p_.present, 0, 0), 1, Size());
+    simd_.copy(Past(), Columns(present_, 0, 0), 1, Size());
   } else {
-    Zero(Columns(p_.present, 0, 0), 1, Size());
+    Zero(Columns(present_, 0, 0), 1, Size());
   }
 }
 

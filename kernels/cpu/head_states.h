@@ -15,7 +15,7 @@ class HeadStates {
     bool first, last;
   };
 
-  HeadStates(const DeltaParams& params, int64_t slot, int first_head, bool one_chunk);
+  HeadStates(const DeltaParams& params, int64_t request, int first_head, bool one_chunk);
 
   // `member` counts heads within the group. `key_decays` is null unless the decay is per key.
   void Advance(int member, const Chunk& chunk, const ChunkWeights& weights, const float* key_decays,
@@ -38,6 +38,7 @@ class HeadStates {
 
   const DeltaParams& p_;
   const Primitives& simd_ = Simd();
+  const void* const present_;
   const int64_t offset_;
   const bool direct_;
   const int panels_per_head_;

@@ -20,7 +20,7 @@ Recurrence::Recurrence(const DeltaParams& params, int64_t index)
       capsule_(p_.heads, p_.capture.capacity, p_.per_key_decay),
       captured_(p_.update ? p_.capture.Count(request_index_, request_.length) : 0),
       gates_(p_, first_head_, chunk_),
-      states_(p_, request_.slot, first_head_, request_.length == chunk_),
+      states_(p_, request_index_, first_head_, request_.length == chunk_),
       probes_(2 * RoundUp(chunk_, 4), p_.heads.key_size),
       values_(chunk_, group_width_ + simd_.panel_width),
       outputs_(chunk_, values_.Stride()),

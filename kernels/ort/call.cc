@@ -129,16 +129,23 @@ Batch Call::UniformBatch(int64_t requests, int64_t rows) const {
   return batch;
 }
 
-Batch Call::RaggedBatch(const Tensor& offsets, int64_t tokens) const {
+Batch Call::RaggedBatch(const Tensor& offsets, int64_t tokens, const Tensor& longest) const {
   Require(offsets.Rank() == 1 && offsets.shape[0] >= 1, offsets.name, " must be [B + 1], not ",
           offsets.shape);
   Batch batch = UniformBatch(offsets.shape[0] - 1, 0);
   batch.tokens = Extent(tokens, "the token count");
   batch.offsets = offsets.As<int32_t>();
+  longest.RequireShape({1}, "[1]");
+  if (longest) batch.longest = *longest.As<int32_t>();
+  Require(batch.longest >= 0, longest.name, " must not be negative");
   if (OnHost()) {
     const int32_t* last = batch.offsets + batch.requests;
     Require(*batch.offsets == 0 && *last == tokens && std::is_sorted(batch.offsets, last + 1),
             offsets.name, " must rise from 0 to the token count, ", tokens);
+    for (const int32_t* at = batch.offsets; at < last; ++at) {
+      Require(at[1] - at[0] <= batch.longest, "a request has ", at[1] - at[0],
+              " tokens, more than ", longest.name);
+    }
   }
   return batch;
 }

@@ -57,7 +57,7 @@ class Call {
 
   // These divide tokens among requests. They check the arrays' contents only on the host.
   Batch UniformBatch(int64_t requests, int64_t rows) const;
-  Batch RaggedBatch(const Tensor& offsets, int64_t tokens) const;
+  Batch RaggedBatch(const Tensor& offsets, int64_t tokens, const Tensor& longest = {}) const;
   void AddLengths(Batch& batch, const Tensor& lengths) const;
   void AddSlots(Batch& batch, const Tensor& slots, int64_t pool_rows) const;
 

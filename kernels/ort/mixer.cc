@@ -9,16 +9,21 @@ Batch ReadBatch(const Call& call, const Shape& tokens, const Tensor& past_conv,
                 const Tensor& past_recurrent) {
   const Tensor offsets = call.Input(Op::kCuSeqlens), lengths = call.Input(Op::kLengths);
   const Tensor slots = call.Input(Op::kStateSlots);
+  const Tensor frozen = call.Input(Op::kFrozen), longest = call.Input(Op::kMaxLength);
   offsets.RequireIf(tokens.size() == 1, "projection has one token axis");
   Require(!offsets || !lengths, "lengths must not be given with cu_seqlens");
   Require(!slots || (past_conv && past_recurrent),
           "state_slots needs past_conv and past_recurrent");
+  Require(!frozen || slots, "frozen needs state_slots");
+  Require(!longest || offsets, "max_length needs cu_seqlens");
   past_conv.RequireRank(3, 3, "[N, C, L]");
 
-  Batch batch =
-      offsets ? call.RaggedBatch(offsets, tokens[0]) : call.UniformBatch(tokens[0], tokens[1]);
+  Batch batch = offsets ? call.RaggedBatch(offsets, tokens[0], longest)
+                        : call.UniformBatch(tokens[0], tokens[1]);
   call.AddLengths(batch, lengths);
   if (slots) call.AddSlots(batch, slots, past_conv.shape[0]);
+  frozen.RequireShape({batch.requests}, "[B]");
+  batch.frozen = frozen.As<int32_t>();
   return batch;
 }
 

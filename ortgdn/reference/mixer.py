@@ -26,6 +26,8 @@ def gated_delta_mixer(
     cu_seqlens: Array | None = None,
     state_slots: Array | None = None,
     capture_count: Array | None = None,
+    frozen: Array | None = None,
+    max_length: Array | None = None,
     *,
     num_key_heads: int,
     num_value_heads: int,
@@ -75,7 +77,7 @@ def gated_delta_mixer(
         real = span if lengths is None else slice(span.start, span.start + int(lengths[i]))
         count = captured(real.stop - real.start, capacity, capture_count, i)
         conv_update[i, :count] = qkv[real][:count]
-        mixed, (conv[row],), _ = causal_conv_with_state(
+        mixed, (new_conv,), _ = causal_conv_with_state(
             qkv[None, real],
             conv_weight,
             conv_bias,
@@ -86,7 +88,7 @@ def gated_delta_mixer(
             state_channels_last=0,
         )
         q, k, v = split_qkv(mixed, *head_shape)
-        o, (recurrent[row],), (recurrent_update[i],) = gated_delta_net(
+        o, (new_recurrent,), (recurrent_update[i],) = gated_delta_net(
             l2_normalize(q, qk_epsilon, qk_min_norm),
             l2_normalize(k, qk_epsilon, qk_min_norm),
             v,
@@ -101,6 +103,8 @@ def gated_delta_mixer(
             scale=scale,
             state_update_capacity=capacity,
         )
+        if frozen is None or not frozen[i]:
+            conv[row], recurrent[row] = new_conv, new_recurrent
         output[real] = gated_rms_norm(
             o.reshape(-1, value_width),
             norm_weight,

@@ -29,6 +29,17 @@ ORTGDN_DEVICE float LaneSum(float value) {
   return value;
 }
 
+// The sum over this lane and those before it.
+template <typename Integer>
+ORTGDN_DEVICE Integer SumThroughLane(Integer value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const Integer below = __shfl_up_sync(kWholeWarp, value, step);
+    if (Lane() >= step) value += below;
+  }
+  return value;
+}
+
 // N sums at once over each aligned run of kLanes lanes: lane i gets the sum of values[i % N].
 template <int kLanes, int N>
 ORTGDN_DEVICE float TransposedSum(const float (&values)[N]) {

@@ -70,7 +70,7 @@ class Signal {
       for (int t = 0; t < kMaxCapture; ++t) x[t] = t < count ? Input()[t] : 0;
       Capture(request, count, x);
     }
-    if (!p.present || r_.slot < 0) return;
+    if (!p.present || r_.slot < 0 || p.batch.Frozen(request)) return;
     const int slots = max(p.window, 1);
     for (int slot = 0; slot < slots; ++slot) {
       const int end = r_.length - (slots - 1 - slot);

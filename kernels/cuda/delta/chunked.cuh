@@ -19,17 +19,14 @@
 // rounding grows eightfold. Here that cancellation happens inside M and W, at twice the precision.
 #pragma once
 
+#include "cuda/common/tile.cuh"
 #include "cuda/delta/routes.h"
 #include "cuda/delta/window.cuh"
 
 namespace ortgdn::cuda {
 
+static_assert(kChunk == TokenTile::kTokens && kHeadSize == TokenTile::kChannels);
 inline constexpr int kSlabs = kChunk / 16;
-
-// 16 x 16 elements as four 8 x 8 cores, in the order of an accumulator's pairs.
-struct Square {
-  uint4 rows[32];
-};
 
 struct alignas(16) Scales {
   // exp(c) times the inverse norm: the scan reads keys and queries as they came.

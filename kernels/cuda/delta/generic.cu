@@ -64,7 +64,8 @@ class Block {
       __syncthreads();
       if (warp < count) Output(warp, first + warp);
     }
-    for (int i = threadIdx.x; d_.present && i < rows_ * keys_; i += kThreads) {
+    const bool writes = d_.present && !d_.batch.Frozen(request_);
+    for (int i = threadIdx.x; writes && i < rows_ * keys_; i += kThreads) {
       Store(d_.present, d_.state_type, StateIndex(i), w_.state[i]);
     }
   }

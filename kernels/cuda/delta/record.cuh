@@ -14,8 +14,8 @@
 #pragma once
 
 #include "cuda/common/gates.cuh"
+#include "cuda/common/tile.cuh"
 #include "cuda/delta/job.cuh"
-#include "cuda/delta/tile.cuh"
 
 namespace ortgdn::cuda {
 

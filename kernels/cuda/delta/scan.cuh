@@ -4,8 +4,8 @@
 #pragma once
 
 #include "cuda/common/gates.cuh"
+#include "cuda/common/tile.cuh"
 #include "cuda/delta/job.cuh"
-#include "cuda/delta/tile.cuh"
 
 namespace ortgdn::cuda {
 
@@ -65,7 +65,7 @@ class StateRows {
 #pragma unroll
       for (int i = 0; i < 16; ++i)
         StoreQuad<kFloat>(job.pass.carry_out + Carried(job, i), 0, Four(i));
-    } else if (d.present) {
+    } else if (d.present && !d.batch.Frozen(job.request)) {
       ForEachPair(job, d.present, [](auto tag, void* at, float x, float y, int step) {
         constexpr DType kType = decltype(tag)::kType;
         if (kType == kFloat && step == 1) {

@@ -72,11 +72,12 @@ class Block {
 
   // Before the block's turn: harmless even if the predecessor writes these lines.
   ORTGDN_DEVICE void Prefetch() const {
-    if (d_.batch.slots || !d_.past) return;
+    const int64_t slot = LikelySlot(request_);
+    if (slot < 0 || !d_.past) return;
     if (blockIdx.x < options_.prefetch_ahead || !options_.prefetch_ahead) PrefetchState(blockIdx.x);
     if (kMixer && p_.conv.past && threadIdx.x % 8 == 0) {
       for (const int64_t channel : {ConvChannel(half_), ConvChannel(kValue)}) {
-        const int64_t row = int64_t{request_} * p_.conv.channels + channel;
+        const int64_t row = slot * p_.conv.channels + channel;
         PrefetchLine(Advance(p_.conv.past, T, row * p_.conv.state_length));
         PrefetchLine(Advance(p_.conv.weight, T, channel * kTaps));
       }
@@ -85,6 +86,7 @@ class Block {
 
   ORTGDN_DEVICE void Run() {
     r_ = d_.batch[request_];
+    frozen_ = d_.batch.Frozen(request_);
 #pragma unroll 1
     for (int t = r_.length + half_; t < r_.rows; t += 2) *OutputRow(t, column_) = 0;
     const bool whole = kOneStep || r_.length <= options_.share.longest_short || TakesHugeState();
@@ -106,7 +108,7 @@ class Block {
       __syncthreads();
     }
     if (!whole) return;
-    if (d_.present) tile.Store(d_, d_.heads.StateOffset(r_.slot, head_), first_row_);
+    if (d_.present && !frozen_) tile.Store(d_, d_.heads.StateOffset(r_.slot, head_), first_row_);
     if (kNormAcrossTwins && warp_ < length) {
       m_.twin_sent.Wait(0);
       Output(warp_ % N, warp_, Squares(warp_ % N) + m_.twin_squares[warp_ % N]);
@@ -131,8 +133,7 @@ class Block {
 
   ORTGDN_DEVICE void FetchState(Tile& tile) const {
     tile.Fetch(d_, d_.heads.StateOffset(r_.slot, head_), first_row_);
-    if (options_.prefetch_ahead && blockIdx.x + options_.prefetch_ahead < gridDim.x &&
-        !d_.batch.slots && d_.past) {
+    if (options_.prefetch_ahead && blockIdx.x + options_.prefetch_ahead < gridDim.x && d_.past) {
       PrefetchState(blockIdx.x + options_.prefetch_ahead);
     }
   }
@@ -169,11 +170,22 @@ class Block {
         SendToTwin(m_.twin_squares[warp_ % N], squares, m_.twin_sent);
       }
     }
-    if (d_.present || !last) Update(tile, count);
+    if ((d_.present && !frozen_) || !last) Update(tile, count);
+  }
+
+  // Good only for prefetching: the predecessor may still be writing the slots.
+  ORTGDN_DEVICE int64_t LikelySlot(int request) const {
+    if (!d_.batch.slots) return request;
+    const int slot = __ldcv(d_.batch.slots + request);
+    return slot < d_.batch.state_rows ? slot : -1;
   }
 
   ORTGDN_DEVICE void PrefetchState(unsigned block) const {
-    const void* state = Advance(d_.past, d_.state_type, int64_t{block} * kRows * kHeadSize);
+    const unsigned blocks = kParts * d_.heads.value_heads;  // of one request
+    const int64_t slot = LikelySlot(block / blocks);
+    if (slot < 0) return;
+    const void* state =
+        Advance(d_.past, d_.state_type, (slot * blocks + block % blocks) * kRows * kHeadSize);
     const int bytes = kRows * kHeadSize * SizeOf(d_.state_type);
 #pragma unroll
     for (int i = 0; i < 2 / kParts; ++i) {
@@ -261,7 +273,7 @@ class Block {
 
   // The blocks of a group share the q and k history. In place, a cluster barrier comes first.
   ORTGDN_DEVICE void StoreConvState(int count) const {
-    if (!options_.finishes_conv || !p_.conv.present) return;
+    if (!options_.finishes_conv || !p_.conv.present || frozen_) return;
     if (OwnsValue()) vz_.StoreState(SignalOf(kValue), count);
     if (LeadsGroup()) qk_.StoreState(SignalOf(half_), count);
   }
@@ -412,6 +424,7 @@ class Block {
   Shared<N>& m_;
   const int first_row_, head_, request_, key_head_, column_, warp_, half_;
   Request r_;
+  bool frozen_;
   int captured_;
   ChannelStep<T, N> qk_, vz_;  // for z, `bias` holds the norm's weight
   Gates gates_;

@@ -1,0 +1,90 @@
+// How blocks divide attention. A row is one query head of one token, and the rows that share a key
+// head are cut into tiles, so that they read each key once. Where tiles are too few to fill the
+// GPU, each one's keys are split among blocks, in proportion to its share of all the work. The
+// lengths are read on the device, so one CUDA graph serves every context.
+#pragma once
+
+#include "cuda/common/tile.cuh"
+#include "params/attention.h"
+
+namespace ortgdn::cuda {
+
+inline constexpr int kMostSplits = 256;
+
+struct Plan {
+  int tile_rows;
+  int budget;  // the most blocks for each key head among the tiles that are split
+
+  // What those blocks leave to be merged, as [budget][key head][tile_rows].
+  float* sums;     // a head for each row
+  float2* scales;  // the highest exponent, and the total weight
+
+  ORTGDN_DEVICE int64_t PartialRow(const AttentionParams& p, int partial, int kv_head,
+                                   int row) const {
+    return (int64_t{partial} * p.kv_heads + kv_head) * tile_rows + row;
+  }
+};
+
+// One split of one tile. It has no rows if there is no such item.
+struct Work {
+  Context context;
+  int first_row, rows;
+  int split, splits;
+  int partial;  // of the tile's first split
+};
+
+// A warp finds the `index`-th item among all or, if `only_split`, among those of split tiles. A
+// request's longest tiles come first.
+ORTGDN_DEVICE Work FindWork(const AttentionParams& p, const Plan& plan, int index,
+                            bool only_split) {
+  const auto sizes = [&](int i) {
+    const Context c = i < p.batch.requests ? p[i] : Context{};
+    return int2{(c.length * p.Group() + plan.tile_rows - 1) / plan.tile_rows,
+                (c.past + c.length + TokenTile::kTokens - 1) / TokenTile::kTokens};
+  };
+  uint64_t total = 0;
+  for (int i = Lane(); i < p.batch.requests; i += 32) {
+    const auto [tiles, blocks] = sizes(i);
+    total += uint64_t(tiles) * blocks;
+  }
+#pragma unroll
+  for (int step = 16; step; step /= 2) total += __shfl_xor_sync(kWholeWarp, total, step);
+  if (total == 0) return {};
+
+  for (int first = 0, partials = 0; first < p.batch.requests; first += 32) {
+    const auto [tiles, blocks] = sizes(first + Lane());
+    const int splits =
+        max(min(static_cast<int>(uint64_t(blocks) * plan.budget / total), blocks), 1);
+    const int own_partials = splits > 1 ? tiles * splits : 0;
+    const int items = only_split ? own_partials : tiles * splits;
+    const int items_end = SumThroughLane(items), partials_end = SumThroughLane(own_partials);
+    if (const unsigned beyond = __ballot_sync(kWholeWarp, index < items_end)) {
+      const int owner = __ffs(beyond) - 1;
+      const auto of_owner = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
+      const int item = index - of_owner(items_end - items);
+      Work work{p[first + owner]};
+      work.splits = of_owner(splits), work.split = item % work.splits;
+      work.first_row = (of_owner(tiles) - 1 - item / work.splits) * plan.tile_rows;
+      work.rows = min(work.context.length * p.Group() - work.first_row, plan.tile_rows);
+      work.partial = partials + of_owner(partials_end - own_partials) + item - work.split;
+      return work;
+    }
+    index -= __shfl_sync(kWholeWarp, items_end, 31);
+    partials += __shfl_sync(kWholeWarp, partials_end, 31);
+  }
+  return {};
+}
+
+// A row of a work's tile, as a place in the gate, the queries and the output.
+struct RowPlace {
+  int64_t gate, dense;
+
+  ORTGDN_DEVICE RowPlace(const AttentionParams& p, const Work& work, int kv_head, int row) {
+    const unsigned group = p.Group(), at = work.first_row + row;
+    const int64_t token = work.context.start + at / group;
+    const int head = kv_head * group + at % group;
+    gate = p.gate.At(token, head), dense = (token * p.heads + head) * p.size;
+  }
+};
+
+}  // namespace ortgdn::cuda

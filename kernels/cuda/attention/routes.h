@@ -1,0 +1,20 @@
+// The kernels that route.cu chooses among for GatedAttention.
+#pragma once
+
+#include "params/attention.h"
+
+namespace ortgdn::cuda {
+
+// Writes keys and values to the cache, and rotated queries to `queries`, which is
+// [tokens, heads, size] in the cache's type. It zeroes the output of tokens that have no cache.
+// It lets its successor start only after its own predecessor has ended.
+void PrepareAttention(const AttentionParams& p, void* queries, const Queue& queue);
+
+// On tensor cores. It must follow PrepareAttention directly.
+bool FitsFlash(const AttentionParams& p);
+void RunFlash(const AttentionParams& p, const void* queries, const Queue& queue);
+
+// Any shape, key by key.
+void RunGenericAttention(const AttentionParams& p, const void* queries, const Queue& queue);
+
+}  // namespace ortgdn::cuda

@@ -1,0 +1,103 @@
+#include "params/attention.h"
+
+#include <cmath>
+
+#include "ort/ops.h"
+
+namespace ortgdn {
+namespace {
+
+using Op = schema::GatedAttention;
+
+HeadRows ReadHeads(const Tensor& tensor, const Shape& tokens, int64_t column, int64_t stride,
+                   int64_t heads, int64_t size) {
+  tensor.RequireRank(2, 3, "[tokens, width] or [1, tokens, width]");
+  const int64_t width = tensor.shape.back(), needed = column + (heads - 1) * stride + size;
+  tensor.RequireShape(Extend(tokens, {width}), "[tokens..., width]");
+  Require(width >= needed, tensor.name, " must be at least ", needed, " wide, not ", tensor.shape);
+  return {tensor.Columns(column, width), static_cast<int>(stride)};
+}
+
+void ReadRotary(AttentionParams& p, const Call& call) {
+  const Tensor cos = call.Input(Op::kCos), sin = call.Input(Op::kSin);
+  cos.RequireRank(2, 2, "[positions, R]");
+  sin.RequireShape(cos.shape, "[positions, R]");
+  Require(cos.shape[1] <= p.size / 2, "cos must be at most D / 2 wide, not ", cos.shape);
+  p.table_type = cos.Type();
+  p.cos = cos.data, p.sin = sin.data;
+  p.positions = Extent(cos.shape[0], "the number of positions");
+  p.pairs = static_cast<int>(cos.shape[1]);
+}
+
+void ReadTables(AttentionParams& p, const Call& call) {
+  const Tensor past = call.Input(Op::kPastLengths), starts = call.Input(Op::kTableStarts);
+  const Tensor table = call.Input(Op::kBlockTable);
+  past.RequireShape({p.batch.requests}, "[B]");
+  starts.RequireShape({p.batch.requests}, "[B]");
+  table.RequireRank(1, 1, "[n]");
+  p.past_lengths = past.As<int32_t>(), p.table_starts = starts.As<int32_t>();
+  p.table = table.As<int32_t>();
+  p.table_size = Extent(table.shape[0], "the size of block_table");
+  for (int64_t i = 0; call.OnHost() && i < p.batch.requests; ++i) {
+    if (p.table_starts[i] < 0) continue;
+    const Context context = p[i];
+    Require(context.length == p.batch[i].length, "the positions of request ", i,
+            " must lie within cos and block_table");
+    for (int64_t at = 0; at < context.past + context.length; at += p.block_size) {
+      Require(p.CacheRow(context, at, 0) >= 0, "block_table must hold blocks below ", p.blocks);
+    }
+  }
+}
+
+void* BindCache(const Call& call, const Tensor& past, size_t output) {
+  const Tensor present = call.StateOutput(output, past.shape, past);
+  call.Carry(past, present);
+  return present.data;
+}
+
+}  // namespace
+
+void Compute(const Op& op, const Call& call) {
+  const Tensor query = call.Input(op.kQuery);
+  const Tensor keys = call.Input(op.kPastKey), values = call.Input(op.kPastValue);
+  query.RequireRank(2, 3, "[tokens, width] or [1, tokens, width]");
+  Require(query.Rank() == 2 || query.shape[0] == 1, "query must have one token axis, not ",
+          query.shape);
+  keys.RequireRank(4, 4, "[blocks, Hkv, S, D]");
+  values.RequireShape(keys.shape, "[blocks, Hkv, S, D]");
+  Require(Product(keys.shape, 1) > 0 && keys.shape[3] <= kLargestAttentionHead,
+          "past_key must be [blocks, Hkv, S, D] with D from 1 to 256, not ", keys.shape);
+  Require(op.num_heads % keys.shape[1] == 0, "num_heads must be a multiple of Hkv, ",
+          keys.shape[1]);
+  Require(op.scale >= 0 && op.epsilon >= 0, "scale and epsilon must not be negative");
+
+  AttentionParams p{};
+  p.type = query.Type(), p.cache_type = keys.Type();
+  p.blocks = Extent(keys.shape[0], "the number of blocks");
+  p.block_size = Extent(keys.shape[2], "the block size");
+  p.heads = op.num_heads, p.kv_heads = keys.shape[1], p.size = keys.shape[3];
+  p.epsilon = op.epsilon;
+  p.scale = op.scale ? op.scale : 1 / std::sqrt(static_cast<float>(p.size));
+
+  const Shape tokens(query.shape.begin(), query.shape.end() - 1);
+  const int64_t stride = op.query_stride ? op.query_stride : p.size;
+  p.query = ReadHeads(query, tokens, op.query_column, stride, p.heads, p.size);
+  p.gate = ReadHeads(call.Input(op.kGate), tokens, op.gate_column, stride, p.heads, p.size);
+  p.key = ReadHeads(call.Input(op.kKey), tokens, op.key_column, p.size, p.kv_heads, p.size);
+  p.value = ReadHeads(call.Input(op.kValue), tokens, op.value_column, p.size, p.kv_heads, p.size);
+  const Tensor query_gain = call.Input(op.kQueryGain), key_gain = call.Input(op.kKeyGain);
+  query_gain.RequireShape({p.size}, "[D]");
+  key_gain.RequireShape({p.size}, "[D]");
+  p.query_gain = query_gain.As<float>(), p.key_gain = key_gain.As<float>();
+  p.batch = call.RaggedBatch(call.Input(op.kCuSeqlens), tokens.back(), call.Input(op.kMaxLength));
+  Extent(p.batch.tokens * (p.heads + int64_t{2} * p.kv_heads), "tokens times heads");
+  ReadRotary(p, call);
+  ReadTables(p, call);
+
+  p.keys = BindCache(call, keys, op.kPresentKey);
+  p.values = BindCache(call, values, op.kPresentValue);
+  p.output = call.Output(op.kOutput, Extend(tokens, {int64_t{p.heads} * p.size})).data;
+  if (p.batch.requests && p.batch.tokens) call.Run(p);
+}
+
+}  // namespace ortgdn
