@@ -47,9 +47,12 @@ class ModelFolder:
     vocab_size: int
     context_length: int
     stop_tokens: tuple[int, ...]
+    provider: Device
+    """The device that its config names."""
     device: Device | None = None
     """The device that `ortgdn export` made the folder for; None if it is another builder's."""
     ops: str | None = None
+    draft_tokens: int = 0
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "ModelFolder":
@@ -67,6 +70,9 @@ class ModelFolder:
         file_name = decoder.text("filename", MODEL_FILE)
         if Path(file_name).name != file_name:
             raise decoder.invalid("filename", "the name of a file in the folder")
+        providers = decoder.section("session_options").values.get("provider_options") or []
+        if not isinstance(providers, list) or not all(isinstance(p, dict) for p in providers):
+            raise decoder.section("session_options").invalid("provider_options", "a list of objects")
         folder = cls(
             path=path,
             model=path / file_name,
@@ -75,6 +81,7 @@ class ModelFolder:
             vocab_size=model.integer("vocab_size"),
             context_length=model.integer("context_length"),
             stop_tokens=tuple(model.integers("eos_token_id")),
+            provider="cuda" if any("cuda" in map(str.lower, each) for each in providers) else "cpu",
         )
         if not (path / MANIFEST).exists():
             return folder
@@ -82,4 +89,5 @@ class ModelFolder:
         if manifest.integer("format") > FORMAT:
             raise OrtgdnError(f"{path} comes from a newer release of ortgdn: upgrade to read it")
         device: Device = "cuda" if manifest.choice("device", "cpu", "cuda") == "cuda" else "cpu"
-        return dataclasses.replace(folder, device=device, ops=manifest.text("ops"))
+        drafts = manifest.integer("draft_tokens", 0, least=0, most=MOST_DRAFT_TOKENS)
+        return dataclasses.replace(folder, device=device, ops=manifest.text("ops"), draft_tokens=drafts)

@@ -4,15 +4,26 @@ import functools
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal
 
 import onnxruntime as ort
+from onnxruntime.capi import _pybind_state
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.library import build_info, register
 
 Device = Literal["cpu", "cuda"]
 CUDA_PROVIDER = "CUDAExecutionProvider"
+RUNTIME_ERRORS = (
+    RuntimeError,
+    _pybind_state.Fail,
+    _pybind_state.InvalidArgument,
+    _pybind_state.InvalidGraph,
+    _pybind_state.NotImplemented,
+    _pybind_state.RuntimeException,
+)
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def cuda_problem() -> str | None:
@@ -20,6 +31,14 @@ def cuda_problem() -> str | None:
     if CUDA_PROVIDER not in ort.get_available_providers():
         return "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place"
     return build_info().cuda_problem
+
+
+def host_memory() -> int:
+    """The bytes that this process may use: the machine's, or its container's."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
+        return min(memory, int(limit))
+    return memory
 
 
 def default_device() -> Device:

@@ -1,44 +1,48 @@
-"""The interface for generating text."""
+"""`Generator`: whole completions from the engine, for one caller or several threads."""
 
+import contextlib
 import os
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Generator as Generating
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
 
-import numpy as np
-
+from ortgdn.engine.arguments import require_integer, require_type
+from ortgdn.engine.drafting import DraftSource
+from ortgdn.engine.engine import Engine
+from ortgdn.engine.intake import make_request
+from ortgdn.engine.request import FinishReason, Logprob, Request, Update
 from ortgdn.errors import OrtgdnError
-from ortgdn.folder import ModelFolder
-from ortgdn.generate.decoder import Decoder
-from ortgdn.generate.device import Execution
-from ortgdn.generate.drafters import Drafter, ModelDrafter, NgramDrafter
-from ortgdn.generate.lanes import Lanes, lanes_for
-from ortgdn.generate.request import FinishReason, Request
-from ortgdn.generate.sampling import Sampling
-from ortgdn.generate.scheduler import decode
-from ortgdn.generate.text import TextStream, Tokenizer
 from ortgdn.runtime import Device
 
-_MOST_THREADS = 1024
+Prompt = str | Sequence[int]
 
 
 @dataclass
 class Completion:
     prompt: str
     text: str
-    """Without the stop token."""
+    """Without the stop token or stop string."""
     tokens: list[int]
     """The new tokens only, with the stop token."""
     finish_reason: FinishReason | None = None
     time_to_first_token: float = 0.0
     """Seconds from the start of the call, any wait for a lane included."""
+    cached_tokens: int = 0
+    """Prompt tokens that the prefix cache spared."""
+    logprobs: list[Logprob] = field(default_factory=list)
+    error: str | None = None
 
 
 @dataclass(frozen=True)
 class Generation:
     results: list[Completion]
     target_calls: int
-    """Runs of the target model: one for each prefill chunk, and one a step for all lanes."""
+    """Steps of the target model while the call ran."""
     seconds: float
     time_to_first_token: float
     tokens_per_second: float
@@ -48,11 +52,12 @@ class Generation:
 
 
 class Generator:
-    """Generates from a folder that `export` wrote. One call runs at a time.
+    """Generates from a folder that `export`, `fuse` or onnxruntime-genai's builder wrote.
 
     `draft` is "ngram", the folder of a smaller model with the same vocabulary, or a `Drafter`. It
-    guesses up to `draft_tokens` a step, by default as many as the export allows. Up to `lanes`
-    prompts run at once. `device` defaults to the one that the folder was exported for.
+    guesses up to `draft_tokens` a step, by default as many as the export names. Up to `lanes`
+    prompts run at once. `device` defaults to the one that the folder was made for. The other
+    `options` are `Engine`'s. Calls from several threads share their steps.
     """
 
     def __init__(
@@ -60,37 +65,34 @@ class Generator:
         folder: str | os.PathLike[str],
         *,
         device: Device | None = None,
-        draft: str | os.PathLike[str] | Drafter | None = None,
+        draft: DraftSource | None = None,
         draft_tokens: int | None = None,
         lanes: int = 8,
         prefill_chunk: int | None = None,
         threads: int | None = None,
+        **options: Any,
     ) -> None:
-        _require_positive(
-            lanes=lanes, draft_tokens=draft_tokens, prefill_chunk=prefill_chunk, threads=threads
+        self.engine = Engine(
+            folder,
+            device=device,
+            draft=draft,
+            draft_tokens=draft_tokens,
+            lanes=lanes,
+            prefill_chunk=prefill_chunk,
+            threads=threads,
+            **options,
         )
-        if threads and threads > _MOST_THREADS:
-            raise OrtgdnError(f"threads is {threads}, but must be at most {_MOST_THREADS}")
-        self._folder, made_for = _open_export(folder)
-        self.tokenizer = Tokenizer(self._folder.path)
-        self.context_length = self._folder.context_length
-        self._most_lanes, self._prefill_chunk = lanes, prefill_chunk
-        self._execution = Execution(threads=threads or 0)
-        self._target = Decoder(self._folder, device or made_for, self._execution)
-        self._lanes: Lanes | None = None
-
-        room = self._target.verify_tokens - 1
-        self._draft_tokens = draft_tokens or room
-        if draft is not None and not 0 < self._draft_tokens <= room:
-            raise OrtgdnError(
-                f"{self._folder.path} can verify {room} draft tokens: export it again with "
-                "a larger --draft-tokens (at most 7)"
-            )
-        self._drafter = self._load_drafter(draft) if isinstance(draft, str | os.PathLike) else draft
+        self.tokenizer, self.context_length = self.engine.tokenizer, self.engine.context_length
+        self._lanes = lanes
+        self._turn = threading.Condition(threading.Lock())
+        self._stepping = False
+        self._inboxes: dict[Request, list[Update]] = {}
+        # A caller's drafter is prepared for one call at a time.
+        self._alone = threading.RLock() if self.engine.drafting.custom else contextlib.nullcontext()
 
     def generate(
         self,
-        prompts: str | Sequence[str],
+        prompts: Prompt | Sequence[Prompt],
         *,
         max_new_tokens: int = 256,
         temperature: float = 0.0,
@@ -99,104 +101,118 @@ class Generator:
         seed: int | None = None,
         stop_tokens: Iterable[int] | None = None,
         on_text: Callable[[int, str], None] | None = None,
+        **options: Any,
     ) -> Generation:
-        """Continue each prompt; `tokenizer.render` makes one from chat messages.
+        """Continue each prompt, text or token ids; `tokenizer.render` makes one from chat messages.
 
         `stop_tokens` replaces the model's own. `on_text` gets a prompt's index and each new piece
-        of its text as soon as that is known.
+        of its text as soon as that is known. The other `options` are those of `Engine.add`.
         """
         start = time.perf_counter()
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        _require_positive(max_new_tokens=max_new_tokens, prompts=len(prompts))
-        sampling = Sampling(temperature, top_k, top_p, seed)
-        stops = frozenset(self.stop_tokens if stop_tokens is None else stop_tokens)
-        randoms = np.random.default_rng(seed).spawn(len(prompts))
-        requests = []
-        for index, tokens in enumerate(map(self._encode, prompts)):
-            limit = min(len(tokens) + max_new_tokens, self.context_length)
-            requests.append(
-                Request(index, tokens, limit, stops, sampling, randoms[index], self._draft_tokens)
-            )
+        if on_text is not None and not callable(on_text):
+            raise OrtgdnError(f"on_text is {on_text!r}, but must be a function")
+        options |= {"max_new_tokens": max_new_tokens, "stop_tokens": stop_tokens, "seed": seed}
+        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        # Every prompt reads these, and an iterator would serve only the first.
+        options = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+        given = _as_list(prompts)
+        requests = [make_request(self.engine, p, index=i, **options) for i, p in enumerate(given)]
+        results = [
+            Completion(p if isinstance(p, str) else self.tokenizer.decode(r.tokens), "", [])
+            for p, r in zip(given, requests, strict=True)
+        ]
+        with self._alone, contextlib.closing(self._run(requests)) as updates:
+            steps_before, rounds = self.engine.statistics().steps, 0
+            for update in updates:
+                index = update.request.index
+                if results[index].time_to_first_token:
+                    rounds += 1
+                else:
+                    results[index].time_to_first_token = time.perf_counter() - start
+                if on_text and update.text:
+                    on_text(index, update.text)
+            calls = self.engine.statistics().steps - steps_before
 
-        count, capacity = min(len(requests), self._most_lanes), max(r.limit for r in requests)
-        self._lanes = lanes = lanes_for(self._target, count, capacity, reuse=self._lanes)
-        if self._drafter:
-            self._drafter.prepare(count, capacity)
-        results = [Completion(prompt, "", []) for prompt in prompts]
-        streams = [TextStream(self.tokenizer) for _ in prompts]
-        calls_before, steps = lanes.calls, []
-        for request, tokens in decode(
-            requests, lanes, count, self._drafter, self._draft_tokens, self._prefill_chunk
-        ):
-            result, reason = results[request.index], request.finish_reason
-            if result.tokens:
-                steps.append(len(tokens))
-            else:
-                result.time_to_first_token = time.perf_counter() - start
-            shown = tokens[:-1] if reason == "stop" else tokens
-            text = streams[request.index].add(shown, last=reason is not None)
-            result.tokens += tokens
-            result.text += text
-            result.finish_reason = reason
-            if on_text and text:
-                on_text(request.index, text)
-
-        seconds = time.perf_counter() - start
+        for result, request in zip(results, requests, strict=True):
+            result.text, result.tokens = request.text, request.new_tokens
+            result.finish_reason, result.error = request.finish_reason, request.error
+            result.cached_tokens, result.logprobs = request.cached_tokens, request.logprobs
+        _report_failures(results)
+        seconds, tokens = time.perf_counter() - start, sum(len(result.tokens) for result in results)
         return Generation(
             results=results,
-            target_calls=lanes.calls - calls_before,
+            target_calls=calls,
             seconds=seconds,
             time_to_first_token=results[0].time_to_first_token,
-            tokens_per_second=sum(len(result.tokens) for result in results) / seconds,
-            mean_accepted_length=float(np.mean(steps or [1])),
+            tokens_per_second=tokens / seconds,
+            mean_accepted_length=(tokens - len(results)) / rounds if rounds else 1.0,
         )
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         """The tokens with which the model ends its text."""
-        return self._folder.stop_tokens
+        return self.engine.folder.stop_tokens
 
-    def _encode(self, prompt: str) -> list[int]:
-        tokens = self.tokenizer.encode(prompt)
-        if not tokens:
-            raise OrtgdnError("a prompt is empty: give it at least one token")
-        if len(tokens) >= self.context_length:
-            raise OrtgdnError(
-                f"a prompt has {len(tokens)} tokens, which leaves no room in the context length "
-                f"of {self.context_length}: shorten it"
-            )
-        if max(tokens) >= self._folder.vocab_size:
-            raise OrtgdnError(
-                f"the tokenizer gives token {max(tokens)}, but the model has only "
-                f"{self._folder.vocab_size}: use the tokenizer that came with the checkpoint"
-            )
-        return tokens
+    def _run(self, requests: list[Request]) -> Generating[Update, None, None]:
+        """Yields the updates of `requests` until all have ended."""
+        inbox: list[Update] = []
+        try:
+            if self.engine.drafting.custom:
+                capacity = max(request.limit for request in requests)
+                self.engine.drafting.prepare(min(len(requests), self._lanes), capacity)
+            for request in requests:
+                self._inboxes[request] = inbox
+                self.engine.submit(request)
+            unfinished = len(requests)
+            while unfinished:
+                for update in self._receive(inbox):
+                    unfinished -= update.finish_reason is not None
+                    yield update
+        finally:
+            for request in requests:
+                self.engine.abort(request)
+                self._inboxes.pop(request, None)
 
-    def _load_drafter(self, draft: str | os.PathLike[str]) -> Drafter:
-        if draft == "ngram":
-            return NgramDrafter()
-        folder, _ = _open_export(draft)
-        same_tokens = Tokenizer(folder.path).vocabulary() == self.tokenizer.vocabulary()
-        if not same_tokens or folder.vocab_size != self._folder.vocab_size:
-            raise OrtgdnError(
-                f"the drafter {folder.path} has another vocabulary than {self._folder.path}: "
-                "use a model with the same tokenizer, or the ngram drafter"
-            )
-        self.context_length = min(self.context_length, folder.context_length)
-        return ModelDrafter(Decoder(folder, self._target.device, self._execution))
+    def _receive(self, inbox: list[Update]) -> list[Update]:
+        """Empty the inbox. If nothing is there and nobody is stepping, step for everybody."""
+        with self._turn:
+            while self._stepping and not inbox:
+                self._turn.wait()
+            if inbox:
+                return _drain(inbox)
+            self._stepping = True
+        updates = []
+        try:
+            updates = self.engine.step()
+        finally:
+            with self._turn:
+                self._stepping = False
+                for update in updates:
+                    self._inboxes.get(update.request, []).append(update)
+                self._turn.notify_all()
+                updates = _drain(inbox)
+        return updates
 
 
-def _open_export(path: str | os.PathLike[str]) -> tuple[ModelFolder, Device]:
-    folder = ModelFolder.open(path)
-    if folder.device is None:
-        raise OrtgdnError(
-            f"{folder.path} comes from another builder, whose graphs cannot keep lanes apart: "
-            "run it with onnxruntime-genai, or export its checkpoint with `ortgdn export`"
-        )
-    return folder, folder.device
+def _drain(inbox: list[Update]) -> list[Update]:
+    updates = inbox.copy()
+    inbox.clear()
+    return updates
 
 
-def _require_positive(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and count < 1:
-            raise OrtgdnError(f"{name} is {count}, but must be at least 1")
+def _as_list(prompts: Any) -> list[Any]:
+    require_type("prompts", prompts, Iterable, "text, token ids or a list of either")
+    if isinstance(prompts, str | bytes):
+        return [prompts]
+    given = list(prompts)
+    require_integer("the number of prompts", len(given), 1)
+    return [given] if isinstance(given[0], Integral) else given
+
+
+def _report_failures(results: list[Completion]) -> None:
+    """One prompt's failure must neither cost the others their text nor pass unnoticed."""
+    if all(result.error for result in results):
+        raise OrtgdnError(results[0].error)
+    for index, result in enumerate(results):
+        if result.error:
+            warnings.warn(f"prompt {index} failed: {result.error}", RuntimeWarning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Running many requests at once: `Engine` and the parts behind it."""

@@ -1,0 +1,189 @@
+"""Memory that the engine owns, and the order of work on it: at once on the CPU, a stream on CUDA."""
+
+import ctypes
+import functools
+import math
+import mmap
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.runtime import Device, host_memory, require_cuda
+
+Work = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A contiguous tensor somewhere in a device's memory."""
+
+    dtype: ir.DataType
+    shape: Sequence[int]
+    address: int
+
+
+class Memory:
+    """Bytes that are freed with this object."""
+
+    def __init__(self, address: int, free: Callable[[], object]) -> None:
+        self.address = address
+        weakref.finalize(self, free).atexit = False
+
+
+class Cpu:
+    name: Device = "cpu"
+    records = False
+    """Whether `record` is worth calling."""
+
+    def provider_options(self) -> dict[str, str]:
+        return {}
+
+    def free_bytes(self) -> int:
+        return host_memory()
+
+    def zeros(self, size: int) -> Memory:
+        """Pages that are never written take no memory."""
+        try:
+            pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise _no_room(self.name, size) from error
+        return Memory(ctypes.addressof(ctypes.c_char.from_buffer(pages)), pages.close)
+
+    def twin(self, memory: Memory, size: int) -> Memory:
+        """Host memory through which to fill and read `memory`."""
+        return memory
+
+    def copy(self, to: int, source: int, size: int, count: int = 1, pitch: int = 0) -> None:
+        """`count` runs of `size` bytes that lie `pitch` apart."""
+        for run in range(count if to != source else 0):
+            ctypes.memmove(to + run * pitch, source + run * pitch, size)
+
+    def wait(self) -> None:
+        """Until all that was queued is done."""
+
+    def record(self, work: Work) -> Work | None:
+        """A quick way to queue the same work again, on the same addresses. None if there is none."""
+        return None
+
+
+class Cuda(Cpu):
+    """The sessions run on this object's stream, so one CUDA graph can hold several, and any thread
+    can replay it. The provider's own graphs allow neither."""
+
+    name = "cuda"
+    records = True
+    _BY_ADDRESS, _NON_BLOCKING, _RELAXED = 4, 1, 2
+    _DEVICE_NODES = (0, 1, 2)  # kernels, copies and fills
+    _LARGEST_PITCH = 2**31 - 1
+
+    def __init__(self) -> None:
+        require_cuda()
+        self._stream = stream = c_void_p()
+        _call("cudaStreamCreateWithFlags", byref(stream), self._NON_BLOCKING)
+        weakref.finalize(self, _runtime().cudaStreamDestroy, stream).atexit = False
+
+    def provider_options(self) -> dict[str, str]:
+        return {"has_user_compute_stream": "1", "user_compute_stream": str(self._stream.value)}
+
+    def free_bytes(self) -> int:
+        free, total = c_size_t(), c_size_t()
+        _call("cudaMemGetInfo", byref(free), byref(total))
+        return free.value
+
+    def zeros(self, size: int) -> Memory:
+        memory = self._allocate("cudaMalloc", "cudaFree", size)
+        _call("cudaMemsetAsync", c_void_p(memory.address), 0, c_size_t(size), self._stream)
+        return memory
+
+    def twin(self, memory: Memory, size: int) -> Memory:
+        return self._allocate("cudaMallocHost", "cudaFreeHost", size)
+
+    def copy(self, to: int, source: int, size: int, count: int = 1, pitch: int = 0) -> None:
+        way = self._BY_ADDRESS, self._stream
+        if count > 1 and pitch <= self._LARGEST_PITCH:
+            ends = c_void_p(to), c_size_t(pitch), c_void_p(source), c_size_t(pitch)
+            _call("cudaMemcpy2DAsync", *ends, c_size_t(size), c_size_t(count), *way)
+            return
+        for run in range(count):
+            start = run * pitch
+            _call("cudaMemcpyAsync", c_void_p(to + start), c_void_p(source + start), c_size_t(size), *way)
+
+    def wait(self) -> None:
+        _call("cudaStreamSynchronize", self._stream)
+
+    def record(self, work: Work) -> Work | None:
+        graph, program, runtime = c_void_p(), c_void_p(), _runtime()
+        _call("cudaStreamBeginCapture", self._stream, self._RELAXED)
+        try:
+            work()
+        finally:
+            ended = runtime.cudaStreamEndCapture(self._stream, byref(graph))
+        _check("cudaStreamEndCapture", ended)
+        try:
+            if not self._stays_on_device(graph):
+                return None
+            _call("cudaGraphInstantiateWithFlags", byref(program), graph, ctypes.c_ulonglong(0))
+        finally:
+            runtime.cudaGraphDestroy(graph)
+        replay = functools.partial(_call, "cudaGraphLaunch", program, self._stream)
+        weakref.finalize(replay, runtime.cudaGraphExecDestroy, program).atexit = False
+        return replay
+
+    def _stays_on_device(self, graph: c_void_p) -> bool:
+        """Some stock kernels upload their arguments from a buffer that a callback then frees."""
+        count, kind = c_size_t(), c_int()
+        _call("cudaGraphGetNodes", graph, None, byref(count))
+        nodes = (c_void_p * count.value)()
+        _call("cudaGraphGetNodes", graph, nodes, byref(count))
+        for node in nodes:
+            _call("cudaGraphNodeGetType", c_void_p(node), byref(kind))
+            if kind.value not in self._DEVICE_NODES:
+                return False
+        return True
+
+    def _allocate(self, allocate: str, free: str, size: int) -> Memory:
+        address, runtime = c_void_p(), _runtime()
+        if getattr(runtime, allocate)(byref(address), c_size_t(size)):
+            runtime.cudaGetLastError()
+            raise _no_room(self.name, size)
+        return Memory(address.value or 0, functools.partial(getattr(runtime, free), address))
+
+
+def open_device(name: Device) -> Cpu:
+    return Cuda() if name == "cuda" else Cpu()
+
+
+@functools.cache
+def _runtime() -> Any:
+    """The CUDA runtime that ONNX Runtime uses."""
+    try:
+        runtime = ctypes.CDLL(f"libcudart.so.{ort.cuda_version.split('.')[0]}")
+    except OSError as error:
+        raise OrtgdnError(
+            f"cannot use CUDA: {error}; install NVIDIA's libraries with `pip install '.[cuda]'`"
+        ) from error
+    runtime.cudaGetErrorString.restype = ctypes.c_char_p
+    return runtime
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_runtime(), name)(*arguments):
+        _check(name, status)
+
+
+def _check(name: str, status: int) -> None:
+    if status:
+        _runtime().cudaGetLastError()
+        raise OrtgdnError(f"{name} failed: {_runtime().cudaGetErrorString(status).decode()}")
+
+
+def _no_room(device: Device, size: int) -> OrtgdnError:
+    return OrtgdnError(
+        f"no room on {device} for {size / 1e9:.1f} GB more: lower kv_tokens, state_slots or lanes"
+    )

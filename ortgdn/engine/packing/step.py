@@ -1,0 +1,244 @@
+"""The step graph: packed token ids in, chosen tokens out, and every state updated in place."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+
+from ortgdn import passes, schemas
+from ortgdn.engine.packing.attention import is_attention, read_attention
+from ortgdn.engine.packing.padding import drop_padding, require_tokenwise
+from ortgdn.engine.spec import BLOCK_SIZE, ModelSpec, PoolKind, PoolSpec
+from ortgdn.errors import OrtgdnError
+from ortgdn.folder import VERIFY_LOGITS
+from ortgdn.graph.builder import Builder, dtype_of
+from ortgdn.graph.flow import Flow, Kind, declared_type, literal, static_dims
+from ortgdn.runtime import Device
+from ortgdn.schemas import DOMAIN
+
+FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
+_MIXER = "GatedDeltaMixer"
+_MIXER_WEIGHTS = ("conv_weight", "conv_bias", "a_log", "dt_bias", "norm_weight")
+
+
+@dataclass
+class PackingResult(ir.passes.PassResult):
+    spec: ModelSpec
+
+
+class PackingPass(ir.passes.InPlacePass):
+    """Makes a decoder, ours or onnxruntime-genai's, a step graph on the same weights.
+
+    It takes `ids` `[T]`; `rows` `[R]`, the tokens that need logits; the pools of the result's
+    `spec`; and the other inputs of the mixer, `GatedAttention` and `Sample`, under their own names.
+    It gives `Sample`'s outputs. If `verify_tokens` is positive, a request may be `frozen` for up to
+    so many tokens, and those that are accepted are committed in the same step.
+    """
+
+    def __init__(
+        self, *, device: Device, head_size: int, verify_tokens: int = 0, block_size: int = BLOCK_SIZE
+    ) -> None:
+        self.device, self.head_size = device, head_size
+        self.verify_tokens, self.block_size = verify_tokens, block_size
+
+    def call(self, model: ir.Model) -> PackingResult:
+        graph = model.graph
+        ids = next((value for value in graph.inputs if value.name == "input_ids"), None)
+        outputs = {value.name: value for value in graph.outputs}
+        logits = outputs.get(VERIFY_LOGITS, outputs.get("logits"))
+        vocab_size = (static_dims(logits) or [None])[-1] if logits else None
+        if not (ids and ids.shape and logits and isinstance(vocab_size, int)):
+            raise OrtgdnError("it does not take input_ids and give logits")
+        place = graph.outputs.index(logits)
+        graph.sort()
+        drop_padding(graph, ids)
+        for refusal in passes.pipeline(device=self.device)(model).refusals:
+            if refusal.rewrite == _MIXER:
+                raise OrtgdnError(f"{refusal.subject} cannot be fused: {refusal.reason}")
+
+        step = _Step(graph, ids, self)
+        logits = graph.outputs[place]
+        for node in list(graph):
+            if is_attention(node):
+                step.attention(node)
+            elif node.op_type == _MIXER:
+                step.mixer(node)
+        step.sample(logits)
+        step.commit()
+        step.finish(model, logits)
+        spec = ModelSpec(tuple(step.pools), vocab_size, step.positions, self.block_size)
+        return PackingResult(model, True, spec)
+
+
+class _Step(Builder):
+    def __init__(self, graph: ir.Graph, ids: ir.Value, options: PackingPass) -> None:
+        super().__init__("step")
+        self.graph, self.options = graph, options
+        self.pools: list[PoolSpec] = []
+        self.positions: int | None = None
+        self._token_axis = len(ids.shape or ()) - 1
+        self._inputs: dict[str, ir.Value] = {}
+        self._outputs: list[ir.Value] = []
+        self._mixed: list[ir.Value] = []
+        """The results of the nodes that mix tokens."""
+        self._uncommitted: list[ir.Value] = []
+        ids.replace_all_uses_with(self._as_row(self._input("ids")))
+
+    def attention(self, node: ir.Node) -> None:
+        size = self.options.head_size
+        layer = read_attention(node, size)
+        shape = len(layer.key.columns), self.options.block_size, size
+        keys, values = (self._pool("blocks", layer.cache_type, shape) for _ in range(2))
+        cos, sin = layer.query.tables
+        assert cos.const_value is not None
+        self.positions = min(cos.const_value.shape.numpy()[0], self.positions or 2**31)
+        output, *presents = self._call(
+            "GatedAttention",
+            layer.attributes(),
+            **{name: getattr(layer, name).source for name in ("query", "key", "value", "gate")},
+            query_gain=self._gain(layer.query.gain),
+            key_gain=self._gain(layer.key.gain),
+            cos=cos,
+            sin=sin,
+            past_key=keys,
+            past_value=values,
+        )
+        for pool, present in zip((keys, values), presents, strict=True):
+            self._update(pool, present)
+        layer.output.replace_all_uses_with(output)
+        self._mixed.append(output)
+
+    def mixer(self, node: ir.Node) -> None:
+        ports = (port.name for port in schemas.ops()[_MIXER].inputs)
+        old = dict(zip(ports, node.inputs, strict=False))
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        capacity = self.options.verify_tokens
+        attributes |= {"state_layout": "vk", "conv_state_length": 0, "state_update_capacity": capacity}
+        channels, _, width = static_dims(old["conv_weight"] or ir.Value()) or ()
+        heads = (attributes[name] for name in ("num_value_heads", "value_head_size", "key_head_size"))
+        dtype = dtype_of(node.outputs[0])
+        conv = self._pool("slots", dtype, (int(channels or 0), int(width or 0) - 1))
+        recurrent = self._pool("slots", FLOAT, tuple(heads))
+        inputs = {name: old[name] for name in _MIXER_WEIGHTS}
+        inputs |= {"past_conv": conv, "past_recurrent": recurrent, "lengths": None}
+        for name in ("projection", "gates", "z"):
+            inputs[name] = (given := old.get(name)) and self._as_tokens(given)
+        if not capacity:
+            inputs |= {"capture_count": None, "frozen": None}
+        outputs = self._call(_MIXER, attributes, outputs=5 if capacity else 3, **inputs)
+        for value, kind in zip(outputs, (dtype, dtype, FLOAT, dtype, FLOAT), strict=False):
+            value.dtype = kind
+        self._update(conv, outputs[1])
+        self._update(recurrent, outputs[2])
+        self._uncommitted += outputs[1:] if capacity else []
+        self._mixed.append(self._as_row(outputs[0]))
+        node.outputs[0].replace_all_uses_with(self._mixed[-1])
+
+    def sample(self, logits: ir.Value) -> None:
+        drafting = {} if self.options.verify_tokens else {"drafts": None, "first_rows": None}
+        outputs = self._call("Sample", {}, logits=logits, **drafting)
+        for port, value in zip(schemas.ops()["Sample"].outputs, outputs, strict=True):
+            value.name, value.dtype = port.name, _port_type(port)
+            self._outputs.append(value)
+
+    def commit(self) -> None:
+        if not (layers := self._uncommitted):
+            return
+        accepted = next(value for value in self._outputs if value.name == "accepted")
+        states = [value for index, value in enumerate(layers) if index % 4 < 2]
+        slots = self._input("state_slots")
+        node = self.node("StateCommit", accepted, slots, *layers, outputs=len(states), domain=DOMAIN)
+        for state, committed in zip(states, node.outputs, strict=True):
+            self._update(state, committed)
+
+    def finish(self, model: ir.Model, logits: ir.Value) -> None:
+        """Put the new nodes in, and take out all that they leave unused."""
+        graph, padded_inputs = self.graph, list(self.graph.inputs)
+        for value in (*padded_inputs, *graph.outputs):
+            value.name = f"{value.name}/padded"
+        rows = self._input("rows")
+        graph.inputs.extend(self._inputs.values())
+        graph.outputs[:] = self._outputs
+        graph.extend(self.nodes)
+        for weight in self.weights:
+            graph.register_initializer(weight)
+        graph.sort()
+        RemoveUnusedNodesPass()(model)
+        flow = Flow(graph)
+        require_tokenwise(graph, flow, set(self.nodes), self._token_axis + 2)
+        for value in padded_inputs:
+            if value.uses():
+                raise OrtgdnError(f"it needs the input {str(value.name).removesuffix('/padded')}")
+            graph.inputs.remove(value)
+        self._keep_rows(flow, logits, rows)
+
+        for node in graph:
+            node.overload = ""
+            for value in node.outputs:
+                value.shape = None
+        for identifier in [key for key in model.functions if key[0] == DOMAIN]:
+            del model.functions[identifier]
+        model.opset_imports.setdefault(DOMAIN, 1)
+        graph.sort()
+        NameFixPass()(model)
+
+    def _keep_rows(self, flow: Flow, logits: ir.Value, rows: ir.Value) -> None:
+        """After the last node that mixes tokens, those without logits can go."""
+        needed = set(flow.ancestry(self._mixed, lambda _: False)[0])
+        tail, entries = flow.ancestry([logits], lambda value: value.producer() in needed)
+        for entry in entries:
+            if flow.kind(entry) == Kind.DATA:
+                kept = self.op("Gather", entry, rows, axis=self._token_axis)
+                self.graph.append(self.nodes[-1])
+                for node, index in entry.uses():
+                    if node in tail:
+                        node.replace_input_with(index, kept)
+
+    def _call(
+        self, op_type: str, attributes: dict[str, Any], outputs: int = 0, **given: ir.Value | None
+    ) -> list[ir.Value]:
+        """A node of the library. What is not `given` becomes an input of the graph."""
+        op = schemas.ops()[op_type]
+        inputs = (
+            given[port.name] if port.name in given else self._input(port.name, _port_type(port))
+            for port in op.inputs
+        )
+        count = outputs or len(op.outputs)
+        return list(self.node(op_type, *inputs, outputs=count, domain=DOMAIN, **attributes).outputs)
+
+    def _input(self, name: str, dtype: ir.DataType = INT32) -> ir.Value:
+        return self._inputs.setdefault(name, ir.Value(name=name, type=ir.TensorType(dtype)))
+
+    def _pool(self, kind: PoolKind, dtype: ir.DataType, row_shape: tuple[int, ...]) -> ir.Value:
+        name = f"{kind}.{len(self.pools)}"
+        self.pools.append(PoolSpec(kind, [name], dtype, row_shape))
+        return self._input(name, dtype)
+
+    def _update(self, state: ir.Value, successor: ir.Value) -> None:
+        """Make `successor` an output that shares the buffer of `state`."""
+        successor.name, successor.dtype = f"{state.name}'", dtype_of(state)
+        next(pool for pool in self.pools if state.name in pool.names).names.append(successor.name)
+        self._outputs.append(successor)
+
+    def _gain(self, value: ir.Value | None) -> ir.Value:
+        assert value is not None
+        if tensor := literal(value):
+            return self.weight(ir.tensor(tensor.numpy().astype(np.float32)))
+        return self.cast(value, declared_type(value) or ir.DataType.UNDEFINED, FLOAT)
+
+    @functools.cached_property
+    def _first_axis(self) -> ir.Value:
+        return self.constant([0])
+
+    def _as_row(self, x: ir.Value) -> ir.Value:
+        return self.op("Unsqueeze", x, self._first_axis) if self._token_axis else x
+
+    def _as_tokens(self, x: ir.Value) -> ir.Value:
+        return self.op("Squeeze", x, self._first_axis) if self._token_axis else x
+
+
+def _port_type(port: schemas.Port) -> ir.DataType:
+    return INT32 if port.type == "TI" else FLOAT

@@ -1,0 +1,175 @@
+"""Runs steps: the pools' memory, the words that travel to and from the device, and CUDA graphs."""
+
+import ctypes
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgdn.engine.device import Cpu, Memory, Tensor, Work
+from ortgdn.engine.request import Logprob
+from ortgdn.engine.scheduler import Copy, Limits, Piece
+from ortgdn.engine.session import Session
+from ortgdn.engine.spec import ModelSpec, PoolKind
+from ortgdn.engine.step_inputs import OPTIONS, SETTINGS, Packer, StepInputs
+from ortgdn.reference.sample import MOST_ALTERNATIVES
+
+_WORD = 4
+_FLOATS = frozenset({"settings", "biases", "proposals", "logprobs"})
+_MOST_PLANS = 256
+
+
+@dataclass(slots=True)
+class _Plan:
+    """Where the inputs and outputs of steps of one shape lie among the words."""
+
+    starts: dict[str, int]
+    tensors: dict[str, Tensor]
+    inputs: int
+    """Where the outputs end."""
+    runs: int = 0
+    replay: Work | None = None
+
+
+class ModelRunner:
+    def __init__(
+        self, session: Session, spec: ModelSpec, device: Cpu, limits: Limits, *, verifies: bool
+    ) -> None:
+        self._session, self._device = session, device
+        self.packer = Packer(spec.vocab_size, verifies=verifies, pads=device.records)
+        self.replays = 0
+        """Steps that ran as a CUDA graph."""
+        self._widths = {
+            "settings": SETTINGS,
+            "options": OPTIONS,
+            "adjustments": 2,
+            "masks": -(-spec.vocab_size // 32),
+            "proposals": spec.vocab_size,
+            "logprobs": 1 + MOST_ALTERNATIVES,
+            "alternatives": MOST_ALTERNATIVES,
+        }
+        self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._max_length = ctypes.c_int32()
+        length = Tensor(ir.DataType.INT32, (1,), ctypes.addressof(self._max_length))
+        session.bind({"max_length": length}, on_host=True)
+        self._reserve(1 << 16)
+
+        # Layers whose rows are equally long share an allocation, so that one call copies a row of all.
+        self._pools: dict[PoolKind, list[tuple[Memory, int, int, int]]] = defaultdict(list)
+        counts = {"blocks": limits.blocks, "slots": limits.slots + 1}
+        order = sorted(spec.pools, key=lambda pool: (pool.kind, pool.row_bytes))
+        for (kind, row_bytes), group in itertools.groupby(order, lambda p: (p.kind, p.row_bytes)):
+            pools, pitch = list(group), counts[kind] * row_bytes
+            pitch += -pitch % 256
+            memory = device.zeros(len(pools) * pitch)
+            self._pools[kind].append((memory, row_bytes, len(pools), pitch))
+            for index, pool in enumerate(pools):
+                shape = (counts[kind], *pool.row_shape)
+                tensor = Tensor(pool.dtype, shape, memory.address + index * pitch)
+                session.bind(dict.fromkeys(pool.names, tensor))
+
+    def run(self, copies: Sequence[Copy], pieces: Sequence[Piece]) -> list[list[int]]:
+        """For each piece, its accepted drafts and one more token, which is -1 if there is none."""
+        device = self._device
+        for kind, source, target in copies:
+            for memory, size, count, pitch in self._pools[kind] if source != target else ():
+                device.copy(memory.address + target * size, memory.address + source * size, size, count, pitch)
+        inputs = self.packer.pack(pieces)
+        self._plan = plan = self._plan_for(inputs)
+        self._first_rows, words, end = inputs.first_rows, self._words, 0
+        for name, values in inputs.words.items():
+            if size := len(values):
+                end = (start := plan.starts[name]) + size
+                words[start:end] = values
+        host, twin, start = self._host.address, self._memory.address, plan.inputs * _WORD
+        device.copy(twin + start, host + start, end * _WORD - start)
+        self._launch(plan, inputs)
+        device.copy(host, twin, start)
+        device.wait()
+
+        tokens = words[: len(inputs.words["rows"])].tolist()
+        chosen: list[list[int]] = []
+        for piece, first in zip(pieces, inputs.first_rows, strict=False):
+            row = first
+            for draft in piece.draft.tokens:
+                if tokens[row] != draft:
+                    break
+                row += 1
+            chosen.append(tokens[first : row + 1] if piece.chooses else [])
+        return chosen
+
+    def logprobs(self, piece: int, tokens: Sequence[int], wanted: int) -> list[Logprob]:
+        """Of the tokens that the last step chose for its `piece`-th piece."""
+        found = []
+        for row, token in enumerate(tokens, self._first_rows[piece]):
+            at = self._plan.starts["logprobs"] + row * (1 + MOST_ALTERNATIVES)
+            own, *others = self._words[at : at + 1 + wanted].view(np.float32).tolist()
+            at = self._plan.starts["alternatives"] + row * MOST_ALTERNATIVES
+            pairs = zip(self._words[at : at + wanted].tolist(), others, strict=True)
+            found.append(Logprob(token, own, [pair for pair in pairs if pair[0] >= 0]))
+        return found
+
+    def _launch(self, plan: _Plan, inputs: StepInputs) -> None:
+        """A shape runs plainly once, which lets the runtime allocate, and is recorded next time."""
+        plan.runs += 1
+        work = functools.partial(self._queue, plan, inputs.max_length)
+        if inputs.repeats and plan.runs == 2:
+            plan.replay = self._device.record(work)
+        self.replays += plan.replay is not None
+        (plan.replay or work)()
+
+    def _queue(self, plan: _Plan, max_length: int) -> None:
+        self._max_length.value = max_length
+        self._session.bind(plan.tensors)
+        self._session.run()
+
+    def _plan_for(self, inputs: StepInputs) -> _Plan:
+        sizes = {name: len(values) for name, values in inputs.words.items()}
+        sizes["block_table"] = _room(sizes["block_table"], 1 << 12)
+        if sizes["settings"]:
+            sizes["biases"] = _room(sizes["biases"], 1 << 10)
+            sizes["adjustments"] = 2 * sizes["biases"]
+            for name in ("masks", "proposals"):
+                sizes[name] = _room(sizes[name], self._widths[name])
+        key = (inputs.max_length, *sizes.values())
+        if not (plan := self._plans.pop(key, None)):
+            plan = self._lay_out(sizes)
+        if inputs.repeats:
+            if len(self._plans) == _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        return plan
+
+    def _lay_out(self, inputs: dict[str, int]) -> _Plan:
+        described = inputs["settings"] // SETTINGS
+        outputs = {
+            "tokens": inputs["rows"],
+            "accepted": inputs.get("first_rows", 0),
+            **{name: described * self._widths[name] for name in ("logprobs", "alternatives")},
+        }
+        sizes = outputs | inputs
+        *starts, total = itertools.accumulate(sizes.values(), initial=0)
+        if total > len(self._words):
+            self._reserve(2 * total)
+        tensors = {}
+        for (name, size), start in zip(sizes.items(), starts, strict=True):
+            dtype = ir.DataType.FLOAT if name in _FLOATS else ir.DataType.INT32
+            shape = (size // width, width) if (width := self._widths.get(name)) else (size,)
+            tensors[name] = Tensor(dtype, shape, self._memory.address + start * _WORD)
+        return _Plan(dict(zip(sizes, starts, strict=True)), tensors, starts[len(outputs)])
+
+    def _reserve(self, words: int) -> None:
+        self._plans.clear()
+        memory = self._device.zeros(words * _WORD)
+        host = self._device.twin(memory, words * _WORD)
+        view = np.ctypeslib.as_array((ctypes.c_int32 * words).from_address(host.address))
+        self._memory, self._host, self._words = memory, host, view
+
+
+def _room(size: int, unit: int) -> int:
+    """At least `size`: 0, or `unit` times a power of two, so that few shapes occur."""
+    return size and unit << ((size - 1) // unit).bit_length()

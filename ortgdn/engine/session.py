@@ -1,0 +1,89 @@
+"""An inference session on a graph that exists only in memory, bound to the engine's tensors."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ortgdn.engine.device import Cpu, Tensor
+from ortgdn.errors import OrtgdnError
+from ortgdn.runtime import RUNTIME_ERRORS, create_session
+
+_LARGEST_INLINE_BYTES = 2**16
+
+
+class Session:
+    """`run` only queues work: the device's `wait` finishes it."""
+
+    def __init__(self, model: ir.Model, device: Cpu, threads: int | None) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = threads or 0
+        options.enable_mem_pattern = False  # it would keep a plan for every shape that occurs
+        # Several sessions take turns, so one's idle threads must not spin on the next one's cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if device.name == "cuda":
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        with tempfile.TemporaryDirectory(prefix="ortgdn-") as scratch:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path",
+                _place_weights(model, Path(scratch).resolve()),
+            )
+            serialized = ir.to_proto(model).SerializeToString()
+            try:
+                self._session = create_session(
+                    serialized, device.name, options=options, cuda_options=device.provider_options()
+                )
+            except RUNTIME_ERRORS as error:
+                raise OrtgdnError(f"ONNX Runtime cannot load the model: {error}") from error
+        self._binding = self._session.io_binding()
+        self._binders = {
+            **{value.name: self._binding.bind_input for value in model.graph.inputs},
+            **{value.name: self._binding.bind_output for value in model.graph.outputs},
+        }
+        self._bound: dict[str, Tensor] = {}
+        self._options = ort.RunOptions()
+        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._device = device  # set last, so that its stream outlives the session
+
+    def bind(self, tensors: Mapping[str, Tensor], *, on_host: bool = False) -> None:
+        """A binding lasts until it is replaced. Names that the graph lacks are passed over."""
+        place = "cpu" if on_host else self._device.name
+        for name, tensor in tensors.items():
+            if name in self._binders and self._bound.get(name) != tensor:
+                self._bound.pop(name, None)
+                self._binders[name](name, place, 0, int(tensor.dtype), tensor.shape, tensor.address)
+                self._bound[name] = tensor
+
+    def run(self) -> None:
+        try:
+            self._session.run_with_iobinding(self._binding, self._options)
+        except RUNTIME_ERRORS as error:
+            raise OrtgdnError(f"ONNX Runtime cannot run the model: {error}") from error
+
+
+def _place_weights(model: ir.Model, scratch: Path) -> str:
+    """Make every weight's location relative to one folder, and return that.
+
+    Weights stay in the model's files, except those that a pass rewrote, which go to `scratch`.
+    """
+    weights = {v: v.const_value for v in model.graph.initializers.values() if v.const_value}
+    rewritten = {
+        value: tensor
+        for value, tensor in weights.items()
+        if not isinstance(tensor, ir.ExternalTensor) and tensor.nbytes > _LARGEST_INLINE_BYTES
+    }
+    if rewritten:
+        written = ir.external_data.convert_tensors_to_external([*rewritten.values()], scratch, "data")
+        weights.update(zip(rewritten, written, strict=True))
+    stored = {value: t for value, t in weights.items() if isinstance(t, ir.ExternalTensor)}
+    root = os.path.commonpath([Path(t.path).parent for t in stored.values()] or [scratch])
+    for value, tensor in stored.items():
+        location = os.path.relpath(tensor.path, root)
+        value.const_value = ir.ExternalTensor(
+            location, tensor.offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=str(value.name)
+        )
+    return root
