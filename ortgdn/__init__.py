@@ -8,18 +8,22 @@ from ortgdn.export import export
 from ortgdn.library import build_info, library_path, register
 
 if TYPE_CHECKING:
+    from ortgdn import passes
+    from ortgdn.engine.engine import Engine
     from ortgdn.fusions.fuser import fuse
     from ortgdn.generate.generator import Generator
 
 __version__ = "0.1.0"
-__all__ = ["Generator", "OrtgdnError", "build_info", "export", "fuse", "library_path", "register"]
+__all__ = ["Engine", "Generator", "OrtgdnError", "build_info", "export", "fuse", "library_path", "passes", "register"]
 
-_LAZY = {"fuse": "ortgdn.fusions.fuser", "Generator": "ortgdn.generate.generator"}
+_LAZY = {"Engine": "ortgdn.engine.engine", "fuse": "ortgdn.fusions.fuser", "Generator": "ortgdn.generate.generator"}
 """Names whose modules take long to import."""
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        if name == "passes":
+            return importlib.import_module("ortgdn.passes")
         if name not in _LAZY:
             raise AttributeError(f"module 'ortgdn' has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)

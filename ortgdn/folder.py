@@ -89,5 +89,5 @@ class ModelFolder:
         if manifest.integer("format") > FORMAT:
             raise OrtgdnError(f"{path} comes from a newer release of ortgdn: upgrade to read it")
         device: Device = "cuda" if manifest.choice("device", "cpu", "cuda") == "cuda" else "cpu"
-        drafts = manifest.integer("draft_tokens", 0, least=0, most=MOST_DRAFT_TOKENS)
+        drafts = min(max(manifest.integers("draft_tokens"), default=0), MOST_DRAFT_TOKENS)
         return dataclasses.replace(folder, device=device, ops=manifest.text("ops"), draft_tokens=drafts)

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import typer
 
 import ortgdn
-from ortgdn.cli import bench, demo, export, fuse, generate, inspect, verify
+from ortgdn.cli import bench, demo, eval, export, fuse, generate, inspect, verify
 from ortgdn.cli.output import err, out, plain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,6 +19,7 @@ app.command("fuse")(fuse.command)
 app.command("inspect")(inspect.command)
 app.command("verify")(verify.command)
 app.command("generate")(generate.command)
+app.command("eval")(eval.command)
 app.command("bench")(bench.command)
 
 
@@ -50,7 +51,9 @@ def _root(
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clear up as after Ctrl-C
+    for number in (signal.SIGTERM, signal.SIGHUP):  # clear up as after Ctrl-C, unless under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes any script
     try:

@@ -1,7 +1,8 @@
 """`ortgdn generate`."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,10 +10,21 @@ import ortgdn
 from ortgdn.cli.output import JsonFlag, err, plain, print_json
 from ortgdn.runtime import Device
 
+if TYPE_CHECKING:
+    from ortgdn.generate.generator import Generation
+
+_STDIN = Path("-")
+
 
 def command(
-    folder: Annotated[Path, typer.Argument(help="A folder from `ortgdn export`.")],
-    prompt: Annotated[list[str], typer.Option(help="Text to answer; repeat it for several lanes.")],
+    folder: Annotated[Path, typer.Argument(help="A folder from `ortgdn export` or onnxruntime-genai.")],
+    prompt: Annotated[
+        list[str] | None,
+        typer.Option(help="Text to answer; repeat it for several lanes.", show_default="stdin"),
+    ] = None,
+    prompt_file: Annotated[
+        list[Path] | None, typer.Option(help="A UTF-8 file that holds one prompt, or - for stdin.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens for each prompt.")] = 256,
     draft: Annotated[
         str | None, typer.Option(help="`ngram`, or the folder of a smaller exported model.")
@@ -20,10 +32,18 @@ def command(
     draft_tokens: Annotated[
         int | None, typer.Option(help="Tokens to draft a step.", show_default="as exported")
     ] = None,
+    fixed_drafts: Annotated[
+        bool, typer.Option("--fixed-drafts", help="Always draft that many, whether or not it pays.")
+    ] = False,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="Sample among this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1.0,
+    min_p: Annotated[float, typer.Option(help="Drop tokens below this share of the likeliest.")] = 0.0,
+    presence_penalty: Annotated[float, typer.Option(help="Lowers tokens that the reply holds.")] = 0.0,
+    frequency_penalty: Annotated[float, typer.Option(help="The same, for each occurrence.")] = 0.0,
+    repetition_penalty: Annotated[float, typer.Option(help="Divides the logits of earlier tokens.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text; repeatable.")] = None,
     stop_token: Annotated[
         list[int] | None, typer.Option(help="A further token id that ends a text; repeatable.")
     ] = None,
@@ -42,8 +62,9 @@ def command(
     ] = None,
     lanes: Annotated[int, typer.Option(help="The most prompts that run at once.")] = 8,
     prefill_chunk: Annotated[
-        int | None, typer.Option(help="Prompt tokens a run.", show_default="512, or 4096 on CUDA")
+        int | None, typer.Option(help="Prompt tokens a step.", show_default="512, or 4096 on CUDA")
     ] = None,
+    kv_tokens: Annotated[int | None, typer.Option(help="Room in the KV cache.", show_default="by free memory")] = None,
     device: Annotated[
         Device | None, typer.Option(help="Where to run.", show_default="as exported")
     ] = None,
@@ -51,11 +72,17 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text from an exported model."""
+    prompt = [*(prompt or []), *map(_read_prompt, prompt_file or [])]
+    if not prompt and sys.stdin.isatty():
+        raise ortgdn.OrtgdnError("there is no prompt: give --prompt or --prompt-file, or pipe one in")
+    prompt = prompt or [_read_prompt(_STDIN)]
     generator = ortgdn.Generator(
         folder,
         device=device,
         draft=draft,
         draft_tokens=draft_tokens,
+        fixed_drafts=fixed_drafts,
+        kv_tokens=kv_tokens,
         lanes=lanes,
         prefill_chunk=prefill_chunk,
         threads=threads,
@@ -79,6 +106,11 @@ def command(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        min_p=min_p,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        repetition_penalty=repetition_penalty,
+        stop=stop,
         seed=seed,
         stop_tokens=[*(stop_token or []), *(() if ignore_eos else generator.stop_tokens)],
         on_text=(lambda _, text: _show(text)) if streaming else None,
@@ -87,10 +119,31 @@ def command(
         result.prompt = typed
     if as_json:
         print_json(generation)
-        return
+    else:
+        _print_text(generation, streaming=streaming, drafted=draft is not None)
+    for number, result in enumerate(generation.results, 1):
+        which = "the text" if len(prompt) == 1 else f"text {number}"
+        if result.finish_reason == "length" and not as_json:
+            full = len(result.tokens) < max_new_tokens
+            limit = f"the context length of {generator.context_length}" if full else f"--max-new-tokens {max_new_tokens}"
+            err.print(f"note: {which} was cut at {limit}", soft_wrap=True)
+        elif result.error:
+            raise ortgdn.OrtgdnError(f"{which} failed: {result.error}")
+
+
+def _read_prompt(file: Path) -> str:
+    data = sys.stdin.buffer.read() if file == _STDIN else file.read_bytes()
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        name = "the standard input" if file == _STDIN else file
+        raise ortgdn.OrtgdnError(f"{name} is not UTF-8 ({error.reason}): save it as that") from error
+
+
+def _print_text(generation: "Generation", *, streaming: bool, drafted: bool) -> None:
     for number, result in enumerate(generation.results, 1):
         _show("\n" if streaming else f"--- {number}: {result.prompt!r:.70}\n{result.text}\n")
-    accepted = f", {generation.mean_accepted_length:.2f} tokens a step" if draft else ""
+    accepted = f", {generation.mean_accepted_length:.2f} tokens a step" if drafted else ""
     err.print(
         f"{generation.tokens_per_second:.1f} tokens/s, first after "
         f"{generation.time_to_first_token * 1e3:.0f} ms, "

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import onnxruntime as ort
+import pytest
 from typer.testing import CliRunner
 
 import ortgdn
@@ -32,6 +33,29 @@ def test_export_then_generate(small, tmp_path):
     assert 0 < printed["target_calls"] <= expected.target_calls
     for figure in ("time_to_first_token", "tokens_per_second", "mean_accepted_length"):
         assert printed[figure] > 0
+
+
+def test_prompts_from_files_and_stdin(small, tmp_path):
+    def tokens(*arguments, stdin=None):
+        command = ["generate", small / "target", "--max-new-tokens", 6, "--json", *arguments]
+        printed = CliRunner().invoke(app, list(map(str, command)), stdin, catch_exceptions=False)
+        return [result["tokens"] for result in json.loads(printed.stdout)["results"]]
+
+    (file := tmp_path / "prompt.txt").write_bytes("\ufeffé\r\nb".encode())
+    expected = tokens("--prompt", "é\nb")
+    assert tokens(stdin="é\nb") == tokens("--prompt-file", "-", stdin="é\nb") == expected
+    assert tokens("--prompt", "é\nb", "--prompt-file", file) == 2 * expected
+    file.write_text("é", encoding="utf-16")
+    with pytest.raises(ortgdn.OrtgdnError, match="not UTF-8"):
+        tokens("--prompt-file", file)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "note"), [("a", "--max-new-tokens 9"), ("a" * 510, "the context length of 512")]
+)
+def test_a_text_that_is_cut_says_so(small, prompt, note):
+    command = ["generate", str(small / "target"), "--ignore-eos", "--max-new-tokens=9"]
+    assert f"the text was cut at {note}" in CliRunner().invoke(app, command, prompt).stderr
 
 
 def test_text_is_printed_without_control_characters(small):

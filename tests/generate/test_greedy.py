@@ -1,9 +1,13 @@
 """Lanes and drafters never change what greedy decoding gives."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 
 import ortgdn
-from ortgdn.generate.lanes import Lanes
+from ortgdn.engine.scheduler import Scheduler
+from ortgdn.generate.drafters import NgramDrafter
 from ortgdn.generate.sampling import Draft
 from support.checkpoints import greedy_cases
 from support.decoders import BareDecoder
@@ -16,7 +20,7 @@ def test_trained_model_gives_transformers_tokens(trained, test_data, draft):
     cases = greedy_cases(test_data)
     count = len(cases[0]["tokens"])
     drafter = trained / draft if draft == "draft" else draft
-    generator = ortgdn.Generator(trained / "target", draft=drafter, lanes=2)
+    generator = ortgdn.Generator(trained / "target", draft=drafter, lanes=2, fixed_drafts=True)
     together = generator.generate([case["prompt"] for case in cases], max_new_tokens=count)
     assert [result.tokens for result in together.results] == [case["tokens"] for case in cases]
     for case in cases:
@@ -56,7 +60,7 @@ def test_lanes_share_each_step(small):
     generation = ortgdn.Generator(small / "target").generate(
         PROMPTS, max_new_tokens=10, stop_tokens=()
     )
-    assert generation.target_calls == len(PROMPTS) + 9
+    assert generation.target_calls == 10
     assert generation.mean_accepted_length == 1
 
 
@@ -84,19 +88,43 @@ def test_lanes_accept_different_counts(small, expected, tmp_path, logits, ops):
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(small, expected):
-    generator = ortgdn.Generator(small / "target", draft=small / "target", lanes=2)
+    generator = ortgdn.Generator(small / "target", draft=small / "target", lanes=2, fixed_drafts=True)
     generation = generator.generate(PROMPTS, max_new_tokens=33, stop_tokens=())
     assert [result.tokens for result in generation.results] == [t[:33] for t in expected]
     assert generation.mean_accepted_length == 8
 
 
+@pytest.mark.parametrize("draft", [None, "drafter", "custom"])
+def test_overlapping_calls_each_get_their_own_text(small, expected, draft):
+    source = {"drafter": small / "drafter", "custom": NgramDrafter()}.get(draft)
+    generator = ortgdn.Generator(small / "target", draft=source, lanes=3)
+
+    def call(prompt):
+        pieces = []
+        options = {"max_new_tokens": 40, "on_text": lambda _, text: pieces.append(text)}
+        [result] = generator.generate(prompt, stop_tokens=(), **options).results
+        assert "".join(pieces) == result.text
+        return result.tokens
+
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(call, PROMPTS * 3)) == expected * 3
+
+
+def test_prompts_may_be_token_ids(small, expected):
+    generator = ortgdn.Generator(small / "target")
+    ids, options = generator.tokenizer.encode(PROMPTS[1]), {"max_new_tokens": 40}
+    for prompts in (ids, [ids], np.array([ids]), [tuple(ids), PROMPTS[0]]):
+        result = generator.generate(prompts, stop_tokens=iter(()), **options).results[0]
+        assert (result.prompt, result.tokens) == (PROMPTS[1], expected[1])
+
+
 def test_an_interrupted_call_does_not_affect_the_next(small, expected, monkeypatch):
-    def interrupt(self, accepted):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     generator = ortgdn.Generator(small / "target", draft=small / "drafter")
     with monkeypatch.context() as patch:
-        patch.setattr(Lanes, "commit", interrupt)
+        patch.setattr(Scheduler, "advance", interrupt)
         with pytest.raises(KeyboardInterrupt):
             generator.generate(PROMPTS)
     generation = generator.generate(PROMPTS[3], max_new_tokens=40, stop_tokens=())

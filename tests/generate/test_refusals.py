@@ -18,7 +18,7 @@ def remove(name):
 
 def rename_op(folder):
     file = folder / "model.onnx"
-    file.write_bytes(file.read_bytes().replace(b"GroupQuery", b"GroupQuack"))
+    file.write_bytes(file.read_bytes().replace(b"GroupQueryAttention", b"GroupQuackAttention"))
 
 
 BROKEN = {
@@ -26,12 +26,11 @@ BROKEN = {
     "no model": (remove("model.onnx"), "model.onnx is not a file"),
     "no data": (remove("model.onnx.data"), "needs its data file"),
     "no tokenizer": (remove("tokenizer.json"), "tokenizer.json is missing"),
-    "other builder": (remove("ortgdn.json"), "another builder"),
     "empty model": (truncate("model.onnx", 0), "is empty"),
     "short model": (truncate("model.onnx", 999), "truncated"),
     "short data": (truncate("model.onnx.data", 999), "ends before"),
     "short config": (truncate("genai_config.json", 99), "not valid JSON"),
-    "unknown op": (rename_op, "ONNX Runtime cannot load the model"),
+    "unknown op": (rename_op, "the engine cannot run"),
     "newer format": (lambda folder: edit_json(folder / "ortgdn.json", format=2), "newer release"),
 }
 
@@ -74,6 +73,26 @@ def test_config_that_disagrees_with_the_model(small, tmp_path, key, value, messa
         ({"top_p": 0}, "top_p"),
         ({"top_k": -1}, "top_k"),
         ({"seed": -1}, "seed"),
+        ({"stop_tokens": ["\n"]}, "stop_tokens is .* token ids, not of str"),
+        ({"stop_tokens": 5}, "stop_tokens is 5"),
+        ({"stop": [5]}, "token ids go in stop_tokens"),
+        ({"stop": ""}, "stop string is empty"),
+        ({"prompts": b"a"}, "list of token ids"),
+        ({"prompts": None}, "prompts is None"),
+        ({"prompts": [[1, 264]]}, "token 264"),
+        ({"prompts": [[1.5]]}, "not of float"),
+        ({"prompts": [{"role": "user"}]}, "not of str"),
+        ({"max_new_tokens": "5"}, "an integer"),
+        ({"temperature": "1"}, "a finite number"),
+        ({"top_k": 2.5}, "an integer"),
+        ({"min_p": 2}, "min_p is 2"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"logit_bias": {5: float("nan")}}, "logit_bias"),
+        ({"logprobs": 21}, "at most 20"),
+        ({"token_mask": []}, "at least one token"),
+        ({"on_text": "x"}, "a function"),
+        ({"temprature": 1}, "no option temprature"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -82,7 +101,7 @@ def test_bad_arguments(small, arguments, message):
         ortgdn.Generator(small / "target").generate(**{"prompts": "a", **arguments})
 
 
-@pytest.mark.parametrize("setting", [{"lanes": 0}, {"threads": 0}, {"threads": 2**40}], ids=str)
+@pytest.mark.parametrize("setting", [{"lanes": 0}, {"threads": 0}, {"threads": 2**40}, {"kv_tokens": 0}, {"lanes": "2"}, {"draft": 5}, {"device": "gpu"}], ids=str)
 def test_bad_settings(small, setting):
     with pytest.raises(ortgdn.OrtgdnError, match=f"{next(iter(setting))} is"):
         ortgdn.Generator(small / "target", **setting)
@@ -93,9 +112,7 @@ def test_path_that_the_runtime_cannot_take(small, tmp_path):
         ortgdn.Generator(copy_of(small / "target", tmp_path / "caf\udce9"))
 
 
-def test_drafting_needs_room_to_verify(small):
-    with pytest.raises(ortgdn.OrtgdnError, match="--draft-tokens"):
-        ortgdn.Generator(small / "drafter", draft="ngram")
+def test_too_many_drafts(small):
     with pytest.raises(ortgdn.OrtgdnError, match="can verify 7"):
         ortgdn.Generator(small / "target", draft="ngram", draft_tokens=8)
 

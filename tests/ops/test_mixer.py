@@ -175,3 +175,15 @@ def test_splitting_a_sequence_changes_nothing(runner, dtype, heads, split):
         )
         outputs.append(step["output"])
     whole.assert_matches(step | {"output": np.concatenate(outputs, axis=1)})
+
+
+@pytest.mark.parametrize("heads", [SMALL, TUNED, Heads(1, 9, 128, 128)])
+@pytest.mark.parametrize("lengths", [[1] * 12, [8, 3, 0, 8, 1], [70, 8, 1, 90]])
+def test_frozen_requests_keep_their_states(each_path, heads, lengths):
+    slots = list(range(len(lengths)))[::-1]
+    case = mixer_case(BF16, lengths, heads, slots=slots, pool_rows=12, state_update_capacity=8)
+    case = case.with_inputs(frozen=ints(slots) % 2, max_length=ints([max(lengths)]))
+    for in_place in (False, True):
+        outputs = each_path.check(case, in_place=in_place)
+        for name, past in case.past_of.items():
+            assert outputs[name][1::2].tobytes() == case.inputs[past][1::2].tobytes()

@@ -15,8 +15,8 @@ _NORMS = frozenset({"SimplifiedLayerNormalization", "RMSNormalization"})
 _ROTARIES = frozenset({"RotaryEmbedding", "MRotaryEmbedding"})
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 _FREE_ATTRIBUTES = frozenset({"num_heads", "kv_num_heads", "scale", "do_rotary", "qk_norm_epsilon"})
-_PLAIN_ATTRIBUTES = {"local_window_size": -1, "causal": 1, "smooth_softmax": -1}
-"""What these and all other attributes must be, unless 0."""
+_PLAIN_ATTRIBUTES = {"local_window_size": (-1,), "causal": (1,), "smooth_softmax": (-1, 0)}
+"""What these must be. All others must be 0."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def read_attention(node: ir.Node, size: int) -> AttentionLayer:
     """The layer around a stock attention node with heads of `size`."""
     ports, attributes = _PORTS[node.op_type], node.attributes
     for name in attributes.keys() - _FREE_ATTRIBUTES:
-        if attributes[name].value not in (0, _PLAIN_ATTRIBUTES.get(name, 0)):
+        if attributes[name].value not in _PLAIN_ATTRIBUTES.get(name, (0,)):
             raise _refusal(node, f"has {name}={attributes[name].value}")
     indices = range(len(node.inputs))
     known = {*indices[:5], *indices[ports.tables], *indices[ports.gains], *ports.bookkeeping}

@@ -1,0 +1,1 @@
+from support.generation import small, trained  # noqa: F401

@@ -1,0 +1,122 @@
+"""Whatever happens around a request, it gets the tokens that it gets alone."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import ortgdn
+from ortgdn.engine.step_inputs import Packer
+from ortgdn.generate.sampling import Draft
+from support.checkpoints import random_checkpoint
+from support.engines import alone, assert_no_leak, finish
+
+SETTINGS = [
+    {},
+    {"temperature": 0.3, "seed": 1},
+    {"temperature": 0.5, "top_k": 4, "top_p": 0.9, "seed": 2, "logprobs": 2},
+    {"presence_penalty": 0.3, "frequency_penalty": 0.2, "repetition_penalty": 1.2},
+]
+
+
+class Repeats:
+    def prepare(self, lanes, capacity):
+        pass
+
+    def propose(self, requests, counts):
+        return {lane: Draft(r.tokens[-1:] * counts[lane]) for lane, r in requests.items()}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory, device):
+    """A float model on CUDA has a float16 cache, so its heads are too small for tensor cores."""
+    root = tmp_path_factory.mktemp("any_order")
+    source = random_checkpoint(root / "checkpoint")
+    ortgdn.export(source, root / "target", device=device, dtype="fp32", check=False)
+    ortgdn.export(source, root / "drafter", device=device, quantize="int8", check=False)
+    return root
+
+
+@pytest.mark.parametrize("draft", [None, "ngram", "drafter", "custom"])
+def test_any_order(folders, device, draft):
+    source = {"drafter": folders / "drafter", "custom": Repeats()}.get(draft, draft)
+    pools = {"kv_tokens": 224, "state_slots": 5, "block_size": 8, "prefill_chunk": 40}
+    engine = ortgdn.Engine(folders / "target", draft=source, fixed_drafts=True, lanes=3, **pools)
+    if draft in ("ngram", "custom"):  # on the CPU too, pad each step as CUDA graphs need
+        engine.runner.packer = Packer(264, verifies=True, pads=True)
+    expected = alone(folders / "target")
+    opening, seen = np.random.default_rng(0).integers(256, size=100).tolist(), {"cached": 0}
+
+    class Machine(RuleBasedStateMachine):
+        @initialize()
+        def start(self):
+            self.requests, self.told = {}, {}
+
+        @rule(data=st.data(), more=st.lists(st.integers(0, 3), min_size=1, max_size=20))
+        def fork(self, data, more):
+            tokens = data.draw(st.sampled_from([opening, *(r.tokens for r in self.requests)]))
+            cut = data.draw(st.sampled_from([0, 70, 100, 150]))
+            options = data.draw(st.sampled_from(SETTINGS)) | {"stop_tokens": ()}
+            options["max_new_tokens"] = data.draw(st.sampled_from([1, 9, 40]))
+            self.requests[engine.add(tokens[:cut] + more, **options)] = options
+
+        @rule(count=st.integers(1, 15))
+        def step(self, count):
+            self.hear(update for _ in range(count) for update in engine.step())
+
+        @precondition(lambda self: self.requests)
+        @rule(data=st.data())
+        def abort(self, data):
+            engine.abort(data.draw(st.sampled_from(list(self.requests))))
+
+        @precondition(lambda self: engine.scheduler.running)
+        @rule(data=st.data())
+        def preempt(self, data):
+            engine.scheduler.preempt(data.draw(st.sampled_from(list(engine.scheduler.running))))
+
+        @precondition(lambda self: engine.scheduler.cache.checkpoints)
+        @rule()
+        def evict(self):
+            engine.scheduler.cache.evict()
+
+        @invariant()
+        def no_leak(self):
+            assert_no_leak(engine.scheduler)
+
+        def hear(self, updates):
+            for update in updates:
+                self.told.setdefault(update.request, []).extend(update.tokens)
+
+        def teardown(self):
+            self.hear(finish(engine))
+            engine.clear_cache()
+            statistics = engine.statistics()
+            assert (statistics.used_blocks, statistics.used_slots) == (0, 0)
+            for request, options in getattr(self, "requests", {}).items():
+                wanted = expected(request.tokens[: request.prompt_length], **options)
+                if request.finish_reason == "abort":
+                    wanted = wanted[: len(request.new_tokens)]
+                assert self.told[request] == request.new_tokens == wanted
+                seen["cached"] += request.cached_tokens
+
+    run_state_machine_as_test(
+        Machine,
+        settings=settings(
+            max_examples=20 if device == "cpu" else 8,
+            stateful_step_count=30,
+            deadline=None,
+            derandomize=True,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
+    assert seen["cached"] > 200
+    assert engine.statistics().preemptions > 3
+    assert (engine.runner.replays > 0) == (device == "cuda")

@@ -1,0 +1,125 @@
+"""The step graph gives the logits of the decoder that it comes from, whoever wrote that."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import ortgdn
+from ortgdn import modelfile
+from ortgdn.engine.loading import step_graph
+from ortgdn.folder import ModelFolder
+from support.checkpoints import copy_of, random_checkpoint, random_ids
+from support.decoders import BareDecoder
+from support.engines import finish
+
+
+def assert_logprobs(folder, ids, logits, tolerance, **options):
+    """Force `ids` as two replies that run together, after prompts of 70 tokens and of 5."""
+    engine = ortgdn.Engine(folder, prefill_chunk=32, **options)
+    words, requests = np.arange(logits.shape[-1] + -logits.shape[-1] % 32), []
+    for row, start in zip(ids, (70, 5), strict=True):
+
+        def follow(reply, rest=row[start:]):
+            return np.packbits(words == rest[len(reply)], bitorder="little").view(np.int32)
+
+        forced = {"token_mask": follow, "logprobs": 0, "stop_tokens": (), "max_new_tokens": 30}
+        requests.append(engine.add(row[:start], **forced))
+    finish(engine)
+    expected = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    for row, request in enumerate(requests):
+        places = np.arange(30) + request.prompt_length - 1
+        wanted = expected[row, places, request.new_tokens]
+        np.testing.assert_allclose([each.logprob for each in request.logprobs], wanted, atol=tolerance)
+    return engine
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [{}, {"logits": "all"}, {"draft_tokens": 3}, {"ops": "contrib"}, {"dtype": "bf16"}],
+    ids=str,
+)
+def test_our_exports(device, tmp_path, choices):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+    source, ids = random_checkpoint(tmp_path / "checkpoint", **sizes), random_ids(2, 100)
+    ortgdn.export(source, tmp_path / "exact", device="cpu", logits="all", ops="contrib", check=False)
+    ortgdn.export(source, tmp_path / "model", device=device, check=False, **{"dtype": "fp32"} | choices)
+    logits = BareDecoder(tmp_path / "exact", library=False).in_pieces(ids, [])
+    tolerance = 1e-4 if device == "cpu" and "dtype" not in choices else 3e-2 if "dtype" in choices else 3e-3
+    engine = assert_logprobs(tmp_path / "model", ids, logits, tolerance)
+    assert (engine.runner.replays > 0) == (device == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [
+        ("genai018_cpu_fp32", 1e-4),
+        ("genai0132_cpu_fp32", 1e-4),
+        ("genai018_cuda_fp16_gdn", 2e-2),
+        ("genai018_cuda_paged", 2e-2),
+    ],
+)
+def test_folders_from_onnxruntime_genai(test_data, device, tmp_path, name, tolerance):
+    folder = copy_of(test_data / "exports" / name, tmp_path / "model")
+    source = test_data / "checkpoints" / json.loads((folder / "info.json").read_text())["checkpoint"]
+    shutil.copyfile(source / "tokenizer.json", folder / "tokenizer.json")
+    reference = np.load(source / "ref.npz")
+    assert_logprobs(folder, reference["ids"], reference["logits"], tolerance, device=device)
+
+
+@pytest.mark.parametrize("name", ["int8_drafting", "bf16_contrib"])
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_released_folders(test_data, name, draft):
+    released = test_data / "released/41de000"
+    case = json.loads((released / "greedy.json").read_text())
+    generator = ortgdn.Generator(released / name, draft=draft)
+    [result] = generator.generate(case["prompt"], max_new_tokens=12).results
+    assert result.tokens == case["tokens"][name]
+
+
+def test_the_step_graph_reads_the_folder_s_own_weights(small):
+    folder = ModelFolder.open(small / "target")
+    model, _ = step_graph(folder, "cpu", 0, 64)
+    weights = [value.const_value for value in model.graph.initializers.values()]
+    assert all(isinstance(x, ir.ExternalTensor) for x in weights if x.nbytes > 4096)
+    assert not {"Shape", "GroupQueryAttention", "CumSum"} & {node.op_type for node in model.graph}
+
+
+def mix_tokens(graph):
+    embedded = next(node for node in graph if node.op_type == "GroupQueryAttention").inputs[2]
+    source = embedded.producer().inputs[0].producer().inputs[0]
+    users = list(source.uses())
+    softmax = ir.node("Softmax", [source], {"axis": 1}, name="mixes")
+    source.producer().append(softmax)
+    for node, index in users:
+        node.replace_input_with(index, softmax.outputs[0])
+
+
+def set_attribute(name, value):
+    def change(graph):
+        attention = next(node for node in graph if node.op_type == "GroupQueryAttention")
+        attention.attributes.add(ir.convenience.convert_attribute(name, value))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (mix_tokens, "Softmax node mixes may mix tokens"),
+        (set_attribute("local_window_size", 8), "local_window_size=8"),
+        (set_attribute("softcap", 30.0), "softcap=30"),
+        (set_attribute("rotary_interleaved", 1), "rotary_interleaved=1"),
+        (set_attribute("causal", 0), "causal=0"),
+        (set_attribute("do_rotary", 0), "does not rotate"),
+    ],
+)
+def test_what_the_step_graph_would_get_wrong_is_refused(small, tmp_path, change, message):
+    folder = copy_of(small / "target", tmp_path / "model")
+    model = modelfile.load(folder)
+    change(model.graph)
+    modelfile.save(model, folder)
+    with pytest.raises(ortgdn.OrtgdnError, match=message):
+        ortgdn.Engine(folder)

@@ -1,0 +1,107 @@
+"""GatedAttention against its reference."""
+
+import numpy as np
+import pytest
+
+from support.op_case import BF16, DTYPES, F16, F32, TOLERANCE, assert_close, assert_same_bits
+from support.op_inputs import ints
+from support.op_runner import CPU, REFUSAL
+from support.op_steps import attention_case
+
+STEPS = {
+    "decode": [(0, 1), (63, 1), (64, 1), (None, 1), (700, 1)],
+    "verify": [(60, 8), (5, 3), (None, 5), (300, 8), (9, 0)],
+    "prefill": [(0, 200)],
+    "chunk": [(130, 70)],
+    "mixed": [(900, 1), (0, 65), (17, 0), (64, 8), (100, 33), (None, 9)],
+    "many": [(3 * i, 1 + i % 3) for i in range(70)],
+    "nothing": [(None, 2)],
+}
+
+
+def check(runner, case, **options):
+    """Keys are rounded to the cache's type, and the huge unused rows must stay as they are."""
+    outputs = runner.run(case, **options)
+    tolerance = TOLERANCE[case.inputs["past_key"].dtype]
+    for name, expected in case.expected.items():
+        unused = expected > 9000
+        assert (outputs[name][unused] == expected[unused]).all()
+        assert_close(outputs[name][~unused], expected[~unused], tolerance, f"{name} of {case}")
+    return outputs
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("dtype", "heads"),
+    [(F32, (4, 2, 32)), (F16, (3, 3, 40)), (BF16, (8, 2, 256)), (F16, (6, 1, 128))],
+)
+def test_steps(each_path, step, dtype, heads):
+    check(each_path, attention_case(dtype, STEPS[step], heads), in_place=True)
+
+
+@pytest.mark.parametrize("heads", [(16, 1, 256), (1, 1, 128), (24, 4, 256)])
+def test_published_groups(each_path, heads):
+    for step in ([(70, 1)], [(150, 8), (3, 8)], [(10, 40)]):
+        check(each_path, attention_case(BF16, step, heads, interleaved=True), in_place=True)
+
+
+@pytest.mark.parametrize("step", [[(20000, 1)], [(9000, 20), (5, 1)]])
+def test_long_contexts(each_path, step):
+    case = attention_case(BF16, step, (4, 1, 128))
+    assert_same_bits(check(each_path, case, in_place=True), each_path.run(case, in_place=True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_types_of_the_cache_and_the_tables(runner, dtype):
+    for step in ("decode", "chunk"):
+        check(runner, attention_case(dtype, STEPS[step], (2, 1, 128), cache=F16, table=F32))
+
+
+@pytest.mark.parametrize("block", [1, 5, 128])
+def test_other_blocks_and_no_bound_on_lengths(runner, block):
+    case = attention_case(F16, STEPS["verify"], (2, 1, 128), block=block)
+    check(runner, case.without_inputs("max_length").with_attributes(scale=0.2, epsilon=0.5))
+
+
+def test_one_row_of_tokens(runner):
+    case = attention_case(F16, STEPS["verify"])
+    rows = {name: case.inputs[name][None] for name in ("query", "key", "value", "gate")}
+    assert check(runner, case.with_inputs(**rows))["output"].shape == (1, 24, 128)
+
+
+@pytest.mark.parametrize("step", ["decode", "chunk"])
+def test_what_a_failed_request_left_in_a_block_does_no_harm(each_path, step):
+    case = attention_case(BF16, STEPS[step], (4, 2, 128))
+    stale = {name: case.inputs[name] for name in ("past_key", "past_value")}
+    stale = {name: np.where(x > 9000, np.nan, x).astype(BF16) for name, x in stale.items()}
+    outputs = each_path.run(case.with_inputs(**stale), in_place=True, shapes=case.shapes)
+    assert_same_bits(outputs, each_path.run(case, in_place=True), ["output"])
+
+
+WILD = {
+    "block_table": (ints([2**30, -5, 7, 1]), "blocks below"),
+    "past_lengths": (ints([2**31 - 1, -3]), "within cos and block_table"),
+    "table_starts": (ints([3, 2**31 - 1]), "within cos and block_table"),
+    "cu_seqlens": (ints([0, 9, 4]), "must rise"),
+    "max_length": (ints([1]), "more than max_length"),
+}
+
+
+@pytest.mark.parametrize("name", WILD)
+def test_wild_indices_are_refused_or_stay_in_bounds(runner, name):
+    case = attention_case(F16, [(70, 1), (3, 3)], (2, 1, 128))
+    wild = case.with_inputs(**{name: WILD[name][0]})
+    if runner.device == "cuda":
+        runner.run(wild, in_place=True, shapes=case.shapes)  # checks the guard bands
+        return
+    with pytest.raises(REFUSAL, match=WILD[name][1]):
+        runner.launch_unbound(wild)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [({"num_heads": 3}, "multiple of Hkv"), ({"value_column": 380}, "value must be at least")],
+)
+def test_refusals(attributes, message):
+    with pytest.raises(REFUSAL, match=message):
+        CPU.launch_unbound(attention_case(F32, [(1, 1)]).with_attributes(**attributes))

@@ -1,0 +1,37 @@
+"""Driving an engine in tests."""
+
+import collections
+
+import ortgdn
+
+
+def finish(engine):
+    """Step until nothing is left. Returns all updates."""
+    updates = []
+    while engine.busy:
+        updates += engine.step()
+    return updates
+
+
+def assert_no_leak(scheduler):
+    """Each block and slot has just the holders that its pool counts, and the rest are free."""
+    holders = [*scheduler.running.values(), *scheduler.cache.checkpoints.values()]
+    for pool, rows in (
+        (scheduler.blocks, [block for holder in holders for block in holder.blocks]),
+        (scheduler.slots, [holder.slot for holder in holders]),
+    ):
+        counted = {row: count for row, count in enumerate(pool._holders) if count}
+        assert counted == collections.Counter(rows)
+        assert pool.free == pool.size - len(counted)
+
+
+def alone(folder, **options):
+    """A function that gives a prompt's new tokens, with nothing cached and nothing beside it."""
+    engine = ortgdn.Engine(folder, lanes=1, prefix_cache=False, **options)
+
+    def tokens(prompt, **settings):
+        request = engine.add(prompt, **settings)
+        finish(engine)
+        return request.new_tokens
+
+    return tokens

@@ -1,0 +1,83 @@
+"""Seeded, valid cases for the ops that only a step graph holds."""
+
+import numpy as np
+
+from support.op_case import F32, Case
+from support.op_inputs import ints, offsets
+
+SETTINGS = {"temperature": 0, "top_p": 1, "min_p": 0, "presence": 0, "frequency": 0, "repetition": 1}
+
+
+def attention_case(
+    dtype, requests, heads=(4, 2, 32), *, block=64, cache=None, table=None, interleaved=False
+):
+    """`requests` are pairs of past and new tokens; a past of None has no blocks.
+
+    All four parts lie in one tensor. Blocks are shuffled, and rows that no request has are huge.
+    """
+    rng, (count, kv_count, size) = np.random.default_rng(0), heads
+    lengths, pasts = [new for _, new in requests], [past or 0 for past, _ in requests]
+    owned = [0 if past is None else -(-(past + new) // block) for past, new in requests]
+    blocks, starts = rng.permutation(sum(owned) + 1), offsets(owned)[:-1]
+    caches = np.full((2, len(blocks), kv_count, block, size), 1e4, np.float32)
+    for start, past in zip(starts, pasts, strict=True):
+        seen = np.arange(past)
+        rows = rng.standard_normal((past, 2, kv_count, size), np.float32)
+        caches[:, blocks[start + seen // block], :, seen % block] = rows
+    queries, keys = count * size, kv_count * size
+    packed = rng.standard_normal((sum(lengths), 2 * queries + 2 * keys), np.float32).astype(dtype)
+    angles = np.outer(np.arange(max(pasts, default=0) + sum(lengths)), 0.7 ** np.arange(size // 8))
+    inputs = {
+        **dict.fromkeys(("query", "key", "value", "gate"), packed),
+        "query_gain": rng.uniform(0.5, 2, size).astype(F32),
+        "key_gain": rng.uniform(0.5, 1.5, size).astype(F32),
+        "cos": np.cos(angles).astype(table or dtype),
+        "sin": np.sin(angles).astype(table or dtype),
+        "past_key": caches[0].astype(cache or dtype),
+        "past_value": caches[1].astype(cache or dtype),
+        "cu_seqlens": offsets(lengths),
+        "past_lengths": ints(pasts),
+        "block_table": ints(blocks),
+        "table_starts": ints(np.where([past is None for past, _ in requests], -1, starts)),
+        "max_length": ints([max(lengths, default=0)]),
+    }
+    attributes = {
+        "num_heads": count,
+        "key_column": 2 * queries,
+        "value_column": 2 * queries + keys,
+        "gate_column": size if interleaved else queries,
+        "query_stride": 2 * size if interleaved else 0,
+    }
+    return Case("GatedAttention", inputs, attributes)
+
+
+def sample_case(logits, rows=None, **inputs):
+    """`rows` are dicts of `SETTINGS`, `top_k`, `seed`, `position`, `alternatives`, `adjustments`
+    (from token to count and bias), `allowed` (tokens) and `proposal`."""
+    size = logits.shape[-1]
+    inputs = {"logits": logits, **{name: ints(values) for name, values in inputs.items()}}
+    if rows is None:
+        return Case("Sample", inputs)
+    options, adjustments, masks, proposals = [], [], [], []
+    for index, row in enumerate(rows):
+        own = [(token, *entry) for token, entry in row.get("adjustments", {}).items()]
+        seed = np.array([row.get("seed", index)], np.uint64).view(np.int32)
+        options.append([row.get("top_k", 0), *seed, row.get("alternatives", -1)])
+        options[-1] += len(adjustments), len(own)
+        options[-1].append(len(masks) if "allowed" in row else -1)
+        options[-1].append(len(proposals) if "proposal" in row else -1)
+        adjustments += own
+        if "allowed" in row:
+            bits = np.isin(np.arange(size + -size % 32), row["allowed"])
+            masks.append(np.packbits(bits, bitorder="little").view(np.int32))
+        proposals += [row["proposal"]] if "proposal" in row else []
+    inputs |= {
+        "settings": np.array([[row.get(k, v) for k, v in SETTINGS.items()] for row in rows], F32),
+        "options": ints(options),
+        "positions": ints([row.get("position", 7) for row in rows]),
+        "adjustments": ints([entry[:2] for entry in adjustments]).reshape(-1, 2),
+        "biases": np.array([entry[2] for entry in adjustments], F32),
+        "masks": ints(masks).reshape(-1, -(-size // 32)),
+        "proposals": np.array(proposals, F32).reshape(-1, size),
+    }
+    return Case("Sample", inputs)
