@@ -14,9 +14,23 @@ if TYPE_CHECKING:
     from ortgdn.generate.generator import Generator
 
 __version__ = "0.1.0"
-__all__ = ["Engine", "Generator", "OrtgdnError", "build_info", "export", "fuse", "library_path", "passes", "register"]
+__all__ = [
+    "Engine",
+    "Generator",
+    "OrtgdnError",
+    "build_info",
+    "export",
+    "fuse",
+    "library_path",
+    "passes",
+    "register",
+]
 
-_LAZY = {"Engine": "ortgdn.engine.engine", "fuse": "ortgdn.fusions.fuser", "Generator": "ortgdn.generate.generator"}
+_LAZY = {
+    "Engine": "ortgdn.engine.engine",
+    "fuse": "ortgdn.fusions.fuser",
+    "Generator": "ortgdn.generate.generator",
+}
 """Names whose modules take long to import."""
 
 if not TYPE_CHECKING:

@@ -72,7 +72,9 @@ class ModelFolder:
             raise decoder.invalid("filename", "the name of a file in the folder")
         providers = decoder.section("session_options").values.get("provider_options") or []
         if not isinstance(providers, list) or not all(isinstance(p, dict) for p in providers):
-            raise decoder.section("session_options").invalid("provider_options", "a list of objects")
+            raise decoder.section("session_options").invalid(
+                "provider_options", "a list of objects"
+            )
         folder = cls(
             path=path,
             model=path / file_name,
@@ -90,4 +92,6 @@ class ModelFolder:
             raise OrtgdnError(f"{path} comes from a newer release of ortgdn: upgrade to read it")
         device: Device = "cuda" if manifest.choice("device", "cpu", "cuda") == "cuda" else "cpu"
         drafts = min(max(manifest.integers("draft_tokens"), default=0), MOST_DRAFT_TOKENS)
-        return dataclasses.replace(folder, device=device, ops=manifest.text("ops"), draft_tokens=drafts)
+        return dataclasses.replace(
+            folder, device=device, ops=manifest.text("ops"), draft_tokens=drafts
+        )

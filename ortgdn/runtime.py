@@ -53,6 +53,11 @@ def require_cuda() -> None:
     ort.preload_dlls()
 
 
+def require_utf8(path: str | os.PathLike[str]) -> None:
+    if re.search("[\udc80-\udcff]", os.fspath(path)):
+        raise OrtgdnError(f"the path {path} is not UTF-8, which ONNX Runtime needs: rename it")
+
+
 def create_session(
     model: str | os.PathLike[str] | bytes,
     device: Device = "cpu",
@@ -62,8 +67,8 @@ def create_session(
     cuda_options: Mapping[str, str] | None = None,
 ) -> ort.InferenceSession:
     """Load a model on `device`, with the library's kernels or, if not `library`, the stock ones."""
-    if not isinstance(model, bytes) and re.search("[\udc80-\udcff]", os.fspath(model)):
-        raise OrtgdnError(f"the path {model} is not UTF-8, which ONNX Runtime needs: rename it")
+    if not isinstance(model, bytes):
+        require_utf8(model)
     if options is None:
         options = ort.SessionOptions()
         options.log_severity_level = 4  # errors reach the caller as exceptions

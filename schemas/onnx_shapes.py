@@ -110,13 +110,34 @@ def _experts(inputs: Inputs, attributes: Attributes) -> Outputs:
     return {"output": inputs["input"]}
 
 
+def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
+    width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
+    return {
+        "output": [*inputs["query"][:-1], width],
+        "present_key": inputs["past_key"],
+        "present_value": inputs["past_value"],
+    }
+
+
+def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
+    described = inputs.get("settings", [0])[0]
+    return {
+        "tokens": [inputs["logits"][-2]],
+        "accepted": inputs.get("first_rows", [0]),
+        "logprobs": [described, 21],
+        "alternatives": [described, 20],
+    }
+
+
 RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
     "CausalConvWithState": _conv,
     "Experts": _experts,
+    "GatedAttention": _attention,
     "GatedDeltaMixer": _mixer,
     "GatedDeltaNet": _delta,
     "GatedRMSNorm": _norm,
     "Projection": _projection,
+    "Sample": _sample,
     "VarlenCausalConvWithState": _varlen_conv,
 }
 """Each raises `LookupError` or `ValueError` when a shape that it needs is unknown or malformed."""

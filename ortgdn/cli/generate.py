@@ -17,7 +17,9 @@ _STDIN = Path("-")
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(help="A folder from `ortgdn export` or onnxruntime-genai.")],
+    folder: Annotated[
+        Path, typer.Argument(help="A folder from `ortgdn export` or onnxruntime-genai.")
+    ],
     prompt: Annotated[
         list[str] | None,
         typer.Option(help="Text to answer; repeat it for several lanes.", show_default="stdin"),
@@ -38,12 +40,20 @@ def command(
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="Sample among this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1.0,
-    min_p: Annotated[float, typer.Option(help="Drop tokens below this share of the likeliest.")] = 0.0,
-    presence_penalty: Annotated[float, typer.Option(help="Lowers tokens that the reply holds.")] = 0.0,
+    min_p: Annotated[
+        float, typer.Option(help="Drop tokens below this share of the likeliest.")
+    ] = 0.0,
+    presence_penalty: Annotated[
+        float, typer.Option(help="Lowers tokens that the reply holds.")
+    ] = 0.0,
     frequency_penalty: Annotated[float, typer.Option(help="The same, for each occurrence.")] = 0.0,
-    repetition_penalty: Annotated[float, typer.Option(help="Divides the logits of earlier tokens.")] = 1.0,
+    repetition_penalty: Annotated[
+        float, typer.Option(help="Divides the logits of earlier tokens.")
+    ] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End before this text; repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="End before this text; repeatable.")
+    ] = None,
     stop_token: Annotated[
         list[int] | None, typer.Option(help="A further token id that ends a text; repeatable.")
     ] = None,
@@ -64,7 +74,9 @@ def command(
     prefill_chunk: Annotated[
         int | None, typer.Option(help="Prompt tokens a step.", show_default="512, or 4096 on CUDA")
     ] = None,
-    kv_tokens: Annotated[int | None, typer.Option(help="Room in the KV cache.", show_default="by free memory")] = None,
+    kv_tokens: Annotated[
+        int | None, typer.Option(help="Room in the KV cache.", show_default="by free memory")
+    ] = None,
     device: Annotated[
         Device | None, typer.Option(help="Where to run.", show_default="as exported")
     ] = None,
@@ -74,7 +86,9 @@ def command(
     """Generate text from an exported model."""
     prompt = [*(prompt or []), *map(_read_prompt, prompt_file or [])]
     if not prompt and sys.stdin.isatty():
-        raise ortgdn.OrtgdnError("there is no prompt: give --prompt or --prompt-file, or pipe one in")
+        raise ortgdn.OrtgdnError(
+            "there is no prompt: give --prompt or --prompt-file, or pipe one in"
+        )
     prompt = prompt or [_read_prompt(_STDIN)]
     generator = ortgdn.Generator(
         folder,
@@ -125,7 +139,11 @@ def command(
         which = "the text" if len(prompt) == 1 else f"text {number}"
         if result.finish_reason == "length" and not as_json:
             full = len(result.tokens) < max_new_tokens
-            limit = f"the context length of {generator.context_length}" if full else f"--max-new-tokens {max_new_tokens}"
+            limit = (
+                f"the context length of {generator.context_length}"
+                if full
+                else f"--max-new-tokens {max_new_tokens}"
+            )
             err.print(f"note: {which} was cut at {limit}", soft_wrap=True)
         elif result.error:
             raise ortgdn.OrtgdnError(f"{which} failed: {result.error}")
@@ -137,7 +155,9 @@ def _read_prompt(file: Path) -> str:
         return data.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         name = "the standard input" if file == _STDIN else file
-        raise ortgdn.OrtgdnError(f"{name} is not UTF-8 ({error.reason}): save it as that") from error
+        raise ortgdn.OrtgdnError(
+            f"{name} is not UTF-8 ({error.reason}): save it as that"
+        ) from error
 
 
 def _print_text(generation: "Generation", *, streaming: bool, drafted: bool) -> None:

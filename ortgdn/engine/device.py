@@ -1,8 +1,7 @@
-"""Memory that the engine owns, and the order of work on it: at once on the CPU, a stream on CUDA."""
+"""The engine's memory, and the order of work on it: at once on the CPU, a stream on CUDA."""
 
 import ctypes
 import functools
-import math
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
@@ -68,7 +67,7 @@ class Cpu:
         """Until all that was queued is done."""
 
     def record(self, work: Work) -> Work | None:
-        """A quick way to queue the same work again, on the same addresses. None if there is none."""
+        """A quick way to queue the same work again, on the same addresses, if there is one."""
         return None
 
 
@@ -112,7 +111,13 @@ class Cuda(Cpu):
             return
         for run in range(count):
             start = run * pitch
-            _call("cudaMemcpyAsync", c_void_p(to + start), c_void_p(source + start), c_size_t(size), *way)
+            _call(
+                "cudaMemcpyAsync",
+                c_void_p(to + start),
+                c_void_p(source + start),
+                c_size_t(size),
+                *way,
+            )
 
     def wait(self) -> None:
         _call("cudaStreamSynchronize", self._stream)

@@ -17,7 +17,9 @@ class DraftPlanner:
 
     def __init__(self, most: int) -> None:
         self._lengths = sorted({most, *(length for length in _LENGTHS if length < most)})
-        self._costs: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
+        self._costs: dict[tuple[int, int], deque[float]] = defaultdict(
+            lambda: deque(maxlen=_SAMPLES)
+        )
         self._stood, self._tried = 1.6, 2.0
         self._allowance = 0.0
         self._probes = 0

@@ -53,7 +53,7 @@ class ModelDrafter:
     """Guesses with a smaller hybrid, on an engine of its own.
 
     Each guess is a short request there, which that engine's prefix cache resumes from the one
-    before. It shares the target's noise, so sampled guesses are right about as often as they can be.
+    before. It shares the target's noise, so sampled guesses stand about as often as they can.
     """
 
     def __init__(self, engine: "Engine") -> None:

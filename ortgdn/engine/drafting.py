@@ -36,7 +36,9 @@ class Drafting:
         self.most = 0 if source is None else most or folder.draft_tokens or MOST_DRAFT_TOKENS
         self.custom = isinstance(source, Drafter)
         """Whether the drafter is the caller's. It then decides itself how much to draft."""
-        self._planner = DraftPlanner(self.most) if self.most and not (fixed or self.custom) else None
+        self._planner = (
+            DraftPlanner(self.most) if self.most and not (fixed or self.custom) else None
+        )
         self._drafter: Drafter | None = None
         self._length = self.most
         self._asked: set[Request] = set()
@@ -104,7 +106,9 @@ class Drafting:
 
 def _require_same_tokens(folder: ModelFolder, target: "Engine") -> None:
     """A later release of a family may add tokens, in rows that the earlier one left unused."""
-    smaller, larger = sorted((Tokenizer(folder.path).vocabulary(), target.tokenizer.vocabulary()), key=len)
+    smaller, larger = sorted(
+        (Tokenizer(folder.path).vocabulary(), target.tokenizer.vocabulary()), key=len
+    )
     if not smaller.items() <= larger.items() or folder.vocab_size != target.folder.vocab_size:
         raise OrtgdnError(
             f"the drafter {folder.path} has another vocabulary than {target.folder.path}: "

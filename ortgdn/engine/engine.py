@@ -4,19 +4,17 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ortgdn.engine import loading
-from ortgdn.engine.arguments import require_integer, require_type, token_ids
+from ortgdn.engine.arguments import require_integer, require_type
 from ortgdn.engine.borders import Borders
 from ortgdn.engine.device import open_device
 from ortgdn.engine.drafting import Drafting, DraftSource
-from ortgdn.engine.request import Request, Update
 from ortgdn.engine.intake import make_request
+from ortgdn.engine.request import Request, Update
 from ortgdn.engine.runner import ModelRunner
 from ortgdn.engine.sampling import NOT_FINITE
 from ortgdn.engine.scheduler import Limits, Piece, Scheduler
@@ -89,12 +87,27 @@ class Engine:
         memory = open_device(self.device)
         self.drafting = Drafting(self.folder, draft, draft_tokens, fixed=fixed_drafts)
 
-        model, spec = loading.step_graph(self.folder, self.device, self.drafting.verify_tokens, block_size)
+        model, spec = loading.step_graph(
+            self.folder, self.device, self.drafting.verify_tokens, block_size
+        )
         session = Session(model, memory, threads)
-        self.drafting.load(self, lanes=lanes, prefill_chunk=prefill_chunk, threads=threads, kv_tokens=kv_tokens, block_size=block_size)
+        self.drafting.load(
+            self,
+            lanes=lanes,
+            prefill_chunk=prefill_chunk,
+            threads=threads,
+            kv_tokens=kv_tokens,
+            block_size=block_size,
+        )
         context = self.folder.context_length
         blocks, slots = loading.pool_sizes(
-            spec, memory, lanes=lanes, context=context, prefix_cache=prefix_cache, kv_tokens=kv_tokens, state_slots=state_slots
+            spec,
+            memory,
+            lanes=lanes,
+            context=context,
+            prefix_cache=prefix_cache,
+            kv_tokens=kv_tokens,
+            state_slots=state_slots,
         )
         limits = Limits(
             lanes=lanes,
@@ -214,7 +227,9 @@ class Engine:
             tokens, text = self._live[request]
             new = request.tokens[tokens:]
             logprobs = request.logprobs[tokens - len(request.tokens) :] if new else []
-            updates.append(Update(request, new, request.text[text:], logprobs, request.finish_reason))
+            updates.append(
+                Update(request, new, request.text[text:], logprobs, request.finish_reason)
+            )
         changed, self._changed = self._changed, {}
         for request in changed:
             if request.finish_reason:
@@ -226,7 +241,9 @@ class Engine:
     def _start_over(self) -> None:
         """After a step that broke off, no state on the device can be trusted."""
         self.scheduler = Scheduler(self.scheduler.limits, self._borders)
-        self.scheduler.waiting.extend(r for r in self._live if not r.finish_reason and r not in self._added)
+        self.scheduler.waiting.extend(
+            r for r in self._live if not r.finish_reason and r not in self._added
+        )
         self._changed |= {request: None for request in self._live if request.finish_reason}
 
 

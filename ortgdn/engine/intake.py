@@ -42,7 +42,9 @@ def make_request(
     if sampling.logit_bias:
         token_ids("logit_bias", sampling.logit_bias, vocab_size)
         sampling = dataclasses.replace(sampling, logit_bias=dict(sampling.logit_bias))
-    stops = engine.folder.stop_tokens if stop_tokens is None else token_ids("stop_tokens", stop_tokens)
+    stops = (
+        engine.folder.stop_tokens if stop_tokens is None else token_ids("stop_tokens", stop_tokens)
+    )
     if token_mask is not None and not callable(token_mask):
         token_mask = _fixed_mask(token_ids("token_mask", token_mask, vocab_size), vocab_size)
     tokens = _prompt_tokens(engine, prompt)

@@ -32,7 +32,10 @@ def step_graph(
         )
     model = modelfile.load(folder.model)  # refuses damaged files and escaping paths
     packing = PackingPass(
-        device=device, head_size=folder.head_size, verify_tokens=verify_tokens, block_size=block_size
+        device=device,
+        head_size=folder.head_size,
+        verify_tokens=verify_tokens,
+        block_size=block_size,
     )
     try:
         result = packing(model)

@@ -1,7 +1,7 @@
 """Checkpoints: the recurrent state after some tokens, with the KV blocks of those tokens.
 
-Keys without a state are useless, since rebuilding the state recomputes them. So the cache holds only
-checkpoints, and no more of them than there are state slots, which is few enough to search in turn.
+Keys without a state are useless, since rebuilding the state recomputes them. So the cache holds
+only checkpoints, no more than there are state slots, which is few enough to search in turn.
 """
 
 from array import array
@@ -52,7 +52,9 @@ class PrefixCache:
 
         The earliest counts as used too, since other conversations are likely to share it.
         """
-        found = [known for known in self.checkpoints if len(known) < len(key) and key.startswith(known)]
+        found = [
+            known for known in self.checkpoints if len(known) < len(key) and key.startswith(known)
+        ]
         if not found:
             return None
         self.touch(min(found, key=len))

@@ -59,7 +59,9 @@ class Request:
     def plain(self) -> bool:
         """Whether its token is simply the likeliest, and nothing more is asked."""
         s = self.sampling
-        return s.greedy and s.logprobs is None and not (s.penalises or s.logit_bias or self.token_mask)
+        return (
+            s.greedy and s.logprobs is None and not (s.penalises or s.logit_bias or self.token_mask)
+        )
 
     @property
     def new_tokens(self) -> list[int]:

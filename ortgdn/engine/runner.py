@@ -16,7 +16,7 @@ from ortgdn.engine.scheduler import Copy, Limits, Piece
 from ortgdn.engine.session import Session
 from ortgdn.engine.spec import ModelSpec, PoolKind
 from ortgdn.engine.step_inputs import OPTIONS, SETTINGS, Packer, StepInputs
-from ortgdn.reference.sample import MOST_ALTERNATIVES
+from ortgdn.reference.sampling import MOST_ALTERNATIVES
 
 _WORD = 4
 _FLOATS = frozenset({"settings", "biases", "proposals", "logprobs"})
@@ -58,7 +58,7 @@ class ModelRunner:
         session.bind({"max_length": length}, on_host=True)
         self._reserve(1 << 16)
 
-        # Layers whose rows are equally long share an allocation, so that one call copies a row of all.
+        # Pools with equally long rows share an allocation, so that one call copies a row of all.
         self._pools: dict[PoolKind, list[tuple[Memory, int, int, int]]] = defaultdict(list)
         counts = {"blocks": limits.blocks, "slots": limits.slots + 1}
         order = sorted(spec.pools, key=lambda pool: (pool.kind, pool.row_bytes))
@@ -77,7 +77,13 @@ class ModelRunner:
         device = self._device
         for kind, source, target in copies:
             for memory, size, count, pitch in self._pools[kind] if source != target else ():
-                device.copy(memory.address + target * size, memory.address + source * size, size, count, pitch)
+                device.copy(
+                    memory.address + target * size,
+                    memory.address + source * size,
+                    size,
+                    count,
+                    pitch,
+                )
         inputs = self.packer.pack(pieces)
         self._plan = plan = self._plan_for(inputs)
         self._first_rows, words, end = inputs.first_rows, self._words, 0

@@ -9,7 +9,7 @@ import numpy as np
 from ortgdn.engine.arguments import require_integer, require_number, require_type
 from ortgdn.errors import OrtgdnError
 from ortgdn.reference.elementwise import Array
-from ortgdn.reference.sample import MOST_ALTERNATIVES, distribution
+from ortgdn.reference.sampling import MOST_ALTERNATIVES, distribution
 
 NOT_FINITE = "the model's logits are not finite: export it with another --dtype"
 _LARGEST = 1e30
@@ -58,7 +58,9 @@ class Sampling:
         if self.logprobs is not None:
             require_integer("logprobs", self.logprobs, 0, MOST_ALTERNATIVES)
         if self.logit_bias is not None:
-            require_type("logit_bias", self.logit_bias, Mapping, "a mapping from token id to number")
+            require_type(
+                "logit_bias", self.logit_bias, Mapping, "a mapping from token id to number"
+            )
             for bias in self.logit_bias.values():
                 if not (isinstance(bias, float) and bias == -math.inf):
                     require_number("a logit_bias", bias, -_LARGEST, _LARGEST)

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from ortgdn.engine.borders import Borders
 from ortgdn.engine.pools import Pool
-from ortgdn.engine.prefix_cache import TOKEN_BYTES, Checkpoint, Key, PrefixCache, key_of, shared_length
+from ortgdn.engine.prefix_cache import (
+    TOKEN_BYTES,
+    Checkpoint,
+    Key,
+    PrefixCache,
+    key_of,
+    shared_length,
+)
 from ortgdn.engine.request import Request
 from ortgdn.engine.sampling import Draft
 from ortgdn.engine.spec import PoolKind
@@ -63,7 +70,9 @@ class Seat:
 
     def mark(self, position: int) -> None:
         """Ask for a checkpoint there, unless it gains too little on one before."""
-        if not any(position - _LEAST_GAIN < mark <= position for mark in (self.computed, *self.marks)):
+        if not any(
+            position - _LEAST_GAIN < mark <= position for mark in (self.computed, *self.marks)
+        ):
             self.marks.add(position)
 
 
@@ -98,7 +107,7 @@ class Scheduler:
         if self.waiting and self.preemptions == preemptions:
             self._admit()
         if len(pieces) < len(self.running):
-            pieces += self._prefill()
+            pieces += self._prefill({piece.seat for piece in pieces})
         copies, self._copies = self._copies, []
         return copies, pieces
 
@@ -143,10 +152,10 @@ class Scheduler:
             if request in self.running:
                 yield Piece(seat, [request.tokens[-1], *draft.tokens], draft, True)
 
-    def _prefill(self) -> Iterator[Piece]:
+    def _prefill(self, decoding: set[Seat]) -> Iterator[Piece]:
         budget = self.limits.prefill_chunk
         for request, seat in self.running.items():
-            if budget and not seat.decoding:
+            if budget and seat not in decoding:
                 start, length = seat.computed, len(request.tokens)
                 end = min(start + budget, length, *(mark for mark in seat.marks if mark > start))
                 budget -= end - start
@@ -189,7 +198,9 @@ class Scheduler:
             held = set(shared).union(*(seat.blocks for seat in self.running.values()))
             if self.blocks.size - len(held) < missing:
                 return False
-        lane = min(set(range(len(self.running) + 1)) - {seat.lane for seat in self.running.values()})
+        lane = min(
+            set(range(len(self.running) + 1)) - {seat.lane for seat in self.running.values()}
+        )
         seat = Seat(request, lane, ZERO_SLOT, shared, cached, key)
         if self.limits.prefix_cache:
             self._mark(seat)
@@ -226,7 +237,9 @@ class Scheduler:
         seat.marks = {mark for mark in seat.marks if mark > cached}
 
     def _grow(self, seat: Seat, drafts: int) -> bool:
-        missing = self._blocks_for(seat.computed + 1 + drafts + self.limits.lookahead) - len(seat.blocks)
+        missing = self._blocks_for(seat.computed + 1 + drafts + self.limits.lookahead) - len(
+            seat.blocks
+        )
         if missing > 0 and self.cache.make_room(self.blocks, missing):
             seat.blocks += self.blocks.take(missing)
             return True

@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from ortgdn.engine.device import Cpu, Tensor
 from ortgdn.errors import OrtgdnError
-from ortgdn.runtime import RUNTIME_ERRORS, create_session
+from ortgdn.runtime import RUNTIME_ERRORS, create_session, require_utf8
 
 _LARGEST_INLINE_BYTES = 2**16
 
@@ -77,13 +77,22 @@ def _place_weights(model: ir.Model, scratch: Path) -> str:
         if not isinstance(tensor, ir.ExternalTensor) and tensor.nbytes > _LARGEST_INLINE_BYTES
     }
     if rewritten:
-        written = ir.external_data.convert_tensors_to_external([*rewritten.values()], scratch, "data")
+        written = ir.external_data.convert_tensors_to_external(
+            [*rewritten.values()], scratch, "data"
+        )
         weights.update(zip(rewritten, written, strict=True))
     stored = {value: t for value, t in weights.items() if isinstance(t, ir.ExternalTensor)}
+    for tensor in stored.values():
+        require_utf8(tensor.path)
     root = os.path.commonpath([Path(t.path).parent for t in stored.values()] or [scratch])
     for value, tensor in stored.items():
         location = os.path.relpath(tensor.path, root)
         value.const_value = ir.ExternalTensor(
-            location, tensor.offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=str(value.name)
+            location,
+            tensor.offset,
+            tensor.nbytes,
+            tensor.dtype,
+            shape=tensor.shape,
+            name=str(value.name),
         )
     return root

@@ -65,7 +65,9 @@ class Packer:
         if repeats:  # requests without a slot or blocks own the padding
             longest = 1 if longest == 1 else MOST_CAPTURED
             ids += [0] * (_padded(len(ids)) - len(ids))
-            offsets += [*range(offsets[-1] + longest, len(ids), longest), len(ids)][: len(ids) - offsets[-1]]
+            offsets += [*range(offsets[-1] + longest, len(ids), longest), len(ids)][
+                : len(ids) - offsets[-1]
+            ]
             _fill(offsets, _padded(len(offsets) - 1) + 1, len(ids))
         requests = len(offsets) - 1
         words = {

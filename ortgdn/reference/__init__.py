@@ -5,6 +5,7 @@ returns all of its op's outputs in float64, with zeros where the contract leaves
 unspecified. Inputs are taken to be valid: checking them is the kernels' job.
 """
 
+from ortgdn.reference.attention import gated_attention
 from ortgdn.reference.commit import state_commit
 from ortgdn.reference.conv import (
     causal_conv_with_state,
@@ -17,11 +18,13 @@ from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
+from ortgdn.reference.sampling import sample
 
 __all__ = [
     "FUNCTIONS",
     "causal_conv_with_state",
     "experts",
+    "gated_attention",
     "gated_delta_mixer",
     "gated_delta_net",
     "gated_rms_norm",
@@ -29,6 +32,7 @@ __all__ = [
     "projection",
     "replay_capsule",
     "replay_conv_update",
+    "sample",
     "split_capsule",
     "state_commit",
     "varlen_causal_conv_with_state",

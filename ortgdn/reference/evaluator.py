@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 from onnx.reference.op_run import OpRun
 
 from ortgdn import schemas
+from ortgdn.reference.attention import gated_attention
 from ortgdn.reference.commit import state_commit
 from ortgdn.reference.conv import causal_conv_with_state, varlen_causal_conv_with_state
 from ortgdn.reference.delta import gated_delta_net
@@ -17,14 +18,17 @@ from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
+from ortgdn.reference.sampling import sample
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "CausalConvWithState": causal_conv_with_state,
     "Experts": experts,
+    "GatedAttention": gated_attention,
     "GatedDeltaMixer": gated_delta_mixer,
     "GatedDeltaNet": gated_delta_net,
     "GatedRMSNorm": gated_rms_norm,
     "Projection": projection,
+    "Sample": sample,
     "StateCommit": state_commit,
     "VarlenCausalConvWithState": varlen_causal_conv_with_state,
 }

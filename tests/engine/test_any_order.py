@@ -49,7 +49,9 @@ def folders(tmp_path_factory, device):
 def test_any_order(folders, device, draft):
     source = {"drafter": folders / "drafter", "custom": Repeats()}.get(draft, draft)
     pools = {"kv_tokens": 224, "state_slots": 5, "block_size": 8, "prefill_chunk": 40}
-    engine = ortgdn.Engine(folders / "target", draft=source, fixed_drafts=True, lanes=3, **pools)
+    engine = ortgdn.Engine(
+        folders / "target", draft=source, fixed_drafts=True, lanes=3, threads=1, **pools
+    )
     if draft in ("ngram", "custom"):  # on the CPU too, pad each step as CUDA graphs need
         engine.runner.packer = Packer(264, verifies=True, pads=True)
     expected = alone(folders / "target")

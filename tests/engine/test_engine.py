@@ -15,7 +15,7 @@ from support.engines import alone, assert_no_leak, finish
 
 @pytest.fixture(scope="module")
 def engine(small):
-    return ortgdn.Engine(small / "target", draft=small / "target", fixed_drafts=True)
+    return ortgdn.Engine(small / "target", draft=small / "target", fixed_drafts=True, threads=1)
 
 
 def run(engine, prompt, **options):
@@ -88,7 +88,9 @@ def test_a_stop_string_cuts_accepted_drafts(engine):
 
 
 def test_a_mask_that_fails_ends_only_its_request(engine):
-    requests = [engine.add("a", max_new_tokens=4, token_mask=mask) for mask in (lambda _: 1 / 0, None)]
+    requests = [
+        engine.add("a", max_new_tokens=4, token_mask=mask) for mask in (lambda _: 1 / 0, None)
+    ]
     finish(engine)
     assert [request.finish_reason for request in requests] == ["error", "length"]
     assert "division by zero" in requests[0].error
@@ -138,7 +140,10 @@ def test_a_small_cache_shortens_the_context(small):
 
 
 def test_memory_is_flat_over_ten_thousand_requests(small):
-    engine, rng = ortgdn.Engine(small / "target", state_slots=40), np.random.default_rng(0)
+    engine, rng = (
+        ortgdn.Engine(small / "target", state_slots=40, threads=1),
+        np.random.default_rng(0),
+    )
 
     def serve(count):
         for _ in range(count // 50):

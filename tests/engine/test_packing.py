@@ -32,7 +32,9 @@ def assert_logprobs(folder, ids, logits, tolerance, **options):
     for row, request in enumerate(requests):
         places = np.arange(30) + request.prompt_length - 1
         wanted = expected[row, places, request.new_tokens]
-        np.testing.assert_allclose([each.logprob for each in request.logprobs], wanted, atol=tolerance)
+        np.testing.assert_allclose(
+            [each.logprob for each in request.logprobs], wanted, atol=tolerance
+        )
     return engine
 
 
@@ -44,10 +46,16 @@ def assert_logprobs(folder, ids, logits, tolerance, **options):
 def test_our_exports(device, tmp_path, choices):
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
     source, ids = random_checkpoint(tmp_path / "checkpoint", **sizes), random_ids(2, 100)
-    ortgdn.export(source, tmp_path / "exact", device="cpu", logits="all", ops="contrib", check=False)
-    ortgdn.export(source, tmp_path / "model", device=device, check=False, **{"dtype": "fp32"} | choices)
+    ortgdn.export(
+        source, tmp_path / "exact", device="cpu", logits="all", ops="contrib", check=False
+    )
+    ortgdn.export(
+        source, tmp_path / "model", device=device, check=False, **{"dtype": "fp32"} | choices
+    )
     logits = BareDecoder(tmp_path / "exact", library=False).in_pieces(ids, [])
-    tolerance = 1e-4 if device == "cpu" and "dtype" not in choices else 3e-2 if "dtype" in choices else 3e-3
+    tolerance = (
+        1e-4 if device == "cpu" and "dtype" not in choices else 3e-2 if "dtype" in choices else 3e-3
+    )
     engine = assert_logprobs(tmp_path / "model", ids, logits, tolerance)
     assert (engine.runner.replays > 0) == (device == "cuda")
 
@@ -63,7 +71,9 @@ def test_our_exports(device, tmp_path, choices):
 )
 def test_folders_from_onnxruntime_genai(test_data, device, tmp_path, name, tolerance):
     folder = copy_of(test_data / "exports" / name, tmp_path / "model")
-    source = test_data / "checkpoints" / json.loads((folder / "info.json").read_text())["checkpoint"]
+    source = (
+        test_data / "checkpoints" / json.loads((folder / "info.json").read_text())["checkpoint"]
+    )
     shutil.copyfile(source / "tokenizer.json", folder / "tokenizer.json")
     reference = np.load(source / "ref.npz")
     assert_logprobs(folder, reference["ids"], reference["logits"], tolerance, device=device)

@@ -1,7 +1,5 @@
 """What the prefix cache spares in chats and among requests that share a prompt."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -38,15 +36,14 @@ def chat_model(request, model, tmp_path):
 def test_a_turn_recomputes_nothing_before_the_previous_reply(chat_model, think):
     generator = ortgdn.Generator(chat_model)
     tokenizer, letters = generator.tokenizer, generator.tokenizer.encode("rstuvwxyz")
-    messages, before = [{"role": "system", "content": SYSTEM}], []
+    messages, reply_start = [{"role": "system", "content": SYSTEM}], 0
     for question in QUESTIONS[:5]:
         messages.append({"role": "user", "content": question})
         prompt = tokenizer.encode(tokenizer.render(messages, enable_thinking=think))
         [result] = generator.generate(prompt, max_new_tokens=6, token_mask=letters).results
-        opening = tokenizer.decode(os.path.commonprefix([before, prompt])).rfind("assistant")
-        assert result.cached_tokens >= (opening + len("assistant>") if before else 0)
+        assert result.cached_tokens >= reply_start
+        reply_start = tokenizer.decode(prompt).rindex("assistant") + len("assistant\n")
         messages.append({"role": "assistant", "content": result.text})
-        before = prompt
     assert result.cached_tokens > 2200
     assert result.tokens == alone(chat_model)(prompt, max_new_tokens=6, token_mask=letters)
 

@@ -38,7 +38,9 @@ class Model:
                 self.rows["blocks"].setdefault(seat.blocks[at // BLOCK], {})[at % BLOCK] = token
         for seat, tokens, draft, chooses in pieces:
             seen = seat.request.tokens[: seat.computed] + tokens
-            keys = [self.rows["blocks"][seat.blocks[i // BLOCK]][i % BLOCK] for i in range(len(seen))]
+            keys = [
+                self.rows["blocks"][seat.blocks[i // BLOCK]][i % BLOCK] for i in range(len(seen))
+            ]
             assert keys == seen
             assert self.rows["slots"][seat.slot] == seen[: seat.computed]
             accepted = len(draft.tokens) // 2

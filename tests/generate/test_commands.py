@@ -123,7 +123,7 @@ def test_benchmark_rows(small):
         ("verify and commit", 8, 10),
     ]
     rows = time_lanes(small / "target", drafters=[None], lanes=[1, 8], new_tokens=4, repeats=1)
-    assert [(row.lanes, row.target_calls) for row in rows] == [(1, 32), (8, 11)]
+    assert [(row.lanes, row.target_calls) for row in rows] == [(1, 32), (8, 4)]
 
 
 def test_benchmark_takes_another_builder_s_folder(test_data):

@@ -88,7 +88,9 @@ def test_lanes_accept_different_counts(small, expected, tmp_path, logits, ops):
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(small, expected):
-    generator = ortgdn.Generator(small / "target", draft=small / "target", lanes=2, fixed_drafts=True)
+    generator = ortgdn.Generator(
+        small / "target", draft=small / "target", lanes=2, fixed_drafts=True
+    )
     generation = generator.generate(PROMPTS, max_new_tokens=33, stop_tokens=())
     assert [result.tokens for result in generation.results] == [t[:33] for t in expected]
     assert generation.mean_accepted_length == 8

@@ -101,7 +101,19 @@ def test_bad_arguments(small, arguments, message):
         ortgdn.Generator(small / "target").generate(**{"prompts": "a", **arguments})
 
 
-@pytest.mark.parametrize("setting", [{"lanes": 0}, {"threads": 0}, {"threads": 2**40}, {"kv_tokens": 0}, {"lanes": "2"}, {"draft": 5}, {"device": "gpu"}], ids=str)
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"lanes": 0},
+        {"threads": 0},
+        {"threads": 2**40},
+        {"kv_tokens": 0},
+        {"lanes": "2"},
+        {"draft": 5},
+        {"device": "gpu"},
+    ],
+    ids=str,
+)
 def test_bad_settings(small, setting):
     with pytest.raises(ortgdn.OrtgdnError, match=f"{next(iter(setting))} is"):
         ortgdn.Generator(small / "target", **setting)

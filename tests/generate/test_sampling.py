@@ -44,7 +44,7 @@ class AlwaysGreedy:
 
 
 class Biased(AlwaysGreedy):
-    """Samples the likeliest path or a token that the target never takes, and says with what odds."""
+    """Samples the likeliest path or a token that the target never takes, and gives the odds."""
 
     def propose(self, requests, counts):
         drafts = super().propose(requests, counts)
@@ -58,8 +58,14 @@ class Biased(AlwaysGreedy):
 def test_sequences_follow_the_target(small, draft):
     sampling, prompt, length = Sampling(temperature=0.1, top_k=2), "abab", 4
     decoder = BareDecoder(small / "target", library=False)
-    drafter = {"fixed": AlwaysGreedy(decoder), "sampled": Biased(decoder), "drafter": small / "drafter"}.get(draft)
-    generator = ortgdn.Generator(small / "target", draft=drafter, lanes=32, fixed_drafts=True)
+    drafter = {
+        "fixed": AlwaysGreedy(decoder),
+        "sampled": Biased(decoder),
+        "drafter": small / "drafter",
+    }.get(draft)
+    generator = ortgdn.Generator(
+        small / "target", draft=drafter, lanes=32, threads=1, fixed_drafts=True
+    )
     paths = {(): 1.0}
     for _ in range(length):
         paths = {
@@ -74,6 +80,12 @@ def test_sequences_follow_the_target(small, draft):
     )
     assert_distributed_as([tuple(result.tokens) for result in generation.results], paths)
     assert draft is None or 1.2 < generation.mean_accepted_length < 2.9
+
+
+def test_a_drafting_model_shares_the_noise(small):
+    generator = ortgdn.Generator(small / "target", draft=small / "target", fixed_drafts=True)
+    options = {"temperature": 1, "presence_penalty": 1, "max_new_tokens": 25, "stop_tokens": ()}
+    assert generator.generate(["a", "bc"], **options).mean_accepted_length == 8
 
 
 @pytest.mark.parametrize("draft", [None, "ngram", "drafter"])

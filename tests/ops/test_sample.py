@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ortgdn.reference.sample import distribution
+from ortgdn.reference.sampling import distribution
 from support.op_case import BF16, DTYPES, F32
 from support.op_runner import CPU, REFUSAL
 from support.op_steps import sample_case
@@ -92,7 +92,9 @@ def test_drafts_stand_up_to_the_first_wrong_one(runner):
     assert check(runner, case)["accepted"].tolist() == [3, 0, 2, 0, 1]
 
 
-@pytest.mark.parametrize("rows", [None, [{}] * 5, [{"temperature": 1, "top_k": 5, "top_p": 0.9}] * 5])
+@pytest.mark.parametrize(
+    "rows", [None, [{}] * 5, [{"temperature": 1, "top_k": 5, "top_p": 0.9}] * 5]
+)
 def test_a_row_that_is_not_finite_fails_alone(runner, rows):
     x = logits(5, 5000, BF16)
     x[0, 4321], x[1, 0], x[2], x[3, :4000] = np.nan, np.inf, -np.inf, -np.inf

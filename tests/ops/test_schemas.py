@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from onnx import helper
@@ -24,6 +25,7 @@ from support.op_inputs import (
 )
 from support.op_products import DENSE, INT4, Form, experts_case, projection_case
 from support.op_runner import needs_stock_ops
+from support.op_steps import attention_case, sample_case
 
 ROOT = Path(__file__).parents[2]
 CAPTURE = {"state_update_capacity": 3}
@@ -40,6 +42,8 @@ CASES = [
     mixer_case(BF16, [3, 2], state_dtype=F16, slots=[4, 0], pool_rows=5, **CAPTURE),
     mixer_case(F16, (2, 5), state_layout="kv").without_inputs("past_conv", "past_recurrent"),
     commit_case(BF16, [1, 2]),
+    attention_case(F32, [(3, 2)], cache=F16),
+    sample_case(np.zeros((2, 9), BF16), [{}, {}], drafts=[1, -1], first_rows=[0]),
     projection_case(F32, (2, 3), 64, [8, 4], [INT4, Form(dtype=BF16)], norm=True),
     projection_case(F16, 3, 64, 8, DENSE, activation="swiglu"),
     projection_case(F16, 3, 64, [8, 8], INT4, activation="swiglu"),

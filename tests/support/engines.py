@@ -27,7 +27,7 @@ def assert_no_leak(scheduler):
 
 def alone(folder, **options):
     """A function that gives a prompt's new tokens, with nothing cached and nothing beside it."""
-    engine = ortgdn.Engine(folder, lanes=1, prefix_cache=False, **options)
+    engine = ortgdn.Engine(folder, lanes=1, threads=1, prefix_cache=False, **options)
 
     def tokens(prompt, **settings):
         request = engine.add(prompt, **settings)

@@ -80,7 +80,7 @@ class Execution:
             if in_place and name in self.case.past_of:
                 self.outputs[name] = self.inputs[self.case.past_of[name]]
             else:
-                unwritten = np.full(shapes[name], np.nan, dtype)
+                unwritten = np.full(shapes[name], -7 if dtype == np.int32 else np.nan, dtype)
                 self.outputs[name] = Buffer(unwritten, self.device, self.GUARD)
             self.outputs[name].bind(self.binding.bind_output, name)
         return self

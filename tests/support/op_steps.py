@@ -5,7 +5,14 @@ import numpy as np
 from support.op_case import F32, Case
 from support.op_inputs import ints, offsets
 
-SETTINGS = {"temperature": 0, "top_p": 1, "min_p": 0, "presence": 0, "frequency": 0, "repetition": 1}
+SETTINGS = {
+    "temperature": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "presence": 0,
+    "frequency": 0,
+    "repetition": 1,
+}
 
 
 def attention_case(

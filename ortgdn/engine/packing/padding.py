@@ -4,6 +4,7 @@ from collections.abc import Iterable, Set
 
 import onnx_ir as ir
 
+from ortgdn import schemas
 from ortgdn.errors import OrtgdnError
 from ortgdn.graph.flow import Flow, Kind, input_at, literal
 
@@ -54,11 +55,21 @@ def _is_tokenwise(node: ir.Node, moving: list[ir.Value], last: tuple[int, int]) 
         return True  # a table
     if moving != [node.inputs[0]] and "MatMul" in node.op_type:
         return False
+    if node.op_type == "Transpose":
+        return _turns_columns_of_a_table(node)
     if node.op_type == "Gather":
         return node.attributes.get_int("axis", 0) in last
     if node.op_type == "Slice":
         return len(axes := _ints(input_at(node, 3))) == 1 and axes[0] in last
-    return node.op_type in _TOKENWISE
+    op = schemas.op_of(node.domain, node.op_type)
+    return (op.name if op else node.op_type) in _TOKENWISE
+
+
+def _turns_columns_of_a_table(node: ir.Node) -> bool:
+    """An embedding that is stored for `MatMul` is looked up by columns, and then transposed."""
+    lookup = node.inputs[0] and node.inputs[0].producer()
+    by_columns = lookup and lookup.op_type == "Gather" and lookup.attributes.get_int("axis") == 1
+    return bool(by_columns) and tuple(node.attributes.get_ints("perm", ())) == (1, 2, 0)
 
 
 def _ints(value: ir.Value | None) -> list[int]:

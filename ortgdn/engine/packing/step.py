@@ -39,7 +39,12 @@ class PackingPass(ir.passes.InPlacePass):
     """
 
     def __init__(
-        self, *, device: Device, head_size: int, verify_tokens: int = 0, block_size: int = BLOCK_SIZE
+        self,
+        *,
+        device: Device,
+        head_size: int,
+        verify_tokens: int = 0,
+        block_size: int = BLOCK_SIZE,
     ) -> None:
         self.device, self.head_size = device, head_size
         self.verify_tokens, self.block_size = verify_tokens, block_size
@@ -64,7 +69,7 @@ class PackingPass(ir.passes.InPlacePass):
         for node in list(graph):
             if is_attention(node):
                 step.attention(node)
-            elif node.op_type == _MIXER:
+            elif schemas.op_of(node.domain, node.op_type) is schemas.ops()[_MIXER]:
                 step.mixer(node)
         step.sample(logits)
         step.commit()
@@ -116,9 +121,15 @@ class _Step(Builder):
         old = dict(zip(ports, node.inputs, strict=False))
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         capacity = self.options.verify_tokens
-        attributes |= {"state_layout": "vk", "conv_state_length": 0, "state_update_capacity": capacity}
+        attributes |= {
+            "state_layout": "vk",
+            "conv_state_length": 0,
+            "state_update_capacity": capacity,
+        }
         channels, _, width = static_dims(old["conv_weight"] or ir.Value()) or ()
-        heads = (attributes[name] for name in ("num_value_heads", "value_head_size", "key_head_size"))
+        heads = (
+            attributes[name] for name in ("num_value_heads", "value_head_size", "key_head_size")
+        )
         dtype = dtype_of(node.outputs[0])
         conv = self._pool("slots", dtype, (int(channels or 0), int(width or 0) - 1))
         recurrent = self._pool("slots", FLOAT, tuple(heads))
@@ -150,7 +161,9 @@ class _Step(Builder):
         accepted = next(value for value in self._outputs if value.name == "accepted")
         states = [value for index, value in enumerate(layers) if index % 4 < 2]
         slots = self._input("state_slots")
-        node = self.node("StateCommit", accepted, slots, *layers, outputs=len(states), domain=DOMAIN)
+        node = self.node(
+            "StateCommit", accepted, slots, *layers, outputs=len(states), domain=DOMAIN
+        )
         for state, committed in zip(states, node.outputs, strict=True):
             self._update(state, committed)
 
