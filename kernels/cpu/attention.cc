@@ -1,86 +1,230 @@
+// GatedAttention: appending to the cache, then a running softmax over it, a chunk at a time.
 #include "params/attention.h"
 
+#include <atomic>
 #include <cmath>
+#include <deque>
 #include <vector>
 
 #include "cpu/parallel.h"
 #include "cpu/primitives.h"
+#include "cpu/products.h"
 #include "cpu/scratch.h"
 
 namespace ortgdn::cpu {
 namespace {
 
-using Head = float[kLargestAttentionHead];
+// How many queries, at most, share one read of the keys and values.
+constexpr int kTileQueries = 96;
+// A request's context is cut into segments until it makes this many tasks.
+constexpr int kWantedTasks = 32, kShortestSegment = 128;
 
-void Widen(const void* data, DType type, int64_t at, float* x, int count) {
-  Simd().copy(Source{data, type, 0}.At(0, at), View(x, 0), 1, count);
-}
+struct alignas(kCacheLine) Head {
+  float x[kLargestAttentionHead];
 
-void Narrow(float* x, void* data, DType type, int64_t at, int count) {
-  Simd().copy(View(x, 0), Target{data, type, 0}.At(0, at), 1, count);
-}
+  Target View() { return cpu::View(x, 0); }
+};
 
-// A query or key head after its norm and rotation.
-void Rotated(const AttentionParams& p, const HeadRows& rows, const float* gain, int64_t token,
-             int head, int position, Head& x) {
-  Head cos, sin;
-  Widen(rows.rows.data, p.type, rows.At(token, head), x, p.size);
-  Widen(p.cos, p.table_type, int64_t{position} * p.pairs, cos, p.pairs);
-  Widen(p.sin, p.table_type, int64_t{position} * p.pairs, sin, p.pairs);
-  float squares = 0;
-  for (int c = 0; c < p.size; ++c) squares += x[c] * x[c];
-  const float inverse = 1 / std::sqrt(squares / p.size + p.epsilon);
-  for (int c = 0; c < p.size; ++c) x[c] *= inverse * gain[c];
-  for (int c = 0; c < p.pairs; ++c) {
-    const float a = x[c], b = x[c + p.pairs];
-    x[c] = a * cos[c] - b * sin[c], x[c + p.pairs] = b * cos[c] + a * sin[c];
+// Normalises and rotates the query and key heads of one token.
+class Rotation {
+ public:
+  Rotation(const AttentionParams& p, const Context& context, int t)
+      : p_(p), token_(context.start + t) {
+    Simd().copy(Source{p.cos, p.table_type, p.pairs}.At(context.past + t, 0), cos_.View(), 1,
+                p.pairs);
+    Simd().copy(Source{p.sin, p.table_type, p.pairs}.At(context.past + t, 0), sin_.View(), 1,
+                p.pairs);
   }
+
+  Head Apply(const HeadRows& rows, const float* gain, int head) const {
+    Head result;
+    float* x = result.x;
+    const Products& simd = SimdProducts();
+    simd.prepare(Source{rows.rows.data, p_.type, 0}.At(0, rows.At(token_, head)), p_.size,
+                 {gain, DType::kFloat32, p_.epsilon},
+                 {Form::kFloat, 0, 1, reinterpret_cast<char*>(x), simd.piece(Form::kFloat).bytes});
+    for (int c = 0; c < p_.pairs; ++c) {
+      const float a = x[c], b = x[c + p_.pairs];
+      x[c] = a * cos_.x[c] - b * sin_.x[c], x[c + p_.pairs] = b * cos_.x[c] + a * sin_.x[c];
+    }
+    return result;
+  }
+
+ private:
+  const AttentionParams& p_;
+  const int64_t token_;
+  Head cos_, sin_;
+};
+
+Target Cached(const AttentionParams& p, void* cache, const Context& context, int position,
+              int kv_head) {
+  return Target{cache, p.cache_type, p.size}.At(0, p.CacheRow(context, position, kv_head));
 }
 
-void Append(const AttentionParams& p, const Context& context, int t) {
-  Head x;
-  for (int head = 0; head < p.kv_heads; ++head) {
-    const int64_t row = p.CacheRow(context, context.past + t, head);
-    Rotated(p, p.key, p.key_gain, context.start + t, head, context.past + t, x);
-    Narrow(x, p.keys, p.cache_type, row, p.size);
-    Widen(p.value.rows.data, p.type, p.value.At(context.start + t, head), x, p.size);
-    Narrow(x, p.values, p.cache_type, row, p.size);
-  }
-}
+// Some tokens of a request, with the query heads of some key heads. A query is numbered by its key
+// head, then its token, then its place in the group.
+class Tile {
+ public:
+  Tile(const AttentionParams& p, const Context& context, int first, int tokens, int first_head,
+       int heads, int segments)
+      : p_(p),
+        context_(context),
+        first_(first),
+        tokens_(tokens),
+        first_head_(first_head),
+        heads_(heads),
+        span_(RoundUp(DivideUp(End(), segments), kAttentionChunk)),
+        parts_(DivideUp(End(), span_)),
+        unfinished_(parts_.size()) {}
 
-void Attend(const AttentionParams& p, const Context& context, int t, int head) {
-  Head query, x, sum{};
-  const int64_t token = context.start + t;
-  Rotated(p, p.query, p.query_gain, token, head, context.past + t, query);
-  float highest = -INFINITY, total = 0;
-  for (int position = 0; position <= context.past + t; ++position) {
-    const int64_t row = p.CacheRow(context, position, head / p.Group());
-    Widen(p.keys, p.cache_type, row, x, p.size);
-    float score = 0;
-    for (int c = 0; c < p.size; ++c) score += query[c] * x[c];
-    score *= p.scale;
-    const float next = std::max(highest, score);
-    const float fade = std::exp(highest - next), weight = std::exp(score - next);
-    Widen(p.values, p.cache_type, row, x, p.size);
-    for (int c = 0; c < p.size; ++c) sum[c] = fade * sum[c] + weight * x[c];
-    highest = next, total = fade * total + weight;
+  int Segments() const { return parts_.size(); }
+
+  void Append() const {
+    for (int t = first_; t < first_ + tokens_; ++t) {
+      const Rotation rotation(p_, context_, t);
+      for (int head = first_head_; head < first_head_ + heads_; ++head) {
+        const int position = context_.past + t;
+        Simd().copy(rotation.Apply(p_.key, p_.key_gain, head).View(),
+                    Cached(p_, p_.keys, context_, position, head), 1, p_.size);
+        Simd().copy(
+            Source{p_.value.rows.data, p_.type, 0}.At(0, p_.value.At(context_.start + t, head)),
+            Cached(p_, p_.values, context_, position, head), 1, p_.size);
+      }
+    }
   }
-  Widen(p.gate.rows.data, p.type, p.gate.At(token, head), x, p.size);
-  for (int c = 0; c < p.size; ++c) sum[c] /= total * (1 + std::exp(-x[c]));
-  Narrow(sum, p.output, p.type, (token * p.heads + head) * p.size, p.size);
+
+  // Whichever segment ends last writes the output.
+  void Attend(int segment) {
+    const int count = heads_ * each_;
+    const Piece piece = SimdProducts().piece(Form::kFloat);
+    const Scratch memory(DivideUp(p_.size, piece.columns), count * piece.columns);
+    const auto queries = [&](int first, int tokens) {
+      return Operand{Form::kFloat, 0, tokens,
+                     reinterpret_cast<char*>(memory.Row(0) + first * piece.columns),
+                     int64_t{count} * piece.bytes};
+    };
+    for (int t = 0; t < tokens_; ++t) {
+      const Rotation rotation(p_, context_, first_ + t);
+      ForEachQuery(t, [&](int query, int head) {
+        SimdProducts().prepare(rotation.Apply(p_.query, p_.query_gain, head).View(), p_.size, {},
+                               queries(query, 1));
+      });
+    }
+
+    parts_[segment] = std::make_unique<Part>(count, p_.size);
+    const Scratch scores(each_, kAttentionChunk);
+    const int end = std::min<int64_t>(End(), (segment + int64_t{1}) * span_);
+    for (int position = segment * span_, length; position < end; position += length) {
+      length =
+          std::min({kAttentionChunk, end - position, p_.block_size - position % p_.block_size});
+      for (int h = 0; h < heads_; ++h) {
+        WeightMatrix keys;
+        keys.rows = length, keys.columns = p_.size, keys.type = p_.cache_type;
+        keys.data = Cached(p_, p_.keys, context_, position, first_head_ + h).data;
+        SimdProducts().multiply(keys, queries(h * each_, each_), {scores.Row(0), scores.Stride()});
+        AddChunk(*parts_[segment], h, scores, position, length);
+      }
+    }
+    if (--unfinished_ == 0) Finish();
+  }
+
+ private:
+  // The running softmax of each query over one segment.
+  struct Part {
+    Part(int queries, int size) : weights(queries), sums(queries, size) {}
+
+    std::vector<SoftmaxWeight> weights;
+    Scratch sums;
+  };
+
+  int End() const { return context_.past + first_ + tokens_; }
+
+  template <typename Visit>
+  void ForEachQuery(int t, Visit visit) const {
+    for (int h = 0; h < heads_; ++h) {
+      for (int g = 0; g < group_; ++g)
+        visit(h * each_ + t * group_ + g, (first_head_ + h) * group_ + g);
+    }
+  }
+
+  // Tokens that lie within the chunk see only its start, and so go one by one.
+  void AddChunk(Part& part, int h, const Scratch& scores, int position, int length) const {
+    const Source values = Cached(p_, p_.values, context_, position, first_head_ + h);
+    const int before = position - context_.past - first_;
+    for (int t = std::max(before, 0), tokens; t < tokens_; t += tokens) {
+      const int seen = std::min(t - before + 1, length), query = h * each_ + t * group_;
+      tokens = seen < length ? 1 : tokens_ - t;
+      Simd().attend(
+          {scores.Row(t * group_), scores.Stride()}, p_.scale, values, seen, p_.size,
+          {&part.weights[query], {part.sums.Row(query), part.sums.Stride()}, tokens * group_});
+    }
+  }
+
+  void Finish() {
+    for (int t = 0; t < tokens_; ++t) {
+      const int64_t token = context_.start + first_ + t;
+      ForEachQuery(t, [&](int query, int head) {
+        float highest = SoftmaxWeight().highest, total = 0;
+        for (const auto& part : parts_) highest = std::max(highest, part->weights[query].highest);
+        Head sum{};
+        for (const auto& part : parts_) {
+          const float fade = std::exp(part->weights[query].highest - highest);
+          total += fade * part->weights[query].total;
+          SimdProducts().scale_and_add(fade, {part->sums.Row(query), 0}, sum.View(), sum.View(), 1,
+                                       p_.size);
+        }
+        Simd().gate(sum.x, 1 / total,
+                    Source{p_.gate.rows.data, p_.type, 0}.At(0, p_.gate.At(token, head)),
+                    Target{p_.output, p_.type, p_.size}.At(token * p_.heads + head, 0), p_.size);
+      });
+    }
+    for (auto& part : parts_) part.reset();
+  }
+
+  const AttentionParams& p_;
+  const Context context_;
+  const int first_, tokens_, first_head_, heads_;
+  const int group_ = p_.Group(), each_ = tokens_ * group_;  // queries of a key head
+  const int span_;                                          // of a segment
+  std::vector<std::unique_ptr<Part>> parts_;
+  std::atomic<int> unfinished_;
+};
+
+// The division depends on this request alone. Few queries wait on memory, where a block's key heads
+// follow one another, so their tile takes all heads.
+void AddTiles(const AttentionParams& p, const Context& context, std::deque<Tile>& tiles) {
+  const int step = std::max(kTileQueries / p.Group(), 1);
+  const int heads = context.length <= SimdProducts().most_streamed / p.Group() ? p.kv_heads : 1;
+  const int64_t count = DivideUp(context.length, step) * (p.kv_heads / heads);
+  for (int first = 0; first < context.length; first += step) {
+    const int tokens = std::min(step, context.length - first);
+    const int segments = std::min(DivideUp(kWantedTasks, count),
+                                  DivideUp(context.past + first + tokens, kShortestSegment));
+    for (int head = 0; head < p.kv_heads; head += heads) {
+      tiles.emplace_back(p, context, first, tokens, head, heads, segments);
+    }
+  }
 }
 
 }  // namespace
 
 void Run(const AttentionParams& p, const Pool& pool) {
-  const int64_t width = int64_t{p.heads} * p.size;
-  Zero({p.output, p.type, width}, p.batch.tokens, width);
+  std::deque<Tile> tiles;
   for (int64_t i = 0; i < p.batch.requests; ++i) {
     const Context context = p[i];
-    ParallelFor(pool, context.length, [&](int64_t t) { Append(p, context, t); });
-    ParallelFor(pool, int64_t{context.length} * p.heads,
-                [&](int64_t task) { Attend(p, context, task / p.heads, task % p.heads); });
+    const int64_t width = int64_t{p.heads} * p.size;
+    Zero(Target{p.output, p.type, width}.At(context.start + context.length, 0),
+         p.batch[i].rows - context.length, width);
+    AddTiles(p, context, tiles);
   }
+  ParallelFor(pool, tiles.size(), [&](int64_t i) { tiles[i].Append(); });
+
+  std::vector<std::pair<Tile*, int>> tasks;  // later tokens see more, so they start first
+  for (auto tile = tiles.rbegin(); tile != tiles.rend(); ++tile) {
+    for (int segment = 0; segment < tile->Segments(); ++segment)
+      tasks.emplace_back(&*tile, segment);
+  }
+  ParallelFor(pool, tasks.size(), [&](int64_t i) { tasks[i].first->Attend(tasks[i].second); });
 }
 
 }  // namespace ortgdn::cpu

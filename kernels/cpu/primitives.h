@@ -65,6 +65,21 @@ struct State {
   int64_t stride;
 };
 
+// The most positions that attention scores before it adds their values.
+inline constexpr int kAttentionChunk = 64;
+
+// A query's softmax so far: `total` is the sum of exp(score - highest).
+struct SoftmaxWeight {
+  float highest = -__FLT_MAX__, total = 0;
+};
+
+// Those of some queries, each with its values summed under the same weights.
+struct Softmaxes {
+  SoftmaxWeight* weights;
+  FloatRows<float> sums;  // padded to whole cache lines
+  int count;
+};
+
 struct Primitives {
   int panel_width;  // the columns of a state that are processed together
 
@@ -96,6 +111,14 @@ struct Primitives {
   // present[r] = decay * past[r] + sum_t factors[t][r] * terms[t], over panel_width columns.
   void (*rank_update)(State state, int rows, const float& decay, Floats factors, Floats terms,
                       int count, Lookahead& lookahead);
+
+  // Adds a chunk's [positions, size] values, given each query's scores, which it overwrites.
+  void (*attend)(FloatRows<float> scores, float scale, Source values, int positions, int size,
+                 Softmaxes softmaxes);
+  // y = x * factor * sigmoid(gate)
+  void (*gate)(const float* x, float factor, Source gate, Target y, int size);
+  // The first highest, or -1 if there is a NaN or +inf, or nothing but -inf.
+  int (*find_best)(Source logits, int count);
 };
 
 // The widest that this machine runs, or those that ORTGDN_CPU_PATH names.

@@ -13,18 +13,6 @@ namespace {
 
 using Logits = std::vector<float>;
 
-// The first highest, or -1 if there is a NaN or +inf, or nothing but -inf.
-int Best(const Logits& x) {
-  int best = -1;
-  float highest = -INFINITY;
-  for (size_t i = 0; i < x.size(); ++i) {
-    if (x[i] <= highest) continue;
-    if (!(x[i] < INFINITY)) return -1;
-    best = i, highest = x[i];
-  }
-  return best;
-}
-
 // Returns the logarithm of the softmax's divisor.
 float WriteAlternatives(const SampleParams& p, int row, const Logits& x, float highest) {
   double total = 0;
@@ -114,14 +102,14 @@ int Draw(const SampleParams& p, int row, const Logits& x, int best) {
 
 int Choose(const SampleParams& p, int row) {
   const Source given = Source{p.logits, p.type, p.vocabulary}.At(row, 0);
+  int token = Simd().find_best(given, p.vocabulary);
+  if (!p.settings || token < 0) return token;
   Logits x(p.vocabulary);
   Simd().copy(given, View(x.data(), 0), 1, p.vocabulary);
-  int token = Best(x);
-  if (!p.settings || token < 0) return token;
   const bool described = p.logprobs && p.options[row].alternatives >= 0;
   const float divisor = described ? WriteAlternatives(p, row, x, x[token]) : 0;
   Adjust(p, row, x);
-  if ((token = Best(x)) < 0) return token;
+  if ((token = Simd().find_best(View(x.data(), 0), p.vocabulary)) < 0) return token;
   if (p.settings[row].temperature > 0) token = Draw(p, row, x, token);
   if (described) {
     float* logprob = p.logprobs + row * (1 + kMostAlternatives);

@@ -27,6 +27,7 @@ inline constexpr int kLanes = 4, kRegisters = 16;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 template <typename To, typename From>
 ORTGDN_INLINE To BitCast(From from) {
@@ -68,6 +69,20 @@ template <typename V>
 ORTGDN_INLINE void Store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
+
+// The address need not be valid.
+template <int kCache>
+ORTGDN_INLINE void Prefetch(const void* base, int64_t offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache == 1 ? 3 : 2);
+}
+
+template <int... kLane>
+ORTGDN_INLINE Ints LaneNumbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+
+ORTGDN_INLINE Ints LaneNumbers() { return LaneNumbers(std::make_integer_sequence<int, kLanes>()); }
 
 // Lanes of a, and from kLanes on, of b.
 template <int... kFrom>

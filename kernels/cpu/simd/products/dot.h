@@ -5,8 +5,6 @@
 
 namespace ortgdn::cpu::ORTGDN_PATH {
 
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-
 ORTGDN_INLINE Vec ToFloats(Ints v) { return __builtin_convertvector(v, Vec); }
 
 // Only VNNI multiplies unsigned bytes by signed ones without saturating. Elsewhere, 8-bit codes

@@ -178,31 +178,28 @@ struct WordPanel {
 // Asks for the next panel's weights a few rows at a time, while this one is in use.
 class NextPanel {
  public:
-  ORTGDN_INLINE NextPanel(const WeightMatrix& w, int64_t row, int column, int columns, int turns)
-      : data_stride_(w.row_step * w.DataBytes()),
-        scale_stride_(w.row_step * w.ScaleBytes()),
-        data_(Address(w.data) + row * data_stride_ + column * w.DataBytes() / w.columns),
-        scales_(Address(w.scales) + row * scale_stride_ + column * w.ScaleBytes() / w.columns),
+  ORTGDN_INLINE NextPanel(const WeightMatrix& w, int row, int column, int columns, int turns)
+      : w_(w),
+        row_(int64_t{row} * w.row_step),
+        data_at_(column * w.DataBytes() / w.columns),
+        scales_at_(column * w.ScaleBytes() / w.columns),
         bytes_(columns * w.DataBytes() / w.columns),
+        scale_bytes_(w.ScaleBytes()),
         step_((kPanelRows + turns - 1) / turns) {}
 
   ORTGDN_INLINE void Fetch() {
-    for (int i = 0; i < step_ && left_; ++i, --left_) {
-      for (int at = 0; at <= bytes_; at += kCacheLine) ToSecondCache(data_ + at);
-      if (scale_stride_) ToSecondCache(scales_), ToSecondCache(scales_ + kCacheLine - 1);
-      data_ += data_stride_, scales_ += scale_stride_;
+    for (int i = 0; i < step_ && left_; ++i, --left_, row_ += w_.row_step) {
+      const int64_t start = row_ * w_.DataBytes() + data_at_;
+      for (int at = 0; at <= bytes_; at += kCacheLine) Prefetch<2>(w_.data, start + at);
+      if (w_.bits) Prefetch<2>(w_.scales, row_ * scale_bytes_ + scales_at_);
     }
   }
 
  private:
-  static ORTGDN_INLINE uintptr_t Address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
-  static ORTGDN_INLINE void ToSecondCache(uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  }
-
-  const int64_t data_stride_, scale_stride_;
-  uintptr_t data_, scales_;
-  const int bytes_, step_;
+  const WeightMatrix& w_;
+  int64_t row_;
+  const int64_t data_at_, scales_at_, bytes_, scale_bytes_;
+  const int step_;
   int left_ = kPanelRows;
 };
 

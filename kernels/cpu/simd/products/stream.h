@@ -11,13 +11,6 @@ inline constexpr int kStreamTokens = 4;  // that share one pass over the weights
 // too few lines at once to keep the memory busy.
 inline constexpr int kStreamAhead = 8192;
 
-// The address need not be valid.
-template <int kCache>
-ORTGDN_INLINE void Prefetch(const void* base, int64_t offset) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache == 1 ? 3 : 2);
-}
-
 // Kernels that read several rows side by side still fetch in the order of memory, which is much
 // faster: `offset` counts all the bytes that they have read since `base`.
 template <int kBytes>

@@ -5,13 +5,6 @@
 
 namespace ortgdn::cpu::ORTGDN_PATH {
 
-template <int... kLane>
-ORTGDN_INLINE Ints LaneNumbers(std::integer_sequence<int, kLane...>) {
-  return Ints{kLane...};
-}
-
-ORTGDN_INLINE Ints LaneNumbers() { return LaneNumbers(std::make_integer_sequence<int, kLanes>()); }
-
 template <typename V>
 ORTGDN_INLINE V Pick(V from, Ints lanes) {
 #ifdef __clang__

@@ -1,0 +1,122 @@
+// Attention's running softmax and output gate, and the search for the highest logit.
+#pragma once
+
+#include "cpu/simd/activations.h"
+#include "cpu/simd/convert.h"
+
+namespace ortgdn::cpu::ORTGDN_PATH {
+
+template <int kBlock = 1>
+ORTGDN_INLINE float Highest(Vec v) {
+  if constexpr (kBlock == kLanes) {
+    return v[0];
+  } else {
+    return Highest<2 * kBlock>(
+        Max(Interleave<kBlock, false>(v, v), Interleave<kBlock, true>(v, v)));
+  }
+}
+
+// Turns scores into weights, and returns the factor by which the earlier weights shrink.
+ORTGDN_INLINE float Weigh(float* scores, float scale, int positions, SoftmaxWeight& weight) {
+  const auto scaled = [=](int i) {
+    return LaneNumbers() < positions - i ? Load(scores + i) * scale : Splat(-__builtin_inff());
+  };
+  Vec highest = Splat(weight.highest), total{};
+  for (int i = 0; i < positions; i += kLanes) highest = Max(highest, scaled(i));
+  highest = Splat(Highest(highest));
+  for (int i = 0; i < positions; i += kLanes) {
+    const Vec w = Exp(scaled(i) - highest);
+    Store(scores + i, w);
+    total += w;
+  }
+  const float fade = Exp(weight.highest - highest)[0];
+  weight.highest = highest[0];
+  weight.total = fade * weight.total + Sum(total);
+  return fade;
+}
+
+template <int kQueries, int kVectors, typename Lanes>
+ORTGDN_INLINE void AddValues(Floats weights, const float* fades, Source values, int positions,
+                             FloatRows<float> sums, Lanes lanes, int64_t fetch_from) {
+  Vec totals[kQueries][kVectors];
+  ORTGDN_EACH(q, kQueries) ORTGDN_EACH(v, kVectors) totals[q][v] = Vec{};
+  const int64_t bytes = kVectors * kLanes * SizeOf(values.type);
+  for (int i = 0; i < positions; ++i) {
+    for (int at = 0; at < bytes; at += kCacheLine) {
+      Prefetch<2>(values.data, fetch_from + i * bytes + at);
+    }
+    Vec row[kVectors];
+    ORTGDN_EACH(v, kVectors) row[v] = lanes.Load(values, i, v * kLanes);
+    ORTGDN_EACH(q, kQueries) ORTGDN_EACH(v, kVectors) totals[q][v] += weights[q][i] * row[v];
+  }
+  ORTGDN_EACH(q, kQueries) {
+    ORTGDN_EACH(v, kVectors) {
+      Store(sums[q] + v * kLanes, fades[q] * Load(sums[q] + v * kLanes) + totals[q][v]);
+    }
+  }
+}
+
+// Meanwhile it fetches as many values from behind these, which are most often the next ones needed.
+template <DType kType, int kQueries = 4>
+void AttendAs(FloatRows<float> scores, float scale, Source given, int positions, int size,
+              Softmaxes s) {
+  constexpr int kVectors = kRegisters == 32 ? 4 : 2;
+  const Source values{given.data, kType, given.stride};
+  for (; s.count >= kQueries; s.count -= kQueries) {
+    float fades[kQueries];
+    for (int q = 0; q < kQueries; ++q) fades[q] = Weigh(scores[q], scale, positions, s.weights[q]);
+    for (int column = 0; column < size;) {
+      const Floats weights{scores.data, scores.stride};
+      const FloatRows<float> sums{s.sums.data + column, s.sums.stride};
+      const int64_t fetch_from = (int64_t{positions} * (size + column) - column) * SizeOf(kType);
+      if (column + kVectors * kLanes <= size) {
+        AddValues<kQueries, kVectors>(weights, fades, values.At(0, column), positions, sums,
+                                      AllLanes{}, fetch_from);
+        column += kVectors * kLanes;
+      } else {
+        AddValues<kQueries, 1>(weights, fades, values.At(0, column), positions, sums,
+                               SomeLanes{Min(kLanes, size - column)}, fetch_from);
+        column += kLanes;
+      }
+    }
+    scores.data = scores[kQueries], s.sums.data = s.sums[kQueries], s.weights += kQueries;
+  }
+  if constexpr (kQueries > 1) {
+    if (s.count) AttendAs<kType, kQueries / 2>(scores, scale, given, positions, size, s);
+  }
+}
+
+inline void Attend(FloatRows<float> scores, float scale, Source values, int positions, int size,
+                   Softmaxes softmaxes) {
+  const auto attend = values.type == DType::kFloat32   ? AttendAs<DType::kFloat32>
+                      : values.type == DType::kFloat16 ? AttendAs<DType::kFloat16>
+                                                       : AttendAs<DType::kBFloat16>;
+  attend(scores, scale, values, positions, size, softmaxes);
+}
+
+inline void Gate(const float* x, float factor, Source gate, Target y, int size) {
+  ForEachVector(size, AllFloat(gate, y), [=](int64_t i, auto lanes) {
+    lanes.Store(y, 0, i, TimesSigmoid(Load(x + i) * factor, lanes.Load(gate, 0, i)));
+  });
+}
+
+inline int FindBest(Source logits, int count) {
+  Vec highest = Splat(-__builtin_inff());
+  Ints places{}, invalid{};
+  ForEachVector(count, AllFloat(logits), [&](int64_t i, auto lanes) {
+    const Ints at = LaneNumbers() + static_cast<int>(i);
+    const Vec x = at < count ? lanes.Load(logits, 0, i) : highest;
+    invalid = x < __builtin_inff() ? invalid : Ints{} + 1;
+    places = x > highest ? at : places;
+    highest = Max(highest, x);
+  });
+  const float top = Highest(highest);
+  int best = count;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (invalid[lane]) return -1;
+    if (highest[lane] == top) best = Min(best, places[lane]);
+  }
+  return top > -__builtin_inff() ? best : -1;
+}
+
+}  // namespace ortgdn::cpu::ORTGDN_PATH
