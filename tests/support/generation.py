@@ -12,7 +12,7 @@ def small(tmp_path_factory):
     root = tmp_path_factory.mktemp("small")
     source = random_checkpoint(root / "checkpoint")
     ortgdn.export(source, root / "target", device="cpu", draft_tokens=7)
-    ortgdn.export(source, root / "drafter", device="cpu", quantize="int4")
+    ortgdn.export(source, root / "drafter", device="cpu", quantize="int4", recipe="plain")
     return root
 
 

@@ -102,7 +102,7 @@ class Block {
   static constexpr int kSize = 128 * kHalves, kParts = 2 * kHalves;
   static constexpr int kPieces = kSize / 8, kRowsAtOnce = kThreads / kPieces;
 
-  ORTGDN_DEVICE int OwnRow(int which) const { return 16 * Warp() + PairRow(which); }
+  ORTGDN_DEVICE int OwnRow(int which) const { return threadIdx.x / 32 * 16 + PairRow(which); }
   // Rows past the last pose as it.
   ORTGDN_DEVICE int Position(int row) const {
     return work_.context.past + (work_.first_row + min(row, work_.rows - 1)) / p_.Group();

@@ -96,7 +96,7 @@ class Row {
 #pragma unroll
     for (int i = 0; i < kSliceEach; ++i) own += weights[i] = search_.histograms[pass][top - i];
     uint64_t above = SumThroughLane(own);
-    if (Lane() == 31) warps[Warp()] = above;
+    if (Lane() == 31) warps[threadIdx.x / 32] = above;
     if (threadIdx.x == 0) found = cut;
     __syncthreads();
     above -= own, cut.total = 0;

@@ -37,7 +37,7 @@ ORTGDN_DEVICE void Describe(const SampleParams& p, const Workspace& w, const Log
 #pragma unroll
   for (const float logit : x) sum += expf(logit - highest);
   sum = LaneSum(sum);
-  if (Lane() == 0) warps[Warp()] = sum;
+  if (Lane() == 0) warps[threadIdx.x / 32] = sum;
   __syncthreads();
   sum = LaneSum<kSliceThreads / 32>(warps[Lane() % (kSliceThreads / 32)]);
   if (threadIdx.x == 0) w.softmax[blockIdx.x] = {highest, sum};

@@ -50,7 +50,7 @@ ORTGDN_DEVICE Ranked BlockBest(Ranked x) {
   __shared__ Ranked warps[kSliceThreads / 32];
   x = WarpBest(x);
   __syncthreads();
-  if (Lane() == 0) warps[Warp()] = x;
+  if (Lane() == 0) warps[threadIdx.x / 32] = x;
   __syncthreads();
   return BestOf(warps, kSliceThreads / 32);
 }
