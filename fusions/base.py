@@ -11,6 +11,7 @@ from onnx_ir.passes.common import NameFixPass
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.graph.builder import OLDEST_OPSET
+from ortgdn.graph.editing import sort
 
 Status = Literal["fused", "would fuse", "already fused", "declined"]
 _logger = logging.getLogger("ortgdn.passes")
@@ -60,7 +61,7 @@ class FusionPass(ir.passes.InPlacePass):
 
     def prepare(self, model: ir.Model) -> bool:
         """Bring the model into the form that `rewrite` expects. True if that changed it."""
-        model.graph.sort()
+        sort(model.graph)
         return False
 
     def call(self, model: ir.Model) -> FusionResult:
@@ -77,7 +78,7 @@ class FusionPass(ir.passes.InPlacePass):
         for finding in findings:
             _logger.info("%s", finding)
         if changed := any(finding.status == "fused" for finding in findings):
-            model.graph.sort()
+            sort(model.graph)
             NameFixPass()(model)
         return FusionResult(model, prepared or changed, findings)
 

@@ -13,7 +13,14 @@ from ortgdn.graph.builder import Builder
 from ortgdn.graph.editing import discard
 from ortgdn.schemas import DOMAIN
 
-_EXIT_ADAPTERS = Counter({("Cast", frozenset({"to"})): 2, ("Reshape", frozenset[str]()): 1})
+_EXIT_ADAPTERS = Counter(
+    {
+        ("Cast", frozenset({"to"})): 2,
+        ("Constant", frozenset({"value"})): 1,
+        ("Reshape", frozenset[str]()): 1,
+        ("Where", frozenset[str]()): 1,
+    }
+)
 """What `Site.replace` may add."""
 
 

@@ -4,10 +4,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortgdn.fusions.base import Finding, FusionPass
-from ortgdn.fusions.products.fallback import MENTION
 from ortgdn.fusions.products.fused import EXPERTS, PROJECTION, op_name
 from ortgdn.fusions.products.matching import is_op, operand
 from ortgdn.graph.editing import redirect
+from ortgdn.graph.functions import MENTION
 
 
 class StockProductsPass(FusionPass):

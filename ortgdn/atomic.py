@@ -12,7 +12,7 @@ from pathlib import Path
 from ortgdn.errors import OrtgdnError
 
 _PREFIX = ".ortgdn-"
-_EARLIER = "earlier"
+_EARLIER = ".earlier"
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -56,7 +56,7 @@ def _held(folder: Path, wait: bool = False) -> Iterator[None]:
 
 def _remove(leftover: Path) -> None:
     """Keep a leftover that holds the only copy of files that `publish` had moved away."""
-    interrupted = any(leftover.glob(f"new/{_EARLIER}/*")) and any(leftover.glob("new/*.onnx"))
+    interrupted = any(leftover.glob(f"new/{_EARLIER}/*")) and any(leftover.glob("new/**/*.onnx"))
     just_made = not any(leftover.iterdir()) and time.time() - leftover.stat().st_mtime < 1
     if not interrupted and not just_made:
         shutil.rmtree(leftover)
@@ -65,22 +65,24 @@ def _remove(leftover: Path) -> None:
 def publish(staging: Path, targets: list[Path]) -> None:
     """Move the staged files to `targets`, the model last, or else put everything back.
 
+    `staging` stands for the deepest folder that holds all targets.
     The old model leaves first, so that at no moment does a model stand beside another's data.
     """
-    earlier = staging / _EARLIER
-    earlier.mkdir()
-    targets[-1].parent.mkdir(parents=True, exist_ok=True)
-    moves = [(file, earlier / file.name) for file in reversed(targets) if os.path.lexists(file)]
-    if len(targets) == 1:
-        moves.clear()
+    root = Path(os.path.commonpath([file.parent for file in targets]))
+    staged = {file: staging / file.relative_to(root) for file in targets}
     if folders := [file for file in targets if file.is_dir()]:
         raise IsADirectoryError(f"{folders[0]} is a folder")
-    moves += [(staging / file.name, file) for file in targets]
+    earlier = staging / _EARLIER
+    present = [file for file in reversed(targets) if os.path.lexists(file) and len(targets) > 1]
+    moves = [(file, earlier / file.relative_to(root)) for file in present]
+    moves += [(staged[file], file) for file in targets]
+    for _, target in moves:
+        target.parent.mkdir(parents=True, exist_ok=True)
     try:
         for source, target in moves:
             source.replace(target)
     except BaseException:
-        if (staging / targets[-1].name).exists():
+        if staged[targets[-1]].exists():
             for source, target in reversed(moves):
                 if os.path.lexists(target) and not os.path.lexists(source):
                     target.replace(source)

@@ -16,6 +16,8 @@ from ortgdn.errors import OrtgdnError
 OLDEST_RUNTIME = (1, 22)
 STOCK_OPS_RUNTIME = (1, 32)
 """The first with the `com.microsoft` ops as the library has them."""
+CPU_ONLY = "ortgdn.cpu_only"
+"""The session option that promises the library a CPU session."""
 _FILE_NAMES = ("libortgdn.so", "libortgdn.dylib")
 _registered: "weakref.WeakSet[ort.SessionOptions]" = weakref.WeakSet()
 
@@ -79,9 +81,9 @@ def register(
 ) -> ort.SessionOptions:
     """Make sessions created with `options` run on the library's kernels. Returns `options`.
 
-    Where the runtime could use an accelerator that this build cannot, the library registers
-    nothing, so that no node is pulled off that accelerator. `device="cpu"` promises a CPU session
-    and lifts that caution; `device="cuda"` turns it into an error.
+    Where the runtime could use an accelerator that this build cannot, such as a plugin provider
+    that is already registered, the library registers nothing, so that no node is pulled off that
+    accelerator. `device` promises a session on that device and lifts the caution.
 
     Use `options` only for models that import the `com.microsoft` opset, as all do that hold one of
     the library's ops. In any other, the runtime would not find the ops that its optimiser makes.
@@ -90,8 +92,8 @@ def register(
     if device == "cuda" and (problem := build_info().cuda_problem):
         raise OrtgdnError(f"cannot use CUDA: {problem}")
     if options not in _registered:
-        if device == "cpu":
-            options.add_session_config_entry("ortgdn.cpu_only", "1")
+        if device:
+            options.add_session_config_entry(f"ortgdn.{device}_only", "1")
         options.register_custom_ops_library(library_path())
         _registered.add(options)
     return options

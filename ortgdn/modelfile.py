@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import mmap
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import BinaryIO
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx.external_data_helper import uses_external_data
 
 from ortgdn.atomic import publish, staging_for
 from ortgdn.errors import OrtgdnError
@@ -20,6 +22,8 @@ from ortgdn.untrusted import belongs_to, refuse_lfs_pointer
 _PROTOBUF_LIMIT = 2**31
 _INLINE_MODEL_BYTES = 2**30
 _INLINE_TENSOR_BYTES = 1024
+_FIRST_BYTE = b"\x08"
+"""Of every ONNX file: the tag of `ir_version`."""
 _PAGE = 4096
 _SOURCE = "ortgdn.source"
 
@@ -69,7 +73,7 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
             cause = cause.__cause__
         raise OrtgdnError(f"{file} is not a valid ONNX model ({cause}): export it again") from error
     data_file = functools.cache(functools.partial(_data_file, file))
-    data_files = set()
+    needs = set()
     for tensor, replace in _tensor_slots(model):
         if tensor.dtype == ir.DataType.UNDEFINED:
             raise OrtgdnError(f"{file} gives {tensor.name} no type: export the model again")
@@ -83,9 +87,17 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
             if offset + tensor.nbytes > data.stat().st_size:
                 raise OrtgdnError(f"{data} ends before tensor {tensor.name}: download it again")
             replace(_external(tensor, data, offset))
-            data_files |= {data, _entry(file.parent / tensor.location)}
-    model.meta[_SOURCE] = _Source(_entry(file), frozenset({file.resolve(), *data_files}))
+            needs |= {data, _entry(file.parent / tensor.location)}
+    model.meta[_SOURCE] = _Source(_entry(file), frozenset({file.resolve(), *needs}))
     return model
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    """A model that a caller holds in memory, within the limits that `load` sets."""
+    check_limits(proto)
+    if any(map(uses_external_data, proto.graph.initializer)):
+        raise OrtgdnError("the model's external data is not loaded: pass the model's path")
+    return ir.serde.deserialize_model(proto)
 
 
 def _parse(file: Path) -> onnx.ModelProto:
@@ -165,23 +177,63 @@ def save(
     the size of each tensor written there.
     """
     path = destination(path)
-    slots = _slots_to_store(model)
-    data = _data_path(model, path, slots)
     try:
         with staging_for(path.parent) as staging:
-            with (staging / data.name).open("wb") as stream:
-                offsets = [_append(stream, tensor, progress) for tensor, _ in slots]
-                _sync(stream)
-            with (staging / path.name).open("wb") as stream:
-                stream.write(_serialize(model, slots, Path(data.name), offsets))
-                _sync(stream)
-            overwrites_weights = any(_is_stored_in(tensor, data) for tensor, _ in slots)
-            publish(staging, [data, path] if slots else [path])
+            files, rebind = stage(model, path, staging, progress)
+            publish(staging, files)
     except OSError as error:
         raise OrtgdnError(f"cannot write {path} ({error}); nothing was changed") from error
-    if overwrites_weights:  # the model in memory must not go on reading the old offsets
+    rebind()
+
+
+def stage(
+    model: ir.Model, path: Path, staging: Path, progress: Callable[[int], None] | None = None
+) -> tuple[list[Path], Callable[[], None]]:
+    """Write into `staging` the files that are to become `path` and its data.
+
+    Returns their final paths, and a function to call once they are there if `model` is used again:
+    it must not go on reading at the old offsets of a data file that was replaced.
+    """
+    slots = _slots_to_store(model)
+    data = _data_path(model, path, slots, staging)
+    offsets = []
+    if slots:
+        with (staging / data.name).open("wb") as stream:
+            offsets = [_append(stream, tensor, progress) for tensor, _ in slots]
+            _sync(stream)
+    with (staging / path.name).open("wb") as stream:
+        stream.write(_serialize(model, slots, Path(data.name), offsets))
+        _sync(stream)
+    overwrites_weights = any(_is_stored_in(tensor, data) for tensor, _ in slots)
+
+    def rebind() -> None:
         for (tensor, replace), offset in zip(slots, offsets, strict=True):
-            replace(_external(tensor, data.resolve(), offset))
+            if overwrites_weights:
+                replace(_external(tensor, data.resolve(), offset))
+
+    return [data, path] if slots else [path], rebind
+
+
+def data_files(model: ir.Model) -> frozenset[Path]:
+    """The files and links that a model from `load` was read from."""
+    source: _Source = model.meta[_SOURCE]
+    return source.needs
+
+
+def is_read_by_another(data: Path, model_file: Path) -> bool:
+    """Whether a model beside `data`, under any name but that of `model_file`, names it."""
+    for file in data.parent.iterdir():
+        if file.name in (data.name, model_file.name) or not file.is_file():
+            continue
+        is_alias = file.is_symlink() and _entry(file.parent / file.readlink()) == _entry(model_file)
+        if not is_alias and 0 < file.stat().st_size < _PROTOBUF_LIMIT and os.access(file, os.R_OK):
+            with (
+                file.open("rb") as stream,
+                mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            ):
+                if content[:1] == _FIRST_BYTE and content.find(os.fsencode(data.name)) >= 0:
+                    return True
+    return False
 
 
 def _slots_to_store(model: ir.Model) -> list[_Slot]:
@@ -202,8 +254,8 @@ def _is_stored_in(tensor: ir.TensorProtocol, file: Path) -> bool:
     return isinstance(tensor, ir.ExternalTensor) and file.exists() and file.samefile(tensor.path)
 
 
-def _data_path(model: ir.Model, path: Path, slots: list[_Slot]) -> Path:
-    """`<path>.data`, or a numbered name if another model, which was read, needs that file."""
+def _data_path(model: ir.Model, path: Path, slots: list[_Slot], staging: Path) -> Path:
+    """`<path>.data`, or a numbered name if another model needs that file."""
     source = model.meta.get(_SOURCE)
     needed: set[Path] = set()
     if source is None:
@@ -214,7 +266,13 @@ def _data_path(model: ir.Model, path: Path, slots: list[_Slot]) -> Path:
         raise OrtgdnError(f"{path} is part of the model that was read: write to another name")
     numbers = itertools.chain([""], (f".{number}" for number in itertools.count(1)))
     names = (path.with_name(f"{path.name}{number}.data") for number in numbers)
-    return next(name for name in names if _entry(name) not in needed)
+    return next(
+        name
+        for name in names
+        if _entry(name) not in needed
+        and not os.path.lexists(staging / name.name)
+        and not (name.exists() and is_read_by_another(name, path))
+    )
 
 
 def _append(

@@ -71,33 +71,41 @@ def _attribute(attribute: schemas.Attribute) -> OpSchema.Attribute:
 
 
 def _infer(op: schemas.Op, context: InferenceContext) -> None:
-    elements, shapes = {}, {}
+    elements, shapes, unknown = {}, {}, set()
     for i, port in enumerate(op.inputs):
-        if i < context.get_num_inputs() and context.has_input(i):
-            tensor = context.get_input_type(i).tensor_type
-            elements[port.type] = tensor.elem_type
-            if tensor.HasField("shape"):
-                shapes[port.name] = [_dim(dim) for dim in tensor.shape.dim]
-    if "T" not in elements:
-        return
+        if given := _input_type(context, i):
+            elements[port.type] = given.tensor_type.elem_type
+            if given.tensor_type.HasField("shape"):
+                shapes[port.name] = [_dim(dim) for dim in given.tensor_type.shape.dim]
+        elif i < context.get_num_inputs() and context.has_input(i):
+            unknown.add(port.type)
     attributes = {attribute.name: _value(context, attribute) for attribute in op.attributes}
     try:
         outputs = onnx_shapes.RULES[op.name](shapes, attributes)
     except (LookupError, ValueError, ZeroDivisionError):
         outputs = {}
     for i, port in enumerate(op.outputs[: context.get_num_outputs()]):
-        element = elements.get(port.type) or TensorProto.DataType.Value(
-            op.types[port.type][0].upper()
-        )
+        choices = op.types[port.type]
+        if port.type in elements:
+            element = elements[port.type]
+        elif port.type in unknown and len(choices) > 1:
+            continue
+        else:
+            element = TensorProto.DataType.Value(choices[0].upper())
         context.set_output_type(i, helper.make_tensor_type_proto(element, outputs.get(port.name)))
 
 
 def _infer_commit(context: InferenceContext) -> None:
     for i in range(context.get_num_outputs()):
         layer, state = divmod(i, 2)
-        source = 2 + 4 * layer + state
-        if source < context.get_num_inputs() and context.has_input(source):
-            context.set_output_type(i, context.get_input_type(source))
+        if given := _input_type(context, 2 + 4 * layer + state):
+            context.set_output_type(i, given)
+
+
+def _input_type(context: InferenceContext, index: int) -> onnx.TypeProto | None:
+    """None if the input is absent, or comes from an op that `onnx` does not know."""
+    given = context.get_input_type(index) if index < context.get_num_inputs() else None
+    return given if given is not None and given.tensor_type.elem_type else None
 
 
 def _dim(dim: onnx.TensorShapeProto.Dimension) -> onnx_shapes.Dim:

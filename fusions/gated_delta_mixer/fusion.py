@@ -1,7 +1,7 @@
 """The pass: each layer is found, identified and replaced, or declined with a reason."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
 from ortgdn.fusions.gated_delta_mixer.identify.search import Identified, Identifier
 from ortgdn.fusions.gated_delta_mixer.merge import Gatherer
 from ortgdn.fusions.gated_delta_mixer.region import (
+    CAPTURE_SWITCH,
     Region,
     anchor_of,
     find_region,
@@ -147,5 +148,9 @@ def _site(region: Region, identified: Identified, build: Builder) -> Site:
     if (past := region.inputs.get("past_conv")) and past.dtype != region.dtype:
         narrowed = build.cast(past, dtype_of(past), region.dtype)
         inputs["past_conv"] = typed(narrowed, region.dtype, dims_of(past))
-    layer = Layer(**vars(hypothesis.formula), **inputs)
-    return Site(layer, build, identified.exits, region.nodes)
+    switch = inputs.pop(CAPTURE_SWITCH, None)
+    exits = [
+        replace(exit, switch=switch) if exit.role == "recurrent_update" else exit
+        for exit in identified.exits
+    ]
+    return Site(Layer(**vars(hypothesis.formula), **inputs), build, exits, region.nodes)

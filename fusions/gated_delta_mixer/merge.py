@@ -1,6 +1,5 @@
 """Bringing channels of several projections into one tensor, by merging weights if possible."""
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from ortgdn.fusions.gated_delta_mixer.region import Region, Source
 from ortgdn.graph.builder import Builder, Dim, typed
 from ortgdn.graph.flow import input_at, literal
 from ortgdn.graph.products import Matrix, matrix
+from ortgdn.graph.streamed import read
 from ortgdn.reference.elementwise import Array
 
 ALIGNMENT = 8
@@ -175,14 +175,9 @@ def _has_rows(value: ir.Value, node: ir.Node) -> bool:
     return tensor is not None and whole_bytes and tensor.size % node.attributes.get_int("N", 1) == 0
 
 
-def _read(tensor: ir.TensorProtocol) -> Array:
-    """The elements. A file stays mapped only while the array lives."""
-    return (copy.copy(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor).numpy()
-
-
 def _merge_columns(weights: Sequence[Matrix], runs: list[_Run], width: int) -> ir.TensorProtocol:
     def columns(weight: Matrix) -> Array:
-        array = _read(weight.tensor)
+        array = read(weight.tensor)
         return array if weight.transposed else array.T
 
     depth = weights[0].tensor.size // weights[0].width
@@ -197,7 +192,7 @@ def _merge_rows(
     """Every tensor of a `MatMulNBits` has one row for each output channel, flattened or not."""
 
     def rows(tensor: ir.TensorProtocol, count: int) -> Array:
-        return _read(tensor).reshape(count, -1)
+        return read(tensor).reshape(count, -1)
 
     first, count = tensors[0], runs[0].source.width
     dims = first.shape.numpy()
@@ -222,8 +217,8 @@ def _assemble(
     def make() -> ir.TensorProtocol:
         merged = np.zeros(shape, dtype.numpy())
         channels, at = by_channel(merged), 0
-        for read, run in zip(readers, runs, strict=True):
-            channels[at : at + run.stop - run.start] = read()[run.start : run.stop]
+        for reader, run in zip(readers, runs, strict=True):
+            channels[at : at + run.stop - run.start] = reader()[run.start : run.stop]
             at += run.stop - run.start
         return ir.Tensor(merged, dtype)
 

@@ -25,6 +25,10 @@ from ortgdn.graph.flow import (
 RAGGED_CONV = "VarlenCausalConvWithState"
 RECURRENCES = ("GatedDeltaNet", "LinearAttention", "Scan", "Loop")
 STATE_RANKS = {"past_conv": 3, "past_recurrent": 4}
+CAPTURE_SWITCH = "state_update_active"
+"""An input of a region, though not of the mixer. While it is 0, the recurrent update is zeros."""
+_INTEGER_CONVS = ("ConvInteger", "QLinearConv")
+_QUANTISE_LESS = "quantise only the products with weights, or fuse first"
 _MOST_EXITS = 8
 _SLOTS = {
     ("CausalConvWithState", 3): "past_conv",
@@ -34,7 +38,7 @@ _SLOTS = {
     (RAGGED_CONV, 5): "capture_count",
     ("GatedDeltaNet", 3): "cu_seqlens",
     ("GatedDeltaNet", 9): "capture_count",
-    ("GatedDeltaNet", 10): "state_update_active",
+    ("GatedDeltaNet", 10): CAPTURE_SWITCH,
 }
 
 
@@ -81,9 +85,9 @@ class Region:
 def is_depthwise_conv(node: ir.Node, flow: Flow) -> bool:
     if node.op_type in ("CausalConvWithState", RAGGED_CONV):
         return True
-    if node.op_type != "Conv" or node.attributes.get_int("group", 1) == 1:
+    if node.op_type not in ("Conv", *_INTEGER_CONVS) or node.attributes.get_int("group", 1) == 1:
         return False
-    weight = input_at(node, 1)
+    weight = input_at(node, 3 if node.op_type == "QLinearConv" else 1)
     if weight is None or flow.kind(weight) != Kind.CONSTANT:
         return False
     stored = literal(weight)
@@ -104,6 +108,10 @@ def anchor_of(conv: ir.Node, flow: Flow) -> ir.Node:
 def find_region(conv: ir.Node, anchor: ir.Node, flow: Flow) -> Region:
     graph = anchor.graph
     assert graph is not None
+    if conv.op_type in _INTEGER_CONVS or any(
+        node.op_type in products.QUANTIZERS for node in conv.outputs[0].consumers()
+    ):
+        raise DeclinedError(f"the conv itself is quantised: {_QUANTISE_LESS}")
     after_conv, exits = _spread(list(anchor.outputs), graph, flow)
     if not exits or len(exits) > _MOST_EXITS:
         raise DeclinedError("the conv leads to no output projection")
@@ -138,6 +146,11 @@ def find_region(conv: ir.Node, anchor: ir.Node, flow: Flow) -> Region:
     region = Region(graph, conv, nodes, exits)
     if sum(is_depthwise_conv(node, flow) for node in nodes) > 1:
         raise DeclinedError("several convs feed one output")
+    if any(
+        node.op_type in products.QUANTIZERS and flow.kind(node.outputs[0]) == Kind.DATA
+        for node in nested(nodes)
+    ):
+        raise DeclinedError(f"values inside it are quantised: {_QUANTISE_LESS}")
     if any(node.attributes.get_int("state_window", 0) for node in nested(nodes)):
         raise DeclinedError("it keeps a window of past states (state_window); the mixer keeps one")
     _sort_leaves(region, leaves, after_conv, flow)
@@ -183,8 +196,8 @@ def _sort_leaves(
             region.constants.append(value)
         elif flow.kind(value) == Kind.SHAPE:
             region.outer_shapes.append(value)
-        elif node := products.projection_behind(value, flow, after_conv):
-            region.sources.append(_projected_source(value, node))
+        elif result := products.projection_behind(value, flow, after_conv):
+            region.sources.append(_projected_source(value, result))
         else:
             given.append(value)
 
@@ -193,7 +206,7 @@ def _sort_leaves(
         role, dims = _role(value, bare), static_dims(value)
         if role == "source" and dims and isinstance(dims[-1], int) and value.dtype:
             region.sources.append(Source(value, dims[-1], value.dtype))
-        elif role in ("source", "other", "state_update_active") or role in region.inputs:
+        elif role in ("source", "other") or role in region.inputs:
             raise DeclinedError(f"it depends on {value.name}, for which the mixer has no input")
         else:
             region.inputs[role] = value
@@ -207,8 +220,9 @@ def _sort_leaves(
             raise DeclinedError(f"{source.value.name} is not [batch, tokens, channels]")
 
 
-def _projected_source(value: ir.Value, node: ir.Node) -> Source:
-    width = products.output_width(node)
+def _projected_source(value: ir.Value, result: ir.Value) -> Source:
+    width, node = products.output_width(result), result.producer()
+    assert node is not None
     if width is None or (node.op_type == "Gemm" and value.shape is None):
         raise DeclinedError(f"the shape of projection {value.name} is unknown")
     return Source(value, width, value.dtype or products.float_type(node))
@@ -218,7 +232,9 @@ def _role(value: ir.Value, bare: bool) -> str:
     """What a tensor from outside is to the layer. A `bare` layer has no projections."""
     slots = {_SLOTS.get((node.op_type, index)) for node, index in value.uses()} - {None}
     if declared_type(value) == ir.DataType.INT32:
-        return min(filter(None, slots), default="lengths")
+        casts = {node.attributes.get_int("to") for node in value.consumers()}
+        default = CAPTURE_SWITCH if casts == {ir.DataType.BOOL} else "lengths"
+        return min(filter(None, slots), default=default)
     if value.dtype is None or _is_integer(value) or value.is_initializer():
         return "other"
     rank = len(value.shape or ())

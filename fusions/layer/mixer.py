@@ -15,7 +15,7 @@ from ortgdn.fusions.layer import (
 )
 from ortgdn.fusions.layer.contrib import output_types, write_contrib
 from ortgdn.graph.builder import Builder
-from ortgdn.graph.functions import attach_fallback
+from ortgdn.graph.functions import attach_fallback, mention
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
@@ -76,6 +76,9 @@ def _fallback(layer: Layer, opset: int, device: Device) -> ir.Function:
             parameter.type, parameter.shape = value.type, value.shape
             given[name] = parameter
     build = Builder("mixer")
+    passed = INPUTS[: max(map(INPUTS.index, given))]
+    absent = [parameters[name] for name in passed if name not in given]
+    given["a_log"] = mention(build, given["a_log"], absent)
     outputs = write_contrib(build, dataclasses.replace(layer, **given), device).present()
     # Without declared types the function suits every layer that has the same nodes.
     for value in (*parameters.values(), *(out for node in build.nodes for out in node.outputs)):

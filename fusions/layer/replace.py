@@ -24,6 +24,8 @@ class Exit:
     role: str
     reshape: tuple[int, ...] | None = None
     """The `Reshape` that makes it from that output."""
+    switch: ir.Value | None = None
+    """An integer that makes it zeros by being 0."""
 
     def shape_from(self, shape: tuple[int, ...]) -> tuple[float, ...]:
         """The exit's shape when the mixer's output has `shape`."""
@@ -70,6 +72,9 @@ class Site:
             dtype = dtype_of(value)
             if exit.reshape:
                 value = adapters.reshape(value, exit.reshape)
+            if exit.switch:
+                is_on = adapters.cast(exit.switch, ir.DataType.INT32, ir.DataType.BOOL)
+                value = adapters.where(is_on, value, dtype, 0)
             value = adapters.cast(value, dtype, declared_type(exit.value) or dtype)
             if exit.value.is_graph_output() and value.is_graph_output():
                 value = adapters.op("Identity", value)

@@ -10,10 +10,9 @@ from ortgdn.fusions.products.fused import FIRST_MATRIX, GAIN, PROJECTION, Signat
 from ortgdn.fusions.products.matching import FLOAT
 from ortgdn.fusions.products.matrices import Form
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.functions import mention
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
-MENTION = "Dropout"
-"""An op that does nothing while its two optional inputs are absent."""
 _AXES_AS_INPUT = 18
 """The opset from which `ReduceMean` takes its axes as an input."""
 
@@ -32,15 +31,6 @@ class _Body(Builder):
         self._attributes, self._dtype, self._opset = node.attributes, dtype, opset
         level = node.attributes.get_int("accuracy_level", 0)
         self._accuracy = {"accuracy_level": level} if level else {}
-
-    def mention(self, x: ir.Value, absent: Sequence[ir.Value]) -> ir.Value:
-        """`x`, through nodes that take the `absent` inputs and that the runtime removes.
-
-        onnxslim drops the inputs that a function does not use, which shifts the others.
-        """
-        for first in range(0, len(absent), 2):
-            x = self.op(MENTION, x, *absent[first : first + 2])
-        return x
 
     def norm(self, x: ir.Value, gain: ir.Value, gain_type: ir.DataType | None) -> ir.Value:
         """Standard ops, in the order that ONNX Runtime fuses into one."""
@@ -153,7 +143,7 @@ def fallback(node: ir.Node, signature: Signature, opset: int) -> ir.Function:
         for i, form in enumerate(signature.forms)
     ]
     body = _Body(node, signature.dtype, opset)
-    x = body.mention(x, [parameter for parameter in parameters if parameter not in given])
+    x = mention(body, x, [parameter for parameter in parameters if parameter not in given])
     if gain and (source := node.inputs[GAIN]):
         x = body.norm(x, gain, source.dtype)
     outputs = (body.projection if op.name == PROJECTION else body.experts)(x, matrices)

@@ -18,7 +18,7 @@ from ortgdn.fusions.products.norms import absorb_norm
 from ortgdn.fusions.products.residuals import absorb_residual
 from ortgdn.fusions.products.transposes import Transposes, require_transposable
 from ortgdn.graph.builder import Builder
-from ortgdn.graph.editing import insert, redirect, sweep
+from ortgdn.graph.editing import insert, redirect, sort, sweep
 from ortgdn.graph.functions import attach_fallback
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
@@ -144,7 +144,7 @@ class ProductPass(FusionPass):
 
 def _absorb_neighbours(model: ir.Model) -> None:
     """For the nodes of either pass: one's norm may hold the other's residual add."""
-    model.graph.sort()
+    sort(model.graph)
     nodes = list(model.graph.all_nodes())
     inputs = dict.fromkeys(operand(node, INPUT) for node in nodes if signature_of(node))
     sweep(model, [value for value in inputs if absorb_norm(value)], nodes)

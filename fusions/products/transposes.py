@@ -39,6 +39,11 @@ class Transposes:
 
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
+        self._tables = [
+            value
+            for value in model.graph.initializers.values()
+            if any(is_op(node, "Gather") for node in value.consumers())
+        ]
         self._made: dict[ir.Value, ir.Value] = {}
         self.replaced: list[ir.Value] = []
         """The results of `Transpose` nodes that a new weight has taken the place of."""
@@ -56,12 +61,11 @@ class Transposes:
 
     def _embedding_of(self, head: ir.TensorProtocol) -> ir.Value | None:
         """The table that a tied head was folded from."""
-        for value in self._graph.initializers.values():
+        for value in self._tables:
             table = literal(value)
             if (
                 table is not None
                 and (table.dtype, table.shape.numpy()[::-1]) == (head.dtype, head.shape.numpy())
-                and any(is_op(node, "Gather") for node in value.consumers())
                 and _is_transpose(table, head)
             ):
                 return value

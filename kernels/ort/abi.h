@@ -10,6 +10,7 @@
 #define ORTGDN_ORT_FUNCTIONS(X)                                                                  \
   X(0, CreateStatus, OrtStatus*, (OrtErrorCode, const char*))                                    \
   X(2, GetErrorMessage, const char*, (const OrtStatus*))                                         \
+  X(3, CreateEnv, OrtStatus*, (OrtLoggingLevel, const char*, OrtEnv**))                          \
   X(26, CreateCustomOpDomain, OrtStatus*, (const char*, OrtCustomOpDomain**))                    \
   X(27, CustomOpDomain_Add, OrtStatus*, (OrtCustomOpDomain*, const OrtCustomOp*))                \
   X(28, AddCustomOpDomain, OrtStatus*, (OrtSessionOptions*, OrtCustomOpDomain*))                 \
@@ -30,6 +31,7 @@
   X(90, KernelContext_GetInput, OrtStatus*, (const OrtKernelContext*, size_t, const OrtValue**)) \
   X(91, KernelContext_GetOutput, OrtStatus*,                                                     \
     (OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**))                             \
+  X(92, ReleaseEnv, void, (OrtEnv*))                                                             \
   X(93, ReleaseStatus, void, (OrtStatus*))                                                       \
   X(99, ReleaseTensorTypeAndShapeInfo, void, (OrtTensorTypeAndShapeInfo*))                       \
   X(125, GetAvailableProviders, OrtStatus*, (char***, int*))                                     \
@@ -45,7 +47,9 @@
     (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*))                   \
   X(277, KernelContext_GetScratchBuffer, OrtStatus*,                                             \
     (const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**))                             \
-  X(278, KernelInfoGetAllocator, OrtStatus*, (const OrtKernelInfo*, OrtMemType, OrtAllocator**))
+  X(278, KernelInfoGetAllocator, OrtStatus*, (const OrtKernelInfo*, OrtMemType, OrtAllocator**)) \
+  X(303, GetEpDevices, OrtStatus*, (const OrtEnv*, const OrtEpDevice* const**, size_t*))         \
+  X(312, EpDevice_EpName, const char*, (const OrtEpDevice*))
 
 // X(name, result, parameters), in the order of OrtCustomOp's fields.
 #define ORTGDN_ORT_CALLBACKS(X)                                                                    \
@@ -77,11 +81,14 @@
 
 namespace ortgdn::abi {
 
-inline constexpr uint32_t kVersion = 20;
+inline constexpr uint32_t kVersion = 20;  // of OrtCustomOp
+inline constexpr uint32_t kOldestApi = 22;
 
 struct OrtAllocator;
 struct OrtApi;
 struct OrtCustomOpDomain;
+struct OrtEnv;
+struct OrtEpDevice;
 struct OrtKernelContext;
 struct OrtKernelInfo;
 struct OrtMemoryInfo;
@@ -92,6 +99,7 @@ struct OrtTensorTypeAndShapeInfo;
 struct OrtValue;
 
 enum OrtErrorCode : int { kFail = 1, kInvalidArgument = 2 };
+enum OrtLoggingLevel : int { kWarnings = 2 };
 enum OrtMemType : int { kHostMemory = -2, kProviderMemory = 0 };
 enum OrtCustomOpInputOutputCharacteristic : int { kRequired, kOptional, kVariadic };
 enum ONNXTensorElementDataType : int {

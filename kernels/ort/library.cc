@@ -145,12 +145,30 @@ bool HasCudaDriver() {
   return driver;
 }
 
+// GetAvailableProviders lists only the providers that are compiled into the runtime.
+bool HasPluginProvider() {
+  abi::OrtEnv* shared;  // the process has one, which counts its owners
+  Check(ort.CreateEnv(abi::kWarnings, "ortgdn", &shared));
+  const std::unique_ptr<abi::OrtEnv, decltype(ort.ReleaseEnv)> env(shared, ort.ReleaseEnv);
+  const abi::OrtEpDevice* const* devices;
+  size_t count;
+  Check(ort.GetEpDevices(env.get(), &devices, &count));
+  return std::any_of(devices, devices + count, [](const abi::OrtEpDevice* device) {
+    const std::string name = ort.EpDevice_EpName(device);
+    return name != "CPUExecutionProvider" &&
+           (name != "CUDAExecutionProvider" || *OrtgdnCudaProblem());
+  });
+}
+
 // Registering an op removes the stock kernels of every provider. Where a session could use one
 // that this build cannot replace, its nodes would fall to the CPU.
 bool WouldDisplaceAccelerator(const abi::OrtSessionOptions* options) {
-  int cpu_only, count;
-  Check(ort.HasSessionConfigEntry(options, "ortgdn.cpu_only", &cpu_only));
-  if (cpu_only) return false;
+  for (const char* promise : {"ortgdn.cpu_only", "ortgdn.cuda_only"}) {
+    int given;
+    Check(ort.HasSessionConfigEntry(options, promise, &given));
+    if (given) return false;
+  }
+  int count;
   char** names;
   Check(ort.GetAvailableProviders(&names, &count));
   const bool displaced = std::any_of(names, names + count, [](const std::string& name) {
@@ -158,14 +176,14 @@ bool WouldDisplaceAccelerator(const abi::OrtSessionOptions* options) {
            (name == "CUDAExecutionProvider" && HasCudaDriver() && *OrtgdnCudaProblem());
   });
   Check(ort.ReleaseAvailableProviders(names, count));
-  return displaced;
+  return displaced || HasPluginProvider();
 }
 
 }  // namespace
 
 ORTGDN_EXPORT abi::OrtStatus* RegisterCustomOps(abi::OrtSessionOptions* options,
                                                 const abi::OrtApiBase* base) {
-  const abi::OrtApi* api = base->GetApi(abi::kVersion);
+  const abi::OrtApi* api = base->GetApi(abi::kOldestApi);
   if (!api) {
     const auto create_status =
         *reinterpret_cast<const decltype(ort.CreateStatus)*>(base->GetApi(1));

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ortgdn import modelfile
-from ortgdn.cli.layers import fuse_with_progress, progress_bar, show_layers
+from ortgdn.cli.layers import layer_progress, show_report
 from ortgdn.cli.output import JsonFlag, out, plain, print_json
-from ortgdn.errors import OrtgdnError
+from ortgdn.fusions.fuser import fuse_files, require_written
 from ortgdn.passes import Options
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
@@ -19,7 +18,7 @@ Stock ONNX Runtime's CPU GatedDeltaNet is much slower than its LinearAttention. 
 
 
 def command(
-    source: Annotated[Path, typer.Argument(help="An ONNX model, or its folder.")],
+    source: Annotated[Path, typer.Argument(help="An ONNX model, or a whole folder.")],
     target: Annotated[
         Path, typer.Argument(help="The file or folder to write. It may be the source.")
     ],
@@ -29,6 +28,9 @@ def command(
     device: Annotated[
         Device, typer.Option(help="cuda uses conv attributes that the stock CPU kernel refuses.")
     ] = "cpu",
+    products: Annotated[
+        bool, typer.Option(help="Also fuse the matrix products. Leave them if you quantise later.")
+    ] = True,
     fold_qk_norm: Annotated[
         bool, typer.Option("--fold-qk-norm", help="Change the q/k norm's epsilon to 1e-12.")
     ] = False,
@@ -45,29 +47,22 @@ def command(
     options = Options(
         ops=ops,
         device=device,
+        products=products,
         fold_qk_norm=fold_qk_norm,
         native_state=native_state,
         capture=capture,
     )
-    model = modelfile.load(source)
-    in_place = target.exists() and target.samefile(source)
-    target = modelfile.locate(target) if in_place else modelfile.destination(target)
-    report = fuse_with_progress(model, options)
-    declined, total = report.count("declined"), len(report.layers)
-    if declined < total:
-        with progress_bar() as bar:
-            bar.add_task("Writing", total=None)
-            modelfile.save(model, target)
+    with layer_progress() as progress:
+        report = fuse_files(source, target, options, progress)
     if as_json:
         print_json(report)
     elif report.layers:
-        show_layers(report)
-    if declined == total:
-        found = "no layer that can be fused" if declined else "no gated delta net layer"
-        raise OrtgdnError(f"{source} has {found}; nothing was written")
+        show_report(report)
+    require_written(report, source)
     if not as_json:
+        total = len(report.layers)
         summary = (
-            f"Wrote {target}: {total - declined} of {total} layers fused, "
+            f"Wrote {report.written}: {total - report.count('declined')} of {total} layers fused, "
             f"{report.nodes_before:,} nodes before and {report.nodes_after:,} after."
         )
-        out.print(plain(f"{summary}\n{_ADVICE}"), soft_wrap=True)
+        out.print(plain("\n".join([summary, *report.notes, _ADVICE])), soft_wrap=True)

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from ortgdn import modelfile
-from ortgdn.cli.layers import fuse_with_progress, show_layers
+from ortgdn.cli.layers import layer_progress, show_report
 from ortgdn.cli.output import JsonFlag, out, print_json
+from ortgdn.fusions.folders import find_decoder
+from ortgdn.fusions.fuser import fuse_in_place
 from ortgdn.passes import Options
 
 
@@ -16,13 +18,14 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Show each linear-attention layer's form and geometry, and whether it would fuse."""
-    report = fuse_with_progress(modelfile.load(model), Options())
-    for layer in report.layers:
-        if layer.status == "fused":
-            layer.status = "would fuse"
+    with layer_progress() as progress:
+        report = fuse_in_place(modelfile.load(find_decoder(model)), Options(), progress)
+    for finding in (*report.layers, *report.others):
+        if finding.status == "fused":
+            finding.status = "would fuse"
     if as_json:
         print_json(report)
     elif report.layers:
-        show_layers(report)
+        show_report(report)
     else:
         out.print(f"No gated delta net layer among {report.nodes_before:,} nodes.")

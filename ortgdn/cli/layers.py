@@ -1,27 +1,45 @@
 """Showing the fuser's progress and its table of layers, for `fuse` and `inspect`."""
 
-import onnx_ir as ir
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+
 from rich.progress import Progress
 from rich.table import Table
 
 from ortgdn.cli.output import err, out, plain
-from ortgdn.fusions.fuser import Report, fuse_in_place
-from ortgdn.passes import LayerReport, Options
+from ortgdn.fusions.fuser import Report
+from ortgdn.passes import LayerReport
 
 
 def progress_bar() -> Progress:
     return Progress(console=err, transient=True, disable=not err.is_terminal)
 
 
-def fuse_with_progress(model: ir.Model, options: Options) -> Report:
+@contextlib.contextmanager
+def layer_progress() -> Iterator[Callable[[int, int], None]]:
     with progress_bar() as bar:
         task = bar.add_task("Checking layers", total=None)
-        return fuse_in_place(
-            model, options, lambda done, total: bar.update(task, completed=done, total=total)
-        )
+
+        def update(done: int, total: int) -> None:
+            if done < total:
+                bar.update(task, completed=done, total=total)
+            else:
+                bar.remove_task(task)
+                bar.add_task("Rewriting", total=None)
+
+        yield update
 
 
-def show_layers(report: Report) -> None:
+def show_report(report: Report) -> None:
+    _show_layers(report)
+    outcomes = Counter((other.rewrite, other.status, other.reason) for other in report.others)
+    for (rewrite, status, reason), count in sorted(outcomes.items(), key=str):
+        line = f"{rewrite}: {count} {status}" + (f": {reason}." if reason else ".")
+        out.print(plain(line), soft_wrap=True)
+
+
+def _show_layers(report: Report) -> None:
     headers = ("Layer", "Form", "Nodes", "Heads", "q/k norm", "Result")
     table = Table(*headers, box=None, pad_edge=False)
     remarks: dict[str, list[int]] = {}

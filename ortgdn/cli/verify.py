@@ -56,10 +56,14 @@ def _show(result: Comparison) -> None:
     table = Table("Output", "Relative error", "Worst step", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for output in result.outputs:
-        error = "shape or NaN differs" if output.error is None else f"{output.error:.1e}"
+        error = "none" if output.error is None else f"{output.error:.1e}"
         failed = output.error is None or output.error > result.tolerance
         table.add_row(plain(output.name), error, str(output.step), style="red" if failed else None)
     out.print(table)
+    lines = [f"{output.name}: {output.problem}." for output in result.outputs if output.problem]
+    lines += [f"The second model has no output named {name}." for name in result.missing]
+    for line in lines + result.notes:
+        out.print(plain(line), soft_wrap=True)
     for why, names in (("In one model only", result.unmatched), ("Not compared", result.skipped)):
         if names:
             out.print(plain(f"{why}: {', '.join(names)}"), soft_wrap=True)

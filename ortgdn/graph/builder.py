@@ -60,7 +60,8 @@ class Builder:
 
     def constant(self, data: npt.ArrayLike, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
         array = np.asarray(data).astype(dtype.numpy())
-        return typed(self.op("Constant", value=ir.tensor(array)), dtype, array.shape)
+        value = ir.Attr("value", ir.AttributeType.TENSOR, ir.Tensor(array, dtype))
+        return typed(self.op("Constant", value=value), dtype, array.shape)
 
     def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
         """An initializer, which the caller registers along with the nodes."""

@@ -43,15 +43,16 @@ def sweep(model: ir.Model, replaced: Iterable[ir.Value], old_nodes: Sequence[ir.
     def is_unused(value: ir.Value) -> bool:
         return not (value.uses() or value.is_graph_output() or value.is_graph_input())
 
-    released = set(replaced)
+    if not (released := set(replaced)):
+        return
     removed: set[ir.Node] = set()
     by_graph = defaultdict(list)
     for node in reversed(old_nodes):
         if not released.isdisjoint(node.outputs) and all(map(is_unused, node.outputs)):
-            for inner in nested([node]):
+            for inner in list(nested([node])):
                 released.update(filter(None, inner.inputs))
                 removed.add(inner)
-            discard([node])
+                inner.resize_inputs(0)
             by_graph[node.graph].append(node)
     for graph, nodes in by_graph.items():
         assert graph is not None
@@ -69,3 +70,13 @@ def sweep(model: ir.Model, replaced: Iterable[ir.Value], old_nodes: Sequence[ir.
     still_called = {node.op_identifier() for node in callers}
     for identifier in {node.op_identifier() for node in removed} - still_called:
         model.functions.pop(identifier, None)
+
+
+def sort(graph: ir.Graph) -> None:
+    """`graph.sort()`, which takes long, unless every node already follows its inputs."""
+    seen: set[ir.Node | None] = {None}
+    for node in graph.all_nodes():
+        if not all(value is None or value.producer() in seen for value in node.inputs):
+            graph.sort()
+            return
+        seen.add(node)

@@ -3,9 +3,11 @@
 import enum
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 SHAPE_OPS = frozenset({"Shape", "Size"})
+_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _PLAIN_CONSTANTS = {
     "value_int": ir.DataType.INT64,
     "value_ints": ir.DataType.INT64,
@@ -22,11 +24,10 @@ class Kind(enum.IntEnum):
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            found.append(attribute.as_graph())
-    return found
+    if node.domain == "" and node.op_type not in _CONTROL_FLOW:
+        return []
+    attributes = node.attributes.values()
+    return [a.as_graph() for a in attributes if a.type == ir.AttributeType.GRAPH and not a.is_ref()]
 
 
 def nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
@@ -46,9 +47,10 @@ def literal(value: ir.Value | None) -> ir.TensorProtocol | None:
         return value.const_value
     for name, attribute in node.attributes.items():
         if name == "value":
-            return attribute.as_tensor()
+            tensor: ir.TensorProtocol = attribute.value  # `as_tensor` checks a protocol, slowly
+            return tensor
         if name in _PLAIN_CONSTANTS:
-            return ir.tensor(attribute.value, _PLAIN_CONSTANTS[name])
+            return ir.Tensor(np.array(attribute.value, _PLAIN_CONSTANTS[name].numpy()))
     return None
 
 

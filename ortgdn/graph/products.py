@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ortgdn import schemas
 from ortgdn.graph.flow import Flow, Kind, input_at, literal
 
 _PRODUCTS = frozenset(
@@ -16,9 +17,11 @@ _PRODUCTS = frozenset(
         "MatMulInteger",
         "MatMulIntegerToFloat",
         "DynamicQuantizeMatMul",
+        "QLinearMatMul",
     }
 )
-_QUANTIZERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
+QUANTIZERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
+_REQUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Matrix:
     dtype: ir.DataType
     transposed: bool = False
     quantized: bool = False
+    """Whether it is dequantised, or rounded by a cast before the last."""
 
     @property
     def width(self) -> int:
@@ -51,7 +55,9 @@ def matrix(value: ir.Value | None) -> Matrix | None:
         value = input_at(node, 0)
     if len(tensor.shape) != 2:
         return None
-    dtype, transposed, quantized = tensor.dtype, False, False
+    dtype, transposed = tensor.dtype, False
+    casts = [node.attributes.get_int("to", 0) for node in steps if node.op_type == "Cast"]
+    quantized = any(to not in (casts[0], dtype, ir.DataType.FLOAT) for to in casts)
     for node in reversed(steps):
         if node.op_type == "Transpose":
             transposed ^= list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
@@ -65,24 +71,51 @@ def matrix(value: ir.Value | None) -> Matrix | None:
 
 def is_projection(node: ir.Node | None, flow: Flow) -> bool:
     """Whether `node` multiplies activations by a weight."""
+    if node is not None and _is_fused(node):
+        return True
     if node is None or node.op_type not in _PRODUCTS:
         return False
-    kinds = [flow.kind(value) for value in flow.operands(node)[:2]]
-    if kinds != [Kind.DATA, Kind.CONSTANT]:
+    x, weight = input_at(node, 0), _weight(node)
+    if (
+        x is None
+        or weight is None
+        or (flow.kind(x), flow.kind(weight)) != (Kind.DATA, Kind.CONSTANT)
+    ):
         return False
     # A recurrence that starts from zeros multiplies by a constant too, but by one for each head.
-    weight = flow.operands(node)[1]
     return node.op_type != "MatMul" or matrix(weight) is not None or len(weight.shape or ()) == 2
 
 
 def starts_projection(node: ir.Node, flow: Flow) -> bool:
-    return node.op_type in _QUANTIZERS or is_projection(node, flow)
+    """Whether `node` is a projection, or quantises the input of one."""
+
+    def leads_to_one(node: ir.Node) -> bool:
+        passes_on = node.op_type in (*QUANTIZERS, "DequantizeLinear", "Reshape")
+        users = node.outputs[0].consumers() if passes_on else ()
+        return is_projection(node, flow) or any(map(leads_to_one, users))
+
+    return leads_to_one(node) if node.op_type in QUANTIZERS else is_projection(node, flow)
 
 
-def output_width(node: ir.Node) -> int | None:
+def _weight(node: ir.Node) -> ir.Value | None:
+    return input_at(node, 3 if node.op_type == "QLinearMatMul" else 1)
+
+
+def _is_fused(node: ir.Node) -> bool:
+    op = schemas.op_of(node.domain, node.op_type)
+    return op is not None and op.name == "Projection"
+
+
+def output_width(result: ir.Value) -> int | None:
+    """The channels of a projection's result."""
+    node = result.producer()
+    assert node is not None
+    if _is_fused(node):  # each matrix takes three inputs, and so does what precedes them
+        rows = literal(input_at(node, 3 * (result.index() or 0) + 3))
+        return int(rows.shape.numpy()[0]) if rows and "activation" not in node.attributes else None
     if "N" in node.attributes:
         return node.attributes.get_int("N")
-    if (weight := matrix(input_at(node, 1))) is None:
+    if (weight := matrix(_weight(node))) is None:
         return None
     flipped = bool(node.attributes.get_int("transB", 0))
     return Matrix(weight.tensor, weight.dtype, weight.transposed != flipped).width
@@ -90,31 +123,33 @@ def output_width(node: ir.Node) -> int | None:
 
 def float_type(node: ir.Node) -> ir.DataType:
     """The type of the activations around a projection, as its weights or scales tell it."""
-    for value in node.inputs[1:]:
+    if _is_fused(node) and node.inputs[0] and node.inputs[0].dtype:
+        return node.inputs[0].dtype
+    for value in node.inputs[3 if _is_fused(node) else 1 :]:
         weight = matrix(value) or literal(value)
         if weight is not None and weight.dtype.is_floating_point():
             return weight.dtype
     return ir.DataType.FLOAT
 
 
-def projection_behind(value: ir.Value, flow: Flow, inside: set[ir.Value]) -> ir.Node | None:
-    """The projection whose result `value` is, as it stands or finished off element by element.
+def projection_behind(value: ir.Value, flow: Flow, inside: set[ir.Value]) -> ir.Value | None:
+    """The projection's result that `value` is, as it stands or finished off element by element.
 
-    A bias, a dequantisation, a padding mask or a low-rank adapter belongs to the projection and
+    A bias, a quantisation, a padding mask or a low-rank adapter belongs to the projection and
     stays in front of the layer. `dt_bias` and the values `inside` the layer do not.
     """
     node = value.producer()
     if node is None or value in inside:
         return None
     if is_projection(node, flow):
-        return node
+        return value
     assert node.graph is not None
     if node.op_type == "Add" and _feeds_softplus(value):
         return None
     if node.op_type == "Where" and any(t.numpy().any() for t in map(literal, node.inputs) if t):
         return None  # a mask fills with zeros
     follows = {"Cast": "MatMulInteger", "Reshape": "Gemm"}.get(node.op_type)
-    if follows is None and node.op_type not in ("Add", "Mul", "Where"):
+    if follows is None and node.op_type not in ("Add", "Mul", "Where", *_REQUANTIZERS):
         return None
     for operand in flow.operands(node):
         producer = operand.producer()

@@ -14,6 +14,7 @@ from ortgdn.reference.commit import state_commit
 from ortgdn.reference.conv import causal_conv_with_state, varlen_causal_conv_with_state
 from ortgdn.reference.delta import gated_delta_net
 from ortgdn.reference.elementwise import Array
+from ortgdn.reference.fallbacks import let_fallbacks_load
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
@@ -69,4 +70,5 @@ def _op_classes(op_name: str) -> list[type[OpRun]]:
 
 def onnx_ops() -> list[type[OpRun]]:
     """The classes to pass as `ReferenceEvaluator(model, new_ops=...)`."""
+    let_fallbacks_load()
     return [each for name in FUNCTIONS for each in _op_classes(name)]

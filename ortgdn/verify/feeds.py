@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +65,9 @@ class Driver:
     def has_state(self) -> bool:
         """Whether there is a past to decode from, beyond a count of tokens."""
         return any(self._inputs[name].shape for name in self._present_of)
+
+    def pasts_of(self, presents: Container[str]) -> list[str]:
+        return [past for past, present in self._present_of.items() if present in presents]
 
     def feed(self, step: int, length: int, given: Mapping[str, Array]) -> Feed:
         """`given`, the carried states, and made-up values for the other inputs."""

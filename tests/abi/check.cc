@@ -27,6 +27,7 @@ constexpr bool Same(Ours a, Official b) {
 }
 static_assert(Same(ours::kFail, ORT_FAIL));
 static_assert(Same(ours::kInvalidArgument, ORT_INVALID_ARGUMENT));
+static_assert(Same(ours::kWarnings, ORT_LOGGING_LEVEL_WARNING));
 static_assert(Same(ours::kHostMemory, OrtMemTypeCPUInput));
 static_assert(Same(ours::kProviderMemory, OrtMemTypeDefault));
 static_assert(Same(ours::kRequired, INPUT_OUTPUT_REQUIRED));

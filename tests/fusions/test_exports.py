@@ -5,8 +5,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import ortgdn
 from ortgdn import modelfile
@@ -15,9 +17,16 @@ from ortgdn.passes import Options
 from ortgdn.runtime import CUDA_PROVIDER, create_session
 from ortgdn.verify import compare
 from ortgdn.verify.compare import run
-from ortgdn.verify.feeds import read_feeds
 from support.checkpoints import random_checkpoint
-from support.fusing import assert_close, census, fused, outputs, statuses
+from support.fusing import (
+    assert_close,
+    assert_gives_the_recorded_outputs,
+    assert_same_results,
+    census,
+    fused,
+    outputs,
+    statuses,
+)
 from support.source_graphs import Source
 
 WITH_CASES = [
@@ -45,15 +54,6 @@ def fuse_folder(folder, target, **options):
     report = fuse_in_place(model, Options(**options))
     modelfile.save(model, target)
     return report
-
-
-def assert_gives_the_recorded_outputs(session, folder):
-    tolerance = 3e-2 if "fp16" in folder.name or "int4" in folder.name else 1e-4
-    case = np.load(folder / "case.npz")
-    for step, feed in enumerate(read_feeds(folder / "case.npz")):
-        prefix = f"step{step}/out/"
-        recorded = {key.removeprefix(prefix): case[key] for key in case if key.startswith(prefix)}
-        assert_close(run(session, feed), recorded, tolerance)
 
 
 @pytest.mark.parametrize("ops", ["mixer", "contrib"])
@@ -88,13 +88,56 @@ def test_export_without_names_or_shapes(test_data, tmp_path, name):
     assert_gives_the_recorded_outputs(create_session(tmp_path / "model.onnx"), folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [("genai018_cpu_window", "state_window"), ("genai018_cuda_paged", "state_update_active")],
-)
-def test_export_that_the_mixer_cannot_express(test_data, name, reason):
-    report = fuse_in_place(modelfile.load(test_data / "exports" / name), Options())
-    assert [reason in layer.reason for layer in report.layers] == [True] * 3
+def test_window_of_states_is_declined(test_data):
+    report = fuse_in_place(modelfile.load(test_data / "exports/genai018_cpu_window"), Options())
+    assert ["state_window" in layer.reason for layer in report.layers] == [True] * 3
+
+
+@pytest.mark.parametrize("ops", ["mixer", "contrib"])
+def test_paged_export(test_data, ops):
+    whole = modelfile.load(test_data / "exports/genai018_cuda_paged")
+    assert statuses(fuse_in_place(whole.clone(), Options(ops=ops))) == ["fused"] * 3
+
+    # Its attention needs CUDA, so run the layers before that.
+    graph = whole.graph
+    wanted = [value for value in graph.outputs if value.name.split(".")[1:2] in (["0"], ["2"])]
+    graph.outputs.clear()
+    graph.outputs.extend(wanted)
+    RemoveUnusedNodesPass()(whole)
+    ir.external_data.load_to_model(whole)
+    source = ir.to_proto(whole)
+    result, _ = fused(source, ops=ops)
+    assert fused(result, ops=ops)[0] == result
+    random = np.random.default_rng(0)
+    feed = {}
+    for value in graph.inputs:
+        shape = [dim if isinstance(dim, int) else 2 for dim in value.shape]
+        feed[value.name] = random.normal(0, 0.3, shape).astype(value.dtype.numpy())
+    feed["input_ids"] = random.integers(200, size=9)
+    feed["cumulative_sequence_lengths"] = np.int32([0, 4, 9])
+    feed["state_update_capture_count"] = np.int32([3, 3])
+    for active in (0, 1):
+        feed["state_update_active"] = np.int32([active])
+        assert outputs(source, feed)["state_update.2.recurrent_capsule"].any() == active
+        assert_same_results(result, source, feed, 1e-2)
+
+
+def test_static_unoptimised_qwen3_next():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    config = transformers.Qwen3NextConfig(
+        hidden_size=32,
+        num_hidden_layers=1,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=16,
+        linear_value_head_dim=32,
+    )
+    layer = transformers.models.qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet(config, 0)
+    x = torch.randn(2, 12, 32, generator=torch.Generator().manual_seed(0))
+    program = torch.onnx.export(layer.eval(), (x,), dynamo=True, optimize=False, verbose=False)
+    result, report = fused(program.model_proto)
+    assert statuses(report) == ["fused"], report
+    assert_same_results(result, program.model_proto, {result.graph.input[0].name: x.numpy()})
 
 
 def test_fused_trace_matches_transformers_at_130_tokens(test_data, tmp_path):
@@ -112,7 +155,7 @@ def test_own_contrib_export_fuses_to_mixers(tmp_path, options):
     random_checkpoint(tmp_path / "checkpoint")
     ortgdn.export(tmp_path / "checkpoint", tmp_path / "out", device="cpu", ops="contrib", **options)
     target = tmp_path / "fused.onnx"
-    assert statuses(fuse_folder(tmp_path / "out", target)) == ["fused"] * 3
+    assert statuses(fuse_folder(tmp_path / "out", target, products=False)) == ["fused"] * 3
     result = compare(tmp_path / "out", target, batch=2, decode_steps=0)
     assert result.passed, result
 

@@ -20,6 +20,7 @@ from support.fusing import (
 )
 from support.source_graphs import Source
 
+HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 FORMS = {
     "scan": Source(layers=3),
     "loop": Source("loop", history=3),
@@ -126,21 +127,37 @@ def test_fused_trace_is_right_past_the_length_where_its_source_fails():
     assert_same_results(result, exact.proto(), feed)
 
 
-@pytest.mark.parametrize("ops", ["mixer", "contrib"])
-def test_half_model_with_float_states(ops):
-    source = Source(dtype=ir.DataType.FLOAT16)
+def with_types(source, types):
+    """The source's model and feed, with casts that give its first inputs and outputs `types`."""
     model, feed = source.model(), source.feed()
     graph = model.graph
-    for index in (1, 2):
-        past, present = graph.inputs[index], graph.outputs[index]
-        narrow = ir.node("Cast", [None], {"to": int(past.dtype)})
-        past.replace_all_uses_with(narrow.outputs[0])
-        narrow.replace_input_with(0, past)
-        past.dtype, feed[past.name] = ir.DataType.FLOAT, feed[past.name].astype(np.float32)
-        wide = ir.val(f"wide_{present.name}", ir.DataType.FLOAT, present.shape)
-        graph.outputs[index] = wide
-        graph.extend([narrow, ir.node("Cast", [present], {"to": int(wide.dtype)}, outputs=[wide])])
+    inputs = [value for value in graph.inputs if value.name != "attention_mask"]
+    for index, (past, dtype) in enumerate(zip(inputs, types, strict=True)):
+        if dtype == past.dtype:
+            continue
+        present = graph.outputs[index]
+        inner = ir.node("Cast", [None], {"to": int(past.dtype)})
+        past.replace_all_uses_with(inner.outputs[0])
+        inner.replace_input_with(0, past)
+        past.dtype, feed[past.name] = dtype, feed[past.name].astype(dtype.numpy())
+        outer = graph.outputs[index] = ir.val(f"cast_{present.name}", dtype, present.shape)
+        graph.extend([inner, ir.node("Cast", [present], {"to": int(dtype)}, outputs=[outer])])
     graph.sort()
+    return model, feed
+
+
+@pytest.mark.parametrize("ops", ["mixer", "contrib"])
+@pytest.mark.parametrize(
+    ("inside", "types"),
+    [(HALF, (HALF, FLOAT, FLOAT)), (HALF, (FLOAT, HALF, HALF)), (FLOAT, (FLOAT, HALF, HALF))],
+)
+def test_onnx_community_form_in_mixed_types(inside, types, ops):
+    """One `Scan` a layer, a conv state of width 4, and the mask on each projection."""
+    model, feed = with_types(Source(dtype=inside, masked=True), types)
+    for value, name in zip(
+        model.graph.inputs[-2:], ("past_conv.0", "past_recurrent.0"), strict=True
+    ):
+        feed[name], value.name = feed.pop(value.name), name
     proto = ir.to_proto(model)
     result, report = fused(proto, ops=ops)
     assert statuses(report) == ["fused"]

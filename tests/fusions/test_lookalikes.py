@@ -9,20 +9,8 @@ import ortgdn
 from ortgdn.fusions.layer import Geometry
 from ortgdn.graph.flow import literal
 from support.fusing import assert_same_results, census, fused, statuses
+from support.mutants import SWAPS
 from support.source_graphs import Source
-
-SWAPS = {
-    "Mul": "Add",
-    "Add": "Sub",
-    "Sub": "Add",
-    "Div": "Mul",
-    "Exp": "Sigmoid",
-    "Sigmoid": "Tanh",
-    "Softplus": "Relu",
-    "Sqrt": "Identity",
-    "Neg": "Identity",
-    "ReduceMean": "ReduceMax",
-}
 
 
 def nodes(model, *op_types):

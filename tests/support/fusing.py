@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -9,6 +10,7 @@ from ortgdn.fusions.fuser import fuse_in_place
 from ortgdn.passes import Options
 from ortgdn.runtime import create_session
 from ortgdn.verify.compare import relative_error, run
+from ortgdn.verify.feeds import read_feeds
 
 
 def fused(proto, **options):
@@ -46,3 +48,12 @@ def assert_same_interface(result, source):
     onnx.checker.check_model(result)
     assert list(result.graph.input) == list(source.graph.input)
     assert list(result.graph.output) == list(source.graph.output)
+
+
+def assert_gives_the_recorded_outputs(session, folder):
+    tolerance = 3e-2 if "fp16" in folder.name or "int4" in folder.name else 1e-4
+    case = np.load(folder / "case.npz")
+    for step, feed in enumerate(read_feeds(folder / "case.npz")):
+        prefix = f"step{step}/out/"
+        recorded = {key.removeprefix(prefix): case[key] for key in case if key.startswith(prefix)}
+        assert_close(run(session, feed), recorded, tolerance)

@@ -18,6 +18,7 @@ from ortgdn.reference.elementwise import Array
 _MOVEMENTS = {
     *("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Concat", "Split", "Slice", "Gather", "Expand", "Pad", "Where"),
+    *("SplitToSequence", "SequenceAt", "SequenceConstruct", "ConcatFromSequence"),
 }
 _USES = {
     "Add": "added",

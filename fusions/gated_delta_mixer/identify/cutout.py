@@ -117,8 +117,9 @@ def _widen(model: onnx.ModelProto, halves: set[int]) -> None:
         del function.value_info[:]
 
 
-def fingerprint(model: onnx.ModelProto) -> bytes:
-    """A hash that ignores names and the elements of weights, so that twin layers share it."""
+def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[NDArray[Any]]]:
+    """A hash of all but the names and the tensors that could be weights, and those tensors."""
+    vectors = []
     digest = hashlib.sha256()
     numbers: dict[str, int] = {"": 0}
 
@@ -131,6 +132,8 @@ def fingerprint(model: onnx.ModelProto) -> bytes:
         is_vector_or_taps = array.squeeze().ndim == 1 or (array.ndim == 3 and array.shape[1] == 1)
         is_weight = tensor.data_type == _FLOAT and array.size > 1 and is_vector_or_taps
         add(tensor.data_type, array.shape, None if is_weight else array.tobytes())
+        if is_weight:
+            vectors.append(array)
 
     for item in (model.graph, *_walk(model.graph.node)):
         if isinstance(item, onnx.GraphProto):
@@ -144,7 +147,7 @@ def fingerprint(model: onnx.ModelProto) -> bytes:
                 add_tensor(attribute.t)
             elif not attribute.HasField("g"):
                 add(attribute.SerializeToString())
-    return digest.digest()
+    return digest.digest(), vectors
 
 
 def with_bodies(model: onnx.ModelProto) -> onnx.ModelProto:

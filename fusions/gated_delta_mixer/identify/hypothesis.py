@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortgdn.fusions.gated_delta_mixer.region import CAPTURE_SWITCH
 from ortgdn.fusions.layer import OUTPUTS, Formula
 from ortgdn.reference import gated_delta_mixer
 from ortgdn.reference.elementwise import Array
@@ -30,12 +31,33 @@ class Hypothesis:
     weights: Mapping[str, Array]
     """By the mixer's names for them."""
 
+    def name_of(self, constant: Array) -> str | None:
+        """Which of the weights `constant` holds, in any of the ways that exporters store them."""
+        weights = self.weights
+        if constant.ndim == 3 and constant.shape[1] == 1:
+            taps = weights["conv_weight"]
+            extra = constant.shape[2] - taps.shape[2]
+            if extra >= 0 and np.array_equal(constant, np.pad(taps, ((0, 0), (0, 0), (extra, 0)))):
+                return "conv_weight"
+        rate = np.exp(weights["a_log"])
+        for name, vector in {**weights, "rate": rate, "negative rate": -rate}.items():
+            if constant.size % vector.size == 0 and np.allclose(
+                constant.reshape(-1, vector.size), vector.ravel(), rtol=1e-6, atol=0
+            ):
+                return name
+        return None
+
     def evaluate(self, tokens: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """The mixer's outputs in float64, given the sources side by side and the other inputs."""
+        inputs = dict(inputs)
+        switch = inputs.pop(CAPTURE_SWITCH, np.ones(1))
         with np.errstate(all="ignore"):
             results = gated_delta_mixer(
                 tokens[..., self.channels.packed()],
                 **{"conv_bias": None, **self.weights, **inputs},  # type: ignore[arg-type]
                 **self.formula.attributes(),
             )
-        return dict(zip(OUTPUTS, results, strict=True))
+        outputs = dict(zip(OUTPUTS, results, strict=True))
+        if not switch[0]:
+            outputs["recurrent_update"] = np.zeros_like(outputs["recurrent_update"])
+        return outputs

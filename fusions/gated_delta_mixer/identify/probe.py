@@ -110,14 +110,16 @@ class Probe:
     def sized(self, batch: int, length: int, past: int) -> Size:
         return dataclasses.replace(self.start, batch=batch, length=length, past=past)
 
-    def run(self, trial: Trial, taps: Sequence[ir.Value] = ()) -> Results:
+    def feeds(self, trial: Trial) -> Results:
         region = self.region
         borders = np.cumsum([source.width for source in region.sources])[:-1]
         parts = np.split(trial.tokens, borders, axis=-1)
         feeds: Results = {s.value: x.copy() for s, x in zip(region.sources, parts, strict=True)}
         feeds |= {value: trial.inputs[role] for role, value in region.inputs.items()}
-        feeds |= self.sizes.outer_shapes(trial.size)
-        return self._runner.run(feeds, [*region.exits, *taps])
+        return feeds | self.sizes.outer_shapes(trial.size)
+
+    def run(self, trial: Trial, taps: Sequence[ir.Value] = ()) -> Results:
+        return self._runner.run(self.feeds(trial), [*self.region.exits, *taps])
 
     def run_if_supported(self, trial: Trial) -> Results | None:
         """None where the source fails, or where it is a trace that plainly does not fit."""
@@ -137,7 +139,9 @@ class Probe:
     def _is_whole(self, trial: Trial, results: Results) -> bool:
         """False if unrolled nodes stopped at their traced length, leaving tokens out or zero."""
         width = len(self.candidates.channels.z)
-        return self.region.form in RECURRENCES or all(
+        if self.region.form in RECURRENCES or not trial.size.length:
+            return True
+        return all(
             output.size == math.prod(trial.tokens.shape[:-1]) * width
             and output.reshape(-1, width)[trial.size.length - 1].any()
             for output in (results[exit.value] for exit in self.exits if exit.role == "output")
@@ -163,8 +167,12 @@ class Probe:
         for exit in self.exits:
             wanted, actual = expected[exit.role], results[exit.value]
             error = math.inf
-            if actual.shape == exit.shape_from(wanted.shape):
-                if exit.role.endswith("_update"):  # entries past the count are unspecified
+            if actual.size == wanted.size == 0:
+                error = 0
+            elif actual.shape == exit.shape_from(wanted.shape):
+                switched_off = exit.role == "recurrent_update" and not trial.size.captures
+                if exit.role.endswith("_update") and not switched_off:
+                    # Entries past the count are unspecified.
                     actual = np.where(wanted == 0, 0, actual)
                 rows = (-1, wanted.shape[-1]) if exit.role == "output" else (len(wanted), -1)
                 error = _error(actual.reshape(rows), wanted.reshape(rows))

@@ -3,24 +3,30 @@
 1. On large inputs every epsilon vanishes, which singles out the heads and the weights.
 2. The remaining constants must then fit on tiny, zero, huge and saturating inputs.
 3. The result must hold, states included, at every size that the source supports.
+4. The audit must find no node that could act otherwise beyond these trials.
 
-A layer that differs from a proved one only in its weights is spot-checked with its own weights.
+A twin is a layer with the nodes, exits and constants of a checked one, apart from the mixer's own
+weights. It skips to a short check of every exit.
 """
 
 import dataclasses
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.gated_delta_mixer.audit import audit
 from ortgdn.fusions.gated_delta_mixer.identify import cutout, trials
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import Taps
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.probe import Probe, Results
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size
 from ortgdn.fusions.gated_delta_mixer.identify.trials import Regime, Trial
-from ortgdn.fusions.gated_delta_mixer.region import Region
+from ortgdn.fusions.gated_delta_mixer.region import CAPTURE_SWITCH, Region
 from ortgdn.fusions.layer import Formula
 from ortgdn.fusions.layer.replace import Exit
 from ortgdn.graph.flow import Flow
@@ -47,12 +53,20 @@ class _Run:
     results: Results
 
 
+@dataclass(frozen=True)
+class _Checked:
+    formula: Formula
+    constants: list[str | bytes]
+    """Each vector in the region: the weight that it holds, or else its elements."""
+    notes: list[str]
+
+
 class Identifier:
-    """Identifies the regions of one model, and remembers what it has proved."""
+    """Identifies the regions of one model, and remembers what it has checked."""
 
     def __init__(self, model: ir.Model, flow: Flow) -> None:
         self._model, self._flow = model, flow
-        self._proved: dict[object, tuple[Formula, list[str]]] = {}
+        self._checked: dict[object, dict[tuple[int, Formula], _Checked]] = defaultdict(dict)
         self._last_start: Size | None = None
 
     def identify(self, region: Region) -> Identified:
@@ -61,16 +75,19 @@ class Identifier:
         proto = cutout.cut_out(region, self._model, taps.values())
         probe = Probe(proto, taps, self._flow, self._last_start)
         self._last_start = probe.start
-        structure = cutout.fingerprint(proto)
+        structure, vectors = cutout.fingerprint(proto)
+        exits = tuple((exit.role, exit.reshape) for exit in probe.exits)
+        alike = self._checked[structure, exits, probe.start, probe.sizes.key()]
+
+        def constants(hypothesis: Hypothesis) -> list[str | bytes]:
+            return [hypothesis.name_of(vector) or vector.tobytes() for vector in vectors]
 
         hypotheses = probe.candidates.hypotheses(probe.recurrent_shape, probe.history)
-        options = {(structure, i, r.formula): r for i, r in enumerate(hypotheses)}
-        for key in [key for key in options if key in self._proved]:
-            formula, notes = self._proved[key]
-            hypothesis = dataclasses.replace(options[key], formula=formula)
-            runs = _runs(probe, hypothesis, trials.SPOT_CHECKS, probe.start)
-            if all(_opening_error(probe, hypothesis, run) <= TOLERANCE for run in runs):
-                return Identified(hypothesis, probe.exits, notes)
+        options = {(i, rough.formula): rough for i, rough in enumerate(hypotheses)}
+        for key in [key for key in alike if key in options]:
+            twin = dataclasses.replace(options[key], formula=alike[key].formula)
+            if constants(twin) == alike[key].constants and _holds_at_every_exit(probe, twin):
+                return Identified(twin, probe.exits, alike[key].notes)
 
         refusals = []
         loud_runs: dict[bytes, _Run] = {}
@@ -79,16 +96,30 @@ class Identifier:
                 continue
             try:
                 hypothesis = _choose_formula(probe, rough, probe.candidates.formulas(rough.formula))
-                notes = _check_sizes(probe, hypothesis)
+                notes = _check_sizes(proto, probe, hypothesis)
             except DeclinedError as error:
                 refusals.append(str(error))
                 continue
             if proto.functions:
-                bodies = Probe(cutout.with_bodies(proto), taps, self._flow, probe.start)
-                _check_bodies(bodies, hypothesis)
-            self._proved[key] = hypothesis.formula, notes
+                self._check_bodies(cutout.with_bodies(proto), taps, probe.start, hypothesis)
+            alike[key] = _Checked(hypothesis.formula, constants(hypothesis), notes)
             return Identified(hypothesis, probe.exits, notes)
         raise DeclinedError(next(iter(refusals), _NO_FIT))
+
+    def _check_bodies(
+        self, inlined: onnx.ModelProto, taps: Taps, start: Size, hypothesis: Hypothesis
+    ) -> None:
+        """A built-in op overrides a local function of its name here, but may not elsewhere."""
+        try:
+            probe = Probe(inlined, taps, self._flow, start)
+            _check_sizes(inlined, probe, _choose_formula(probe, hypothesis, [hypothesis.formula]))
+        except DeclinedError as error:
+            raise DeclinedError(f"with the bodies of its local functions, {error}") from error
+
+
+def _holds_at_every_exit(probe: Probe, hypothesis: Hypothesis) -> bool:
+    (run,) = _runs(probe, hypothesis, [trials.ORDINARY], probe.start)
+    return max(probe.errors(hypothesis, run.trial, run.results).values()) <= TOLERANCE
 
 
 def _runs(
@@ -130,28 +161,29 @@ def _choose_formula(probe: Probe, rough: Hypothesis, formulas: Iterable[Formula]
     raise DeclinedError(max(mismatches, key=lambda mismatch: mismatch[0])[1])
 
 
-def _check_sizes(probe: Probe, hypothesis: Hypothesis) -> list[str]:
+def _check_sizes(proto: onnx.ModelProto, probe: Probe, hypothesis: Hypothesis) -> list[str]:
     """Returns notes on where the replacement and the source accept different inputs."""
-    unsupported = []
-    for index, (batch, length) in enumerate(probe.sizes.around(probe.start)):
-        size = probe.sized(batch, length, past=(5, 0, 70)[index % 3])
+
+    def check(size: Size) -> Trial | None:
+        """None if the source does not support the size."""
         trial = trials.randomised(probe.template(size), hypothesis, trials.LONG_MEMORY)
         if (results := probe.run_if_supported(trial)) is None:
-            unsupported.append(size)
-        elif problem := _problem(
-            probe.errors(hypothesis, trial, results), trials.LONG_MEMORY, size
-        ):
+            return None
+        if problem := _problem(probe.errors(hypothesis, trial, results), trials.LONG_MEMORY, size):
             raise DeclinedError(problem)
+        return trial
+
+    pasts = itertools.cycle((5, 0, 70))
+    sizes = [probe.sized(*size, past=next(pasts)) for size in probe.sizes.around(probe.start)]
+    if CAPTURE_SWITCH in probe.region.inputs:
+        sizes.append(dataclasses.replace(min(sizes, key=Size.order), captures=False))
+    checked = {size: check(size) for size in sizes}
+    passed = [trial for trial in checked.values() if trial]
+    for size in audit(proto, probe, hypothesis, passed, sizes):
+        check(size)
+    unsupported = [size for size, trial in checked.items() if trial is None]
     notes = [f"the source breaks at {size}, where the fused layer works" for size in unsupported]
     return notes[:1] + probe.notes
-
-
-def _check_bodies(probe: Probe, hypothesis: Hypothesis) -> None:
-    """A built-in op overrides a local function of its name here, but may not in another runtime."""
-    try:
-        _check_sizes(probe, _choose_formula(probe, hypothesis, [hypothesis.formula]))
-    except DeclinedError as error:
-        raise DeclinedError(f"with the bodies of its local functions, {error}") from error
 
 
 def _first_mismatch(

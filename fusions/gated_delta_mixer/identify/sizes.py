@@ -25,6 +25,11 @@ class Size:
     """Stands for every dimension that is not known to be the batch or the length."""
     masks_span_past: bool = False
     """Whether a token axis that is not known to be the length covers earlier tokens too."""
+    captures: bool = True
+    """The position of the capture switch, where a region has one."""
+
+    def order(self) -> tuple[int, int, int, bool]:
+        return self.length, self.batch, self.past, self.captures
 
     def __str__(self) -> str:
         return f"{self.batch} x {self.length} tokens"
@@ -45,6 +50,11 @@ class Sizes:
             for names in (self._batch_names, self._length_names)
         )
 
+    def key(self) -> object:
+        """Equal for regions that are tried at the same sizes, with the same outer shapes."""
+        shapes = self.outer_shapes(Size(-1, -2, -3)).values()
+        return self.batch, self.length, *(tuple(shape) for shape in shapes)
+
     def starts(self) -> list[tuple[int, int]]:
         """Sizes among which one should run, cheapest first."""
         batches, lengths = [1, 2], [5, 1, *range(_CHUNK, 9 * _CHUNK, _CHUNK), *range(2, _CHUNK)]
@@ -57,8 +67,9 @@ class Sizes:
     def around(self, start: Size) -> list[tuple[int, int]]:
         """Sizes that fill a chunk and cross chunk borders, as far as the graph is not static."""
         whole_chunks = -(-start.length // _CHUNK) * _CHUNK
-        sizes = [(2, 5), (3, start.length), (1, 1), (2, 2), (1, 16), (1, whole_chunks - 1)]
-        sizes += [(1, whole_chunks), (1, _CHUNK + 1), (1, 2 * _CHUNK + 2)]
+        sizes = [(2, 5), (3, start.length), (1, 1), (2, 2), (3, 1), (1, 16)]
+        sizes += [(1, whole_chunks + more) for more in (1 - _CHUNK, -1, 0, 1)]
+        sizes += [(1, _CHUNK + 1), (1, 2 * _CHUNK + 2)]
         fitted = [
             (
                 start.batch if start.batch == self.batch else batch,
@@ -115,7 +126,8 @@ def _token_input_dims(flow: Flow) -> list[Declared] | None:
     def is_residual(value: ir.Value) -> bool:
         floating = value.dtype is not None and value.dtype.is_floating_point()
         return floating and any(
-            node.op_type == "Add" or node.op_type.startswith("Skip") for node in value.consumers()
+            node.op_type in ("Add", "QuantizeLinear") or node.op_type.startswith("Skip")
+            for node in value.consumers()
         )
 
     for value in flow.main.inputs:

@@ -9,7 +9,7 @@ import numpy as np
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size
-from ortgdn.fusions.gated_delta_mixer.region import Region
+from ortgdn.fusions.gated_delta_mixer.region import CAPTURE_SWITCH, Region
 from ortgdn.reference.elementwise import Array
 
 _LARGEST = 2**28
@@ -37,9 +37,9 @@ LOUD = Regime("large", qkv=1e3, state=1e3, z=3)
 ORDINARY = Regime("ordinary")
 LONG_MEMORY = Regime("slowly decaying", decay=0.01, b_offset=1)
 """An early token still counts at the end of a chunk."""
-SPOT_CHECKS = (ORDINARY, Regime("tiny", qkv=1e-4, state=1e-4))
 EDGES = (
-    *SPOT_CHECKS,
+    ORDINARY,
+    Regime("tiny", qkv=1e-4, state=1e-4),
     Regime("small", qkv=1e-2, state=1e-2),
     Regime("faint", state=1e-2, b_offset=-3),
     Regime("minute", qkv=1e-7),
@@ -78,7 +78,8 @@ def numbered(region: Region, size: Size, state_shapes: dict[str, tuple[int, ...]
     counts = {
         "lengths": lengths,
         "cu_seqlens": np.cumsum([0, *lengths]),
-        "capture_count": np.resize([8, 1, 0], size.batch),
+        "capture_count": np.resize([size.length + 3, 1, 0], size.batch),
+        CAPTURE_SWITCH: np.array([size.captures]),
     }
     inputs = {role: counts[role].astype(np.int32) for role in counts.keys() & region.inputs.keys()}
     width = sum(source.width for source in region.sources)

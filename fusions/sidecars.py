@@ -1,0 +1,66 @@
+"""Keeping `genai_config.json` and `ortgdn.json` true of a model that was fused."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ortgdn.folder import GENAI_CONFIG, MANIFEST
+from ortgdn.fusions.layer.mixer import is_mixer
+from ortgdn.jsonfile import Settings
+from ortgdn.library import CPU_ONLY, library_path
+
+_LIBRARY = "custom_ops_library"
+
+
+def update(home: Path, model: ir.Model, staging: Path) -> list[str]:
+    """Write to `staging` the files of `home` that must change for `model`. Returns notes."""
+    ops = "mixer" if any(map(is_mixer, model.graph.all_nodes())) else "contrib"
+    if is_ours := (home / MANIFEST).is_file():
+        manifest = Settings.read(home / MANIFEST)
+        _write(staging / MANIFEST, manifest.values | dict.fromkeys(manifest.nulls) | {"ops": ops})
+    if not (home / GENAI_CONFIG).is_file():
+        return []
+    config = Settings.read(home / GENAI_CONFIG)
+    session = config.section("model").section("decoder").section("session_options")
+    providers = session.values.get("provider_options", [])
+    if not isinstance(providers, list) or not all(isinstance(entry, dict) for entry in providers):
+        raise session.invalid("provider_options", "a list of objects")
+    library = Path(library_path())
+    if others := {name.lower() for entry in providers for name in entry} - {"cpu", "cuda"}:
+        return [f"{GENAI_CONFIG} is as it was: the library has no kernels for {min(others)}"]
+    if Path(loaded := session.text(_LIBRARY, library.name)).stem != library.stem:
+        return [f"{GENAI_CONFIG} is as it was: it loads {loaded}, and has room for one library"]
+
+    parts = config.values.setdefault("model", {})
+    for name, part in parts.items():
+        # Other models would inherit the decoder's options, and may not load beside the library.
+        if name != "decoder" and isinstance(part, dict) and "filename" in part:
+            inherited = {k: v for k, v in session.values.items() if k not in (_LIBRARY, CPU_ONLY)}
+            part.setdefault("session_options", inherited)
+    cuda = [value for entry in providers for key, value in entry.items() if key.lower() == "cuda"]
+    if is_ours and cuda and isinstance(cuda[0], dict):
+        # Without the mixer, padding is masked by nodes that copy from the host.
+        cuda[0]["enable_cuda_graph"] = str(int(ops == "mixer"))
+    options = session.values | {_LIBRARY: library.name} | ({} if cuda else {CPU_ONLY: "1"})
+    parts.setdefault("decoder", {})["session_options"] = options
+    _write(staging / GENAI_CONFIG, config.values)
+    # onnxruntime-genai loads no library from outside the model's folder.
+    (staging / library.name).unlink(missing_ok=True)
+    shutil.copyfile(library, staging / library.name)
+    return []
+
+
+def is_written_by_us(file: Path) -> bool:
+    """Whether `update` or the exporter wrote the file, so that it may differ from its source."""
+    if file.name == GENAI_CONFIG:
+        decoder = Settings.read(file).section("model").section("decoder")
+        return "ortgdn" in decoder.section("session_options").text(_LIBRARY, "")
+    return file.name == MANIFEST or file.stem == "libortgdn"
+
+
+def _write(file: Path, values: dict[str, Any]) -> None:
+    file.unlink(missing_ok=True)  # it may be a link
+    file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
