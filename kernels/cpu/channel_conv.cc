@@ -1,6 +1,19 @@
 #include "cpu/channel_conv.h"
 
 namespace ortgdn::cpu {
+namespace {
+
+// Transposing a few rows costs little but the wait for them. A thread most often takes the
+// neighbouring channels next, so theirs are asked for now.
+void FetchNext(Source rows, int count) {
+  const int64_t bytes = count * rows.stride * SizeOf(rows.type);
+  const uintptr_t next = reinterpret_cast<uintptr_t>(rows.data) + bytes;
+  for (int64_t i = 0; i < bytes; i += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
+  }
+}
+
+}  // namespace
 
 ChannelConv::ChannelConv(const ConvParams& params, int64_t request_index, int64_t first_channel,
                          int channels, int most_rows)
@@ -16,6 +29,7 @@ ChannelConv::ChannelConv(const ConvParams& params, int64_t request_index, int64_
                 channels) {
   const Source weight{p_.weight, p_.type, p_.width}, bias{p_.bias, p_.type, 0};
   simd_.transpose(weight.At(first_channel, 0), taps_.At(0), channels, p_.width);
+  FetchNext(weight.At(first_channel, 0), channels);
   if (p_.bias) simd_.copy(bias.At(0, first_channel), taps_.At(p_.width), 1, channels);
 }
 
@@ -26,6 +40,7 @@ void ChannelConv::ReadPast() {
     simd_.copy(past, past_.At(0), p_.state_length, channels_);
   } else {
     simd_.transpose(past, past_.At(0), channels_, p_.state_length);
+    FetchNext(past, channels_);
   }
 }
 

@@ -72,7 +72,7 @@ void Multiply(const std::vector<Product>& products, const Pool& pool) {
 }
 
 void Run(const ProjectionParams& p, const Pool& pool) {
-  const Rounding rounding{p.int8_activations, p.type == DType::kBFloat16};
+  const Rounding rounding{p.int8_activations, p.bfloat16_activations || p.type == DType::kBFloat16};
   for (int first = 0; first < p.tokens; first += kRoundTokens) {
     Activations input(Source{p.input, p.type, p.columns}.At(first, 0), nullptr,
                       std::min(kRoundTokens, p.tokens - first), p.columns, p.norm, rounding);

@@ -48,6 +48,7 @@ void Compute(const Op& op, const Call& call) {
   residual.RequireShape(input.shape, "the shape of input");
   p.residual = residual.data;
   p.int8_activations = op.accuracy_level == kInt8Accuracy;
+  p.bfloat16_activations = op.accuracy_level == kBFloat16Accuracy;
   p.constant_weights = HasConstantWeights(op, call);
 
   p.router = MatrixInputs(call, op.kRouter).Read(p.hidden, p.type);

@@ -42,6 +42,7 @@ void Compute(const Op& op, const Call& call) {
   p.norm = ReadNorm(call.Input(op.kGain), op.epsilon, input);
   p.swiglu = op.activation == "swiglu";
   p.int8_activations = op.accuracy_level == kInt8Accuracy;
+  p.bfloat16_activations = op.accuracy_level == kBFloat16Accuracy;
   p.constant_weights = HasConstantWeights(op, call);
   ReadMatrices(call, p);
 

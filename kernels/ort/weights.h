@@ -6,8 +6,8 @@
 
 namespace ortgdn {
 
-// The accuracy_level at which activations may be rounded to 8 bits.
-inline constexpr int kInt8Accuracy = 4;
+// The accuracy_levels at which activations may be rounded.
+inline constexpr int kBFloat16Accuracy = 3, kInt8Accuracy = 4;
 
 // The rows and columns of activations [tokens..., K].
 int TokenCount(const Tensor& input);

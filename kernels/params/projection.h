@@ -75,6 +75,8 @@ struct ProjectionParams {
 
   // Whether the input of a quantised matrix may be rounded to 8 bits (accuracy_level 4).
   bool int8_activations;
+  // Whether that of a dense bfloat16 matrix may be rounded to bfloat16 (accuracy_level 3).
+  bool bfloat16_activations;
   // Whether the gain and the matrices are constants, which no earlier kernel writes.
   bool constant_weights;
 };

@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ortgdn import modelfile, passes
+import onnx_ir as ir
+
+from ortgdn import modelfile, passes, schemas
 from ortgdn.export.blocks.feed_forward import refuse_what_cuda_cannot_run
 from ortgdn.export.check import CheckSkipped, self_check
 from ortgdn.export.decoder import build_decoder, count_operations
@@ -13,6 +15,16 @@ from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import Source
 from ortgdn.folder import MODEL_FILE
+
+_BFLOAT16_ARITHMETIC = 3
+
+
+def _allow_bfloat16(model: ir.Model) -> None:
+    """Let products round their inputs to the weights' type, which nearly doubles prefill speed."""
+    for node in model.graph:
+        op = schemas.op_of(node.domain, node.op_type)
+        if op and op.name in ("Projection", "Experts") and "accuracy_level" not in node.attributes:
+            node.attributes.add(ir.AttrInt64("accuracy_level", _BFLOAT16_ARITHMETIC))
 
 
 def export_checkpoint(
@@ -28,6 +40,8 @@ def export_checkpoint(
     options = ExportOptions.resolve(choices, "fp16" if checkpoint.has_fp16_scales else "bf16")
     model, bits_per_weight = build_decoder(family, checkpoint, options)
     passes.pipeline(ops=options.ops, device=options.device)(model)
+    if options.device == "cpu" and options.dtype == "bf16":
+        _allow_bfloat16(model)
     if options.device == "cuda":
         refuse_what_cuda_cannot_run(model)
     total = sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value)

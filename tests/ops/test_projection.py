@@ -59,6 +59,13 @@ def test_other_accuracy_levels_round_nothing(runner, level):
     runner.check_all(uses(F32, 3, 128, 32, INT4, accuracy_level=level))
 
 
+@pytest.mark.parametrize("columns", [384, 171])
+def test_activations_rounded_to_bfloat16(runner, columns):
+    case = projection_case(F32, 41, columns, [80, 3], Form(dtype=BF16), accuracy_level=3)
+    # An input that the rounding leaves alone must give the result to float's precision.
+    runner.check(case.with_inputs(input=case.inputs["input"].astype(BF16).astype(F32)))
+
+
 def test_dense_matrices_stay_exact_beside_rounded_activations(runner):
     case = projection_case(F32, 3, 128, [64, 8], [INT4, DENSE], norm=True, accuracy_level=4)
     exact = case.with_attributes(accuracy_level=0)

@@ -161,7 +161,7 @@ inline void AdvanceKeyMajor(const State& state, const Probes& probes, const Chun
 ORTGDN_INLINE void FetchAhead(const float* data, int64_t count) {
   constexpr int kAhead = 2048;
   for (int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) {
-    __builtin_prefetch(data + kAhead + i);
+    Prefetch<2>(data + i, kAhead * sizeof(float));
   }
 }
 
