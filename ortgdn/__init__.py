@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ortgdn.engine.engine import Engine
     from ortgdn.fusions.fuser import fuse
     from ortgdn.generate.generator import Generator
+    from ortgdn.verify import compare
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Generator",
     "OrtgdnError",
     "build_info",
+    "compare",
     "export",
     "fuse",
     "library_path",
@@ -27,6 +29,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "compare": "ortgdn.verify",
     "Engine": "ortgdn.engine.engine",
     "fuse": "ortgdn.fusions.fuser",
     "Generator": "ortgdn.generate.generator",

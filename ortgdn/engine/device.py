@@ -78,7 +78,7 @@ class Cuda(Cpu):
     name = "cuda"
     records = True
     _BY_ADDRESS, _NON_BLOCKING, _RELAXED = 4, 1, 2
-    _DEVICE_NODES = (0, 1, 2)  # kernels, copies and fills
+    _CALLBACK_NODE = 3
     _LARGEST_PITCH = 2**31 - 1
 
     def __init__(self) -> None:
@@ -148,7 +148,7 @@ class Cuda(Cpu):
         _call("cudaGraphGetNodes", graph, nodes, byref(count))
         for node in nodes:
             _call("cudaGraphNodeGetType", c_void_p(node), byref(kind))
-            if kind.value not in self._DEVICE_NODES:
+            if kind.value == self._CALLBACK_NODE:
                 return False
         return True
 

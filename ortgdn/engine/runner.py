@@ -31,6 +31,7 @@ class _Plan:
     tensors: dict[str, Tensor]
     inputs: int
     """Where the outputs end."""
+    size: int
     runs: int = 0
     replay: Work | None = None
 
@@ -86,15 +87,11 @@ class ModelRunner:
                 )
         inputs = self.packer.pack(pieces)
         self._plan = plan = self._plan_for(inputs)
-        self._first_rows, words, end = inputs.first_rows, self._words, 0
+        self._first_rows, words = inputs.first_rows, self._words
         for name, values in inputs.words.items():
             if size := len(values):
-                end = (start := plan.starts[name]) + size
-                words[start:end] = values
-        host, twin, start = self._host.address, self._memory.address, plan.inputs * _WORD
-        device.copy(twin + start, host + start, end * _WORD - start)
+                words[(start := plan.starts[name]) : start + size] = values
         self._launch(plan, inputs)
-        device.copy(host, twin, start)
         device.wait()
 
         tokens = words[: len(inputs.words["rows"])].tolist()
@@ -129,13 +126,16 @@ class ModelRunner:
         (plan.replay or work)()
 
     def _queue(self, plan: _Plan, max_length: int) -> None:
+        host, memory, border = self._host.address, self._memory.address, plan.inputs * _WORD
+        self._device.copy(memory + border, host + border, plan.size * _WORD - border)
         self._max_length.value = max_length
         self._session.bind(plan.tensors)
         self._session.run()
+        self._device.copy(host, memory, border)
 
     def _plan_for(self, inputs: StepInputs) -> _Plan:
         sizes = {name: len(values) for name, values in inputs.words.items()}
-        sizes["block_table"] = _room(sizes["block_table"], 1 << 12)
+        sizes["block_table"] = _room(sizes["block_table"], 1 << 10)
         if sizes["settings"]:
             sizes["biases"] = _room(sizes["biases"], 1 << 10)
             sizes["adjustments"] = 2 * sizes["biases"]
@@ -166,7 +166,7 @@ class ModelRunner:
             dtype = ir.DataType.FLOAT if name in _FLOATS else ir.DataType.INT32
             shape = (size // width, width) if (width := self._widths.get(name)) else (size,)
             tensors[name] = Tensor(dtype, shape, self._memory.address + start * _WORD)
-        return _Plan(dict(zip(sizes, starts, strict=True)), tensors, starts[len(outputs)])
+        return _Plan(dict(zip(sizes, starts, strict=True)), tensors, starts[len(outputs)], total)
 
     def _reserve(self, words: int) -> None:
         self._plans.clear()

@@ -24,6 +24,8 @@ _UNUSED_OPTIONS = [0, 0, 0, -1, 0, 0, -1, -1]
 _NO_SAMPLING: dict[str, Words] = dict.fromkeys(
     ("settings", "options", "positions", "adjustments", "biases", "masks", "proposals"), ()
 )
+_MOST_PADDED = 1024
+"""Tokens. A longer step takes the GPU longer than its launches take the host."""
 _FLOAT = np.finfo(np.float32)
 
 
@@ -34,7 +36,7 @@ class StepInputs:
     first_rows: list[int]
     """Of each piece, in `Sample`'s outputs."""
     repeats: bool
-    """Whether its sizes are among the few that decode and verify steps are padded to."""
+    """Whether its sizes are among the few that short steps are padded to."""
 
 
 class Packer:
@@ -61,14 +63,16 @@ class Packer:
                 plain = plain and seat.request.plain
             longest = max(longest, len(tokens))
 
-        repeats = self._pads and longest <= MOST_CAPTURED
-        if repeats:  # requests without a slot or blocks own the padding
-            longest = 1 if longest == 1 else MOST_CAPTURED
-            ids += [0] * (_padded(len(ids)) - len(ids))
-            offsets += [*range(offsets[-1] + longest, len(ids), longest), len(ids)][
-                : len(ids) - offsets[-1]
-            ]
-            _fill(offsets, _padded(len(offsets) - 1) + 1, len(ids))
+        repeats = self._pads and len(ids) <= _MOST_PADDED
+        if repeats:
+            longest = _pad(ids, offsets, longest)
+        row_count = (
+            len(ids)
+            if repeats and longest <= MOST_CAPTURED
+            else _padded(len(rows))
+            if repeats
+            else 1
+        )
         requests = len(offsets) - 1
         words = {
             "ids": ids,
@@ -76,7 +80,7 @@ class Packer:
             "state_slots": _fill(slots, requests, -1),
             "past_lengths": _fill(pasts, requests, 0),
             "table_starts": _fill(starts, requests, -1),
-            "rows": _fill(rows, len(ids) if repeats else 1, 0),
+            "rows": _fill(rows, max(row_count, 1), 0),
         }
         if self._verifies:
             drafts = [t for piece in pieces if piece.chooses for t in (*piece.draft.tokens, -1)]
@@ -116,15 +120,17 @@ class Packer:
                 if proposes:
                     proposals.append(draft.distributions[row])
         options += _UNUSED_OPTIONS * (rows - len(positions))
-        settings += _bits(0, 1, 0, 0, 0, 1) * (rows - len(positions))
+        settings += _GREEDY * (rows - len(positions))
         return {
             "settings": settings,
             "options": options,
             "positions": _fill(positions, rows, 0),
             "adjustments": adjustments,
-            "biases": np.frombuffer(biases, np.int32),
+            "biases": array("i", biases.tobytes()),
             "masks": np.concatenate(masks) if masks else (),
-            "proposals": np.array(proposals, np.float32).ravel().view(np.int32),
+            "proposals": np.array(proposals, np.float32).ravel().view(np.int32)
+            if proposals
+            else (),
         }
 
     def _mask(self, request: Request) -> Array | None:
@@ -185,8 +191,22 @@ def _bits(*settings: float) -> tuple[int, ...]:
     return struct.unpack(f"{SETTINGS}i", struct.pack(f"{SETTINGS}f", *settings))
 
 
-def _padded(size: int) -> int:
-    return size if size <= MOST_CAPTURED else size + -size % MOST_CAPTURED
+_GREEDY = _bits(0, 1, 0, 0, 0, 1)
+
+
+def _pad(ids: list[int], offsets: list[int], longest: int) -> int:
+    """Add tokens, and requests without a slot or blocks to own them. Returns a bound on lengths."""
+    prefills = longest > MOST_CAPTURED
+    _fill(ids, _padded(len(ids), 64 if prefills and len(ids) > 64 else MOST_CAPTURED), 0)
+    longest = len(ids) if prefills else MOST_CAPTURED if longest > 1 else 1
+    while offsets[-1] < len(ids):
+        offsets.append(min(offsets[-1] + longest, len(ids)))
+    _fill(offsets, _padded(len(offsets) - 1) + 1, len(ids))
+    return longest
+
+
+def _padded(size: int, unit: int = MOST_CAPTURED) -> int:
+    return size if size <= unit else size + -size % unit
 
 
 def _fill(values: list[int], size: int, filler: int) -> list[int]:

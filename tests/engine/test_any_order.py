@@ -112,7 +112,7 @@ def test_any_order(folders, device, draft):
     run_state_machine_as_test(
         Machine,
         settings=settings(
-            max_examples=20 if device == "cpu" else 8,
+            max_examples=20,
             stateful_step_count=30,
             deadline=None,
             derandomize=True,

@@ -20,6 +20,7 @@ class Row {
         row_(w.Row()),
         settings_(p.settings[row_]),
         top_k_(p.options[row_].top_k),
+        last_level_(kLevels - 1 - IsNarrow()),
         search_(w.searches[row_]) {}
 
   ORTGDN_DEVICE void Count(int pass) {
@@ -63,7 +64,13 @@ class Row {
   }
 
  private:
+  // Whether the logits are still 16-bit numbers, which never differ in the last level's bits.
+  ORTGDN_DEVICE bool IsNarrow() const {
+    return p_.type != DType::kFloat32 &&
+           (p_.options[row_].adjustments <= 0 || !p_.adjustment_count) && p_.Draft(row_ - 1) < 0;
+  }
   ORTGDN_DEVICE bool Runs(int pass) const {
+    if (pass % kLevels > last_level_) return false;
     if (pass < kLevels) return 0 < top_k_ && top_k_ < p_.vocabulary;
     return pass < 2 * kLevels ? settings_.top_p < 1 : p_.Proposal(row_) != nullptr;
   }
@@ -113,7 +120,7 @@ class Row {
     for (int i = 0; i < kSliceEach; ++i) {
       if (above < cut.goal && cut.goal <= above + weights[i]) {
         const uint32_t prefix = cut.prefix | static_cast<uint32_t>(top - i) << ShiftOf(level);
-        found = level == kLevels - 1 ? Cut{prefix}
+        found = level == last_level_ ? Cut{prefix}
                                      : Cut{cut.floor, prefix, cut.goal - above, cut.total};
       }
       above += weights[i];
@@ -126,7 +133,7 @@ class Row {
   const Workspace& w_;
   const int row_;
   const SampleSettings settings_;
-  const int top_k_;
+  const int top_k_, last_level_;
   Search& search_;
   float x_[kSliceEach], highest_, least_;
   Cut cut_{};
@@ -143,8 +150,10 @@ __global__ void __launch_bounds__(kSliceThreads)
 }  // namespace
 
 void Draw(const SampleParams& p, const Workspace& w, const Queue& queue) {
+  const bool narrow = p.type != DType::kFloat32 && !p.adjustment_count && !p.drafts;
   for (int pass = 0; pass <= kPasses; ++pass) {
     if (pass == 2 * kLevels && !p.proposal_count) continue;
+    if (pass % kLevels == kLevels - 1 && narrow) continue;
     Launch(PassKernel, {int64_t{p.rows} * w.slices, kSliceThreads}, queue, p, w, pass);
   }
 }
