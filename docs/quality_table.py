@@ -75,7 +75,9 @@ def through_llama_cpp(source, program, kind, folder):
     stored = gguf.GGUFReader(folder / "small.gguf").tensors
     for tensor in stored:
         name = names[tensor.name]
-        tensors[name] = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(tensors[name].shape)
+        tensors[name] = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(
+            tensors[name].shape
+        )
     save_file(tensors, folder / "model.safetensors")
     return 8 * sum(t.n_bytes for t in stored) / sum(t.n_elements for t in stored)
 
@@ -90,7 +92,9 @@ def main(source, text, program=None):
             figures = f"{bits:.2f} | {result.perplexity:.2f} | {result.kl:.4f} | {result.top1:.1%}"
             print(f"| {label} | {figures} |", flush=True)
 
-        print("| Weights | Bits a weight | Perplexity | KL | Same top token |\n|---|---|---|---|---|")
+        print(
+            "| Weights | Bits a weight | Perplexity | KL | Same top token |\n|---|---|---|---|---|"
+        )
         row("fp32", exact, 32)
         for choices in OURS:
             report = ortgdn.export(source, scratch / "ours", device="cpu", **choices)

@@ -61,6 +61,13 @@ def _write_tokenizer(source: Source, folder: Path, family: Family) -> Tokenizer 
         return None
     definition = Tokenizer(home, family.model_type).definition  # errors name the user's own files
     family.notes += definition.notes
+    if (
+        last := max(definition.backend.get_vocab().values(), default=0)
+    ) >= family.config.vocab_size:
+        family.notes.append(
+            f"the tokenizer has ids up to {last}, but the model only {family.config.vocab_size} "
+            "tokens: a prompt with a later one is refused"
+        )
     if not definition.as_saved:
         definition.backend.save(str(folder / TOKENIZER_FILE), pretty=False)
         settings = definition.settings

@@ -55,15 +55,21 @@ def locate_source(
             raise OrtgdnError(f"{source} holds no adapter ({ADAPTER_CONFIG}): drop the base")
         return Source(folder)
     config = read_adapter_config(folder)
+
+    def on(home: Path) -> Source:
+        if (home / ADAPTER_CONFIG).exists() and not home.samefile(folder):
+            raise OrtgdnError(f"{home} holds an adapter of its own: merge that one with PEFT first")
+        return Source(home, folder)
+
     if base is not None:
-        return Source(_locate(base, None, cache_dir), folder)
+        return on(_locate(base, None, cache_dir))
     if has_weights(folder):
         return Source(folder, folder)
     try:
         named = config.text("base_model_name_or_path")
         on_disk = next((place for place in (Path(named), folder / named) if place.is_dir()), None)
         pinned = None if on_disk else config.text("revision", "") or None
-        return Source(_locate(on_disk or named, pinned, cache_dir), folder)
+        return on(_locate(on_disk or named, pinned, cache_dir))
     except OrtgdnError as error:
         raise OrtgdnError(
             f"{source} is a LoRA adapter, whose base model --base can give: {error}"

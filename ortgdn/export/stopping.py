@@ -1,6 +1,6 @@
 """The tokens that end a reply, and the one that pads."""
 
-import contextlib
+import re
 from collections.abc import Sequence
 
 from ortgdn.errors import OrtgdnError
@@ -9,6 +9,7 @@ from ortgdn.tokenizer import Tokenizer
 from ortgdn.tokenizer.files import SPECIAL_TOKENS
 
 _REPLY, _NEXT = "\ue000reply\ue000", "\ue000next\ue000"
+_MARKER = re.compile(r"<\|[^<>|]+\|>")
 
 
 def stop_tokens(
@@ -29,7 +30,7 @@ def stop_tokens(
                 tokens += spelt
             else:
                 notes.append(f"replies do not stop at {text!r}, which is not one token")
-        if (end := _end_of_turn(tokenizer)) is not None and end not in tokens:
+        if (end := _end_of_turn(tokenizer, notes)) is not None and end not in tokens:
             tokens.append(end)
             notes.append(f"replies also stop at {tokenizer.decode([end])}, as the template's do")
     if not (known := [token for token in dict.fromkeys(tokens) if token < vocab_size]):
@@ -46,13 +47,20 @@ def pad_token(
     return next(t for t in (own, *named, *stops, 0) if type(t) is int and 0 <= t < vocab_size)
 
 
-def _end_of_turn(tokenizer: Tokenizer) -> int | None:
+def _end_of_turn(tokenizer: Tokenizer, notes: list[str]) -> int | None:
     """The added token that the chat template puts after a reply; a special one, if it has one."""
+    if tokenizer.template is None:
+        return None
     turns = zip(("user", "assistant", "user"), ("Hello", _REPLY, _NEXT), strict=True)
-    after = ""
-    with contextlib.suppress(OrtgdnError):  # without a template that renders, there is no chat
+    try:
         chat = tokenizer.render([{"role": role, "content": text} for role, text in turns])
-        after = chat.partition(_REPLY)[2].partition(_NEXT)[0]
+    except OrtgdnError as error:
+        notes.append(f"the chat template fails on a plain chat ({error.__cause__})")
+        return None
+    after = chat.partition(_REPLY)[2].partition(_NEXT)[0]
+    marker = _MARKER.match(after.lstrip())
+    if marker and len(tokenizer.encode(marker[0])) > 1:
+        notes.append(f"the chat template ends replies with {marker[0]}, which is not one token")
     added = tokenizer.backend.get_added_tokens_decoder()
     found = [token for token in tokenizer.encode(after) if token in added]
     return min(found, key=lambda token: not added[token].special, default=None)

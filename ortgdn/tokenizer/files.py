@@ -92,6 +92,8 @@ def read_definition(folder: Path, model_type: str | None) -> Definition:
         notes.append(
             f"text is split by {kind}'s rule, as in transformers, not by pretokenize_regex"
         )
+    if added := backend.encode("").tokens:
+        notes.append(f"transformers adds {' '.join(added)} to a plain prompt, and ortgdn does not")
     as_saved = not kind and repr(saved) == repr(backend.get_added_tokens_decoder())
     return Definition(backend, {n: t.content for n, t in named.items()}, settings, as_saved, notes)
 

@@ -231,6 +231,13 @@ def test_rope_scaling_adds_to_rope_parameters_with_a_note(checkpoint, tmp_path):
     assert "rope_scaling on top of" in ortgdn.export(checkpoint, tmp_path / "onnx").notes[0]
 
 
+def test_a_tied_matrix_may_be_saved_as_the_head(tmp_path):
+    source = random_checkpoint(tmp_path / "checkpoint", tie_word_embeddings=True)
+    expected = logits_of(source)
+    renamed(lambda name: HEAD if "embed_tokens" in name else name)(source)
+    np.testing.assert_array_equal(logits_of(source), expected)
+
+
 def test_a_saved_head_that_differs_is_not_tied(checkpoint):
     expected = logits_of(checkpoint)
     config(tie_word_embeddings=True)(checkpoint)

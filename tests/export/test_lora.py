@@ -136,6 +136,7 @@ UNMERGED = {
     "activated LoRA": ({}, {"alora_invocation_tokens": [5]}),
     "replicated layers": ({}, {"layer_replication": [[0, 2], [1, 2]]}),
     "trainable tokens": ({}, {"trainable_token_indices": [5]}),
+    "lora_alpha is missing": ({}, {"lora_alpha": None}),
     "rank 2": ({}, {"r": 2}),
     "layers.9": ({"base_model.model.model.layers.9.mlp.up_proj.lora_A.weight": np.ones(2)}, {}),
 }

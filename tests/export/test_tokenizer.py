@@ -28,6 +28,10 @@ def write(name, values):
     return lambda folder: (folder / name).write_text(json.dumps(values))
 
 
+def template(text):
+    return lambda folder: (folder / "chat_template.jinja").write_text(text)
+
+
 def add_to_file(*tokens):
     def edit(folder):
         saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -111,16 +115,15 @@ def test_tokens_are_transformers(form, checkpoint):
         (FILES["a gap in the ids"], "the added token <x> (262) gets 259"),
         (FILES["a stale list of tokens"], "<x> (257) is not in tokenizer_config.json"),
         ([settings(pretokenize_regex=r"\w+")], "not by pretokenize_regex"),
+        ([add_to_file(*(f"<{i}>" for i in range(8)))], "ids up to 264, but the model only 264"),
+        ([template(CHATML)], "ends replies with <|im_end|>, which is not one token"),
+        ([template("{% if %}")], "the chat template fails"),
     ],
 )
 def test_files_that_disagree_get_a_note(edits, note, checkpoint):
     for edit in edits:
         edit(checkpoint)
     assert note in " ".join(exported(checkpoint)[0].notes)
-
-
-def template(text):
-    return lambda folder: (folder / "chat_template.jinja").write_text(text)
 
 
 TURNS = add_to_file("<|im_start|>", "<|im_end|>")

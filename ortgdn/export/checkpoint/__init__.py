@@ -49,7 +49,7 @@ class Checkpoint:
             adapter.changed.add(name)
             base = adapter.tensors.use(saved, shape).matrix()
         else:
-            key = (tied_to if tied_to and name not in self else name), shape
+            key = (tied_to if tied_to and name not in self and tied_to in self else name), shape
             base = self._stored[key] = self._stored.get(key) or self._read(*key)
         return adapter.merged(name, base) if adapter else base
 

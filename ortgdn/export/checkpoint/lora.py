@@ -52,6 +52,11 @@ class Adapter:
                 f"{folder / 'adapter_model.bin'} is a pickle, which can run code: "
                 "save the adapter as safetensors"
             )
+        if not (folder / ADAPTER_WEIGHTS).exists():
+            raise OrtgdnError(
+                f"{folder} has an {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}: add the adapter or, "
+                "if it is already merged into the weights, remove its config"
+            )
         self.tensors = Tensors(read_header(member(folder, ADAPTER_WEIGHTS)), self._config.file)
         self.changed: set[str] = set()
         """The names of the weights that it has merged into or replaced."""
@@ -144,7 +149,7 @@ class Adapter:
                     return patterns.number(pattern)
             except re.error as error:
                 raise self._config.invalid(exceptions, "keyed by regular expressions") from error
-        return self._config.number(key, 8)
+        return self._config.number(key)
 
 
 def _product(left: Array, right: Array) -> Array:

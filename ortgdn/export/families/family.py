@@ -67,22 +67,24 @@ class Family(abc.ABC):
 
     def vocabulary(self, checkpoint: Checkpoint) -> tuple[Matrix, Matrix | None]:
         """The embedding, and the head unless it is the same matrix. Their rows set `vocab_size`."""
-        rows = checkpoint.rows(self.embedding_name) or self.config.vocab_size
-        if rows != self.config.vocab_size:
+        names, tied = (self.embedding_name, self.head_name), self.config.tied
+        sizes = [size for size in map(checkpoint.rows, names) if size] or [self.config.vocab_size]
+        if sizes[0] != sizes[-1]:
+            raise OrtgdnError(
+                f"the embedding has a vocabulary of {sizes[0]} tokens and the output head one of "
+                f"{sizes[1]}: resize both, with resize_token_embeddings()"
+            )
+        if sizes[0] != self.config.vocab_size:
             self.notes.append(
                 f"vocab_size is {self.config.vocab_size} in config.json, but the embedding has "
-                f"{rows} rows: used those"
+                f"{sizes[0]} rows: used those"
             )
-            self.config = dataclasses.replace(self.config, vocab_size=rows)
-        if (head_rows := checkpoint.rows(self.head_name) or rows) != rows:
-            raise OrtgdnError(
-                f"the embedding has a vocabulary of {rows} tokens and the output head one of "
-                f"{head_rows}: resize both, with resize_token_embeddings()"
+            self.config = dataclasses.replace(self.config, vocab_size=sizes[0])
+        embedding, head = (
+            checkpoint.matrix(
+                name, sizes[0], self.config.hidden_size, tied_to=other if tied else None
             )
-        shape, tied = (rows, self.config.hidden_size), self.config.tied
-        embedding = checkpoint.matrix(self.embedding_name, *shape)
-        head = checkpoint.matrix(
-            self.head_name, *shape, tied_to=self.embedding_name if tied else None
+            for name, other in (names, names[::-1])
         )
         # As in transformers, a head that was saved with other values is not tied after all.
         return embedding, None if tied and head.equals(embedding) else head
