@@ -123,10 +123,11 @@ class Round {
       alignas(kCacheLine) float sums[kSpan][kColumns];
       for (size_t i = 0; i < assignments_.size(); ++i) {
         const Assignment& a = assignments_[i];
-        const WeightMatrix down = a.block.down.Slice(column, columns);
+        const WeightMatrix& down = a.block.down;
         for (int first = 0; first < middles_[i].Tokens(); first += kSpan) {
           const int count = std::min(kSpan, middles_[i].Tokens() - first);
-          simd.multiply(down, middles_[i].For(down, first, count), {sums[0], kColumns});
+          MultiplyRows(down, column, columns, middles_[i].For(down, first, count),
+                       {sums[0], kColumns});
           for (int t = 0; t < count; ++t) {
             const Target total = totals.At(a.tokens[first + t]);
             simd.scale_and_add(a.weights[first + t], {sums[t], 0}, total, total, 1, columns);

@@ -33,6 +33,10 @@ struct Piece {
 // The rows of a product's result have room for a multiple of this many floats.
 inline constexpr int kRowTile = 32;
 
+// How many bytes a product may read past a quantised row's scales or zero points, and past its
+// codes unless the columns are a multiple of this.
+inline constexpr int kOverrun = 512;
+
 struct Products {
   bool has_bfloat16;  // whether Form::kBFloat16 exists
   // Up to this many tokens, weights are used as they stream by. More pay for packing them first.

@@ -32,9 +32,10 @@ void RunTile(const Product& p, int first_row, int rows, int first_token, int tok
   const int64_t stride = RoundUp(rows, kRowTile) * (alternating ? 2 : 1);
   const Operand x = p.input->For(p.weights, first_token, tokens);
   float* ups = p.up.rows && !alternating ? sums + kTileFloats : nullptr;
-  const WeightMatrix weights = p.weights.Slice(first_row, rows);
-  simd.multiply(alternating ? Stored(weights) : weights, x, {sums, stride});
-  if (ups) simd.multiply(p.up.Slice(first_row, rows), x, {ups, stride});
+  const int each = alternating ? 2 : 1;
+  MultiplyRows(alternating ? Stored(p.weights) : p.weights, each * first_row, each * rows, x,
+               {sums, stride});
+  if (ups) MultiplyRows(p.up, first_row, rows, x, {ups, stride});
   for (int64_t at = 0; p.up.rows && at < tokens * stride; at += stride) {
     simd.swiglu(sums + at, ups ? ups + at : nullptr, rows);
   }
@@ -43,6 +44,26 @@ void RunTile(const Product& p, int first_row, int rows, int first_token, int tok
 }
 
 }  // namespace
+
+void MultiplyRows(const WeightMatrix& weights, int first, int count, const Operand& x,
+                  FloatRows<float> y) {
+  WeightMatrix part = weights.Slice(first, count);
+  std::vector<uint8_t> copies[3];
+  // Rows too near the end of their array are read from a padded copy.
+  const auto padded = [&](const void* rows, int64_t row_bytes, std::vector<uint8_t>& copy) {
+    const auto* bytes = static_cast<const uint8_t*>(rows);
+    if (!rows || (weights.rows - first - count) * row_bytes >= kOverrun) return bytes;
+    const int64_t size = ((count - 1) * part.row_step + 1) * row_bytes;
+    copy.resize(size + kOverrun);
+    return static_cast<const uint8_t*>(std::memcpy(copy.data(), rows, size));
+  };
+  if (part.bits) {
+    if (part.columns % kOverrun) part.data = padded(part.data, part.DataBytes(), copies[0]);
+    part.scales = padded(part.scales, part.ScaleBytes(), copies[1]);
+    part.zero_points = padded(part.zero_points, part.ZeroPointBytes(), copies[2]);
+  }
+  SimdProducts().multiply(part, x, y);
+}
 
 void Multiply(const std::vector<Product>& products, const Pool& pool) {
   int64_t bytes = 0, tasks = 0;

@@ -13,6 +13,10 @@ struct Product {
   Target output;
 };
 
+// y[token][i] = x[token] . weights[first + i], on this thread.
+void MultiplyRows(const WeightMatrix& weights, int first, int count, const Operand& x,
+                  FloatRows<float> y);
+
 void Multiply(const std::vector<Product>& products, const Pool& pool);
 
 // How many tokens an op takes through all its stages at once. It bounds the working memory.

@@ -31,13 +31,11 @@ struct CodePanel {
   void Pack(const WeightMatrix w, int column, int v) {
     blocks = Min(kLanes, (w.columns - column) / kBlockSize);
     has_offsets = w.zero_points;
-    const Bounded data(w.Data(w.rows - 1), w.DataBytes());
     const char* first = static_cast<const char*>(w.data) + column / 8 * kBits;
     const int64_t stride = w.row_step * w.DataBytes();
     for (int word = 0; word < blocks * kBits; word += kLanes) {
-      char spare[sizeof(Vec)];
       Transposed(
-          w.rows, [&](int row) { return Load(data.Read(first + row * stride + 4 * word, spare)); },
+          w.rows, [&](int row) { return Load(first + row * stride + 4 * word); },
           [&](int i, Vec words) {
             ORTGDN_EACH(j, 8 / kBits)
             codes[(word + i) * (8 / kBits) + j][v] = Codes<kBits>(words, j);
@@ -136,14 +134,12 @@ struct WordPanel {
           w.rows, [&](int row) { return reader.Offsets<kBits>(w.ZeroPoints(row), column); },
           [&](int i, Vec offsets) { zero_points[i] -= offsets; });
     }
-    const Bounded data(w.Data(w.rows - 1), w.DataBytes());
     const char* stored = static_cast<const char*>(w.data) + column / 8 * kBits;
     const int64_t stride = w.row_step * w.DataBytes();
     for (int first = 0; first < count; first += kLanes * kCodes, stored += sizeof(Vec)) {
-      char spare[sizeof(Vec)];
       Bits packed[kLanes];
       Transposed(
-          w.rows, [&](int row) { return Load(data.Read(stored + row * stride, spare)); },
+          w.rows, [&](int row) { return Load(stored + row * stride); },
           [&](int i, Vec word) { packed[i] = Bits(word); });
       for (int i = 0; i < kLanes; ++i) {
         const int at = first + i * kCodes, block = at / kBlockSize;

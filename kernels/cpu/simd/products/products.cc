@@ -15,7 +15,8 @@ constexpr int kMostStreamed = 16;
 void Multiply(const WeightMatrix& w, const Operand& x, FloatRows<float> y) {
   if (x.form == Form::kBFloat16) return MultiplyByPanels<WordPanel<kHasBFloat16>>(w, x, y);
   if (x.form == Form::kFloat && w.bits) return MultiplyByPanels<WordPanel<false>>(w, x, y);
-  if (x.form == Form::kInt24 || x.tokens <= kMostStreamed || w.rows <= kLanes) {
+  const int most = w.bits ? kMostStreamed : 2 * kMostStreamed;  // floats gain less from panels
+  if (x.form == Form::kInt24 || x.tokens <= most || w.rows <= kLanes) {
     return MultiplyStreaming(w, x, y);
   }
   if (w.bits == 0) return MultiplyByPanels<WordPanel<false>>(w, x, y);

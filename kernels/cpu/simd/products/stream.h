@@ -12,11 +12,17 @@ inline constexpr int kStreamTokens = 4;  // that share one pass over the weights
 inline constexpr int kStreamAhead = 8192;
 
 // Kernels that read several rows side by side still fetch in the order of memory, which is much
-// faster: `offset` counts all the bytes that they have read since `base`.
-template <int kBytes>
-ORTGDN_INLINE void FetchAhead(const void* base, int64_t offset) {
-  ORTGDN_EACH(i, kBytes / kCacheLine) Prefetch<2>(base, offset + kStreamAhead + i * kCacheLine);
-}
+// faster. Where tokens take several passes over some rows, each pass fetches its share of the next.
+struct Fetcher {
+  const void* base;
+  int64_t offset;
+  int step;  // for each line that is read
+
+  template <int kLines>
+  ORTGDN_INLINE void Fetch() {
+    ORTGDN_EACH(i, kLines) Prefetch<2>(base, offset), offset += step;
+  }
+};
 
 // Lane i is the sum of the lanes of rows[i].
 template <int kCount = kLanes>
@@ -74,35 +80,36 @@ ORTGDN_INLINE void LoadBlocks(const char* from, Vec (&words)[kWords]) {
 // Takes up to kLanes rows through kCount planes of x from `first` on: sums[i] is plane first + i's.
 // kPlain weights have whole groups, a scale for each 32, and no zero points.
 template <int kBits, int kCount, bool kPlain>
-void StreamCodes(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
+void StreamCodes(const WeightMatrix w, const Operand& x, int first, Fetcher fetcher, Vec* sums) {
   constexpr int kRows = kBits == 4 && kRegisters == 32 ? 2 : 1;  // that share each load of x
   constexpr int kGroupBytes = kGroupSize * kBits / 8;
   const BlockReader reader(w);
-  const Bounded data(w.Data(w.rows - 1), w.DataBytes());
   const int64_t piece_stride = x.piece_stride;
   const int scale_shift = __builtin_ctz(w.block_size / SizeOf(w.type));
   Vec rows[kCount][kLanes];
   for (int row = 0; row < w.rows; row += kRows) {
     const char* stored[kRows];
     const void* row_scales[kRows];
+    const uint8_t* zero_points[kRows];
     Vec totals[kRows][kCount];
     ORTGDN_EACH(r, kRows) {
       stored[r] = static_cast<const char*>(w.Data(Min(row + r, w.rows - 1)));
       row_scales[r] = w.Scales(Min(row + r, w.rows - 1));
+      zero_points[r] = kPlain ? nullptr : w.ZeroPoints(Min(row + r, w.rows - 1));
       ORTGDN_EACH(t, kCount) totals[r][t] = Vec{};
     }
+    if (zero_points[0]) Prefetch<2>(zero_points[0], kStreamAhead / 16);
     const char* piece = x.data + first * sizeof(Group);
     for (int64_t column = 0, at = 0; column < w.columns;
          column += kGroupSize, at += kGroupBytes, piece += piece_stride) {
       const Group* groups = reinterpret_cast<const Group*>(piece);
-      FetchAhead<kRows * kGroupBytes>(stored[0], kRows * at);
+      fetcher.Fetch<kRows * kGroupBytes / kCacheLine>();
       Prefetch<2>(row_scales[0], kRows * (column >> scale_shift) + kStreamAhead / 4);
 
-      char spare[kGroupBytes];
       Vec words[kRows][kBits];
       ByteDot<kBits> dots[kRows][kCount];
       ORTGDN_EACH(r, kRows) {
-        LoadBlocks(kPlain ? stored[r] + at : data.Read(stored[r] + at, spare), words[r]);
+        LoadBlocks(stored[r] + at, words[r]);
         ORTGDN_EACH(t, kCount) dots[r][t].Begin(groups[t].start);
       }
       ORTGDN_EACH(word, kBlockWords) {
@@ -119,8 +126,8 @@ void StreamCodes(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
         ORTGDN_EACH(t, kCount) {
           totals[r][t] += ToFloats(dots[r][t].End(groups[t].start)) * (scales * groups[t].scale);
         }
-        if (kPlain || !w.zero_points) continue;
-        const Vec offsets = reader.Offsets<kBits>(w.ZeroPoints(Min(row + r, w.rows - 1)), column);
+        if (!zero_points[r]) continue;
+        const Vec offsets = reader.Offsets<kBits>(zero_points[r], column);
         ORTGDN_EACH(t, kCount) totals[r][t] += offsets * scales * groups[t].sum;
       }
     }
@@ -131,10 +138,9 @@ void StreamCodes(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
 
 // The same for dense weights and tokens of floats.
 template <DType kType, int kCount>
-void StreamDense(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
+void StreamDense(const WeightMatrix w, const Operand& x, int first, Fetcher fetcher, Vec* sums) {
   constexpr int kRows = kRegisters == 32 || kCount <= 2 ? 4 : 2;
   constexpr int kSize = kType == DType::kFloat32 ? 4 : 2, kLine = kCacheLine / kSize;
-  const int64_t lead = w.DataBytes() / 2;  // keeps long rows from overtaking the fetches
   Vec rows[kCount][kLanes];
   for (int row = 0; row < w.rows; row += kRows) {
     Source stored[kRows];
@@ -155,7 +161,7 @@ void StreamDense(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
     };
     int column = 0;
     for (; column + kLine <= w.columns; column += kLine) {
-      FetchAhead<kRows * kCacheLine>(stored[0].data, kRows * (column * kSize + lead));
+      fetcher.Fetch<kRows>();
       const float* line = values(column);
       ORTGDN_EACH(i, kLine / kLanes) add(column + i * kLanes, line + i * kLanes, AllLanes{});
     }
@@ -167,7 +173,7 @@ void StreamDense(const WeightMatrix w, const Operand& x, int first, Vec* sums) {
   SumRows(rows, w.rows, sums);
 }
 
-using StreamKernel = void (*)(WeightMatrix, const Operand&, int, Vec*);
+using StreamKernel = void (*)(WeightMatrix, const Operand&, int, Fetcher, Vec*);
 
 template <int kCount = kStreamTokens>
 StreamKernel ChooseStreamKernel(const WeightMatrix& w, int count) {
@@ -187,12 +193,18 @@ StreamKernel ChooseStreamKernel(const WeightMatrix& w, int count) {
 
 inline void MultiplyStreaming(const WeightMatrix& w, const Operand& x, FloatRows<float> y) {
   const int planes = Planes(x.form), step = kStreamTokens / planes;
+  const int passes = (x.tokens + step - 1) / step, line_share = (kCacheLine + passes - 1) / passes;
+  const int64_t tile_bytes = kLanes * w.DataBytes();
+  // The dense kernel starts four rows at once.
+  const int64_t lead = passes > 1 ? Max<int64_t>(kStreamAhead, tile_bytes)
+                                  : kStreamAhead + (w.bits ? 0 : 2 * w.DataBytes());
   for (int row = 0; row < w.rows; row += kLanes) {
     const WeightMatrix part = w.Slice(row, Min(kLanes, w.rows - row));
-    for (int token = 0; token < x.tokens; token += step) {
+    Fetcher fetcher{part.data, lead, line_share};
+    for (int token = 0; token < x.tokens; token += step, fetcher.offset += tile_bytes / passes) {
       const int count = Min(step, x.tokens - token);
       Vec sums[kStreamTokens];
-      ChooseStreamKernel(w, count * planes)(part, x, token * planes, sums);
+      ChooseStreamKernel(w, count * planes)(part, x, token * planes, fetcher, sums);
       if (planes == 3) sums[0] += sums[1] + sums[2];
       for (int t = 0; t < count; ++t) Store(y[token + t] + row, sums[t]);
     }
