@@ -79,8 +79,8 @@ class OlmoHybrid(Family):
         name = "layers.1.self_attn"
         q, k, v = (linear(x, f"{name}.{part}_proj", "input") for part in "qkv")
         qkv = graph.op("Concat", norm(q, f"{name}.q_norm"), norm(k, f"{name}.k_norm"), v, axis=-1)
-        x, mixed = mixing.finish(x, linear(mixing.attend(1, qkv), f"{name}.o_proj", "output"))
-        x = graph.op("Add", x, norm(mixed, "layers.1.post_attention_layernorm"))
+        mixed = linear(mixing.attend(1, qkv), f"{name}.o_proj", "output")
+        x = mixing.finish(graph.op("Add", x, norm(mixed, "layers.1.feedforward_layer_norm")))
         x = graph.op("Add", x, norm(mlp(x, "layers.1.mlp"), "layers.1.post_feedforward_layernorm"))
         return norm(x, "norm")
 

@@ -26,8 +26,8 @@ class Mixing:
         lengths = self.tokens.lengths
         return linear_attention(self.graph, index, name, x, weights, lengths, self._write)
 
-    def finish(self, *values: ir.Value) -> list[ir.Value]:
-        """Of `values [B, S, hidden]`, the tokens that get logits. None may be mixed after this."""
+    def finish(self, x: ir.Value) -> ir.Value:
+        """Of `x [B, S, hidden]`, the tokens that get logits. None may be mixed after this."""
         graph, tokens, drafts = self.graph, self.tokens, self.graph.options.draft_tokens
         columns = tokens.places
         if graph.options.logits == "last":
@@ -39,4 +39,4 @@ class Mixing:
                 columns = graph.op("Slice", columns, start, ends, axes)
         hidden = graph.constant([1, 1, graph.config.hidden_size])
         wanted = graph.op("Expand", graph.unsqueeze(columns, 2), hidden)
-        return [graph.op("GatherElements", value, wanted, axis=1) for value in values]
+        return graph.op("GatherElements", x, wanted, axis=1)

@@ -129,9 +129,12 @@ class Qwen(Family):
                 x = self.gated_attention(checkpoint, mixing, index, f"{name}.self_attn", x)
             else:
                 x = self.linear_attention(checkpoint, mixing, index, f"{name}.linear_attn", x)
+            middle_norm = norm(f"{name}.post_attention_layernorm")
             if index == config.layers - 1:
-                (residual, x), next_norm = mixing.finish(residual, x), "norm"
-            x, residual = add_and_norm(graph, residual, x, norm(f"{name}.post_attention_layernorm"))
+                residual, next_norm = mixing.finish(graph.op("Add", residual, x)), "norm"
+                x = normalised(graph, residual, middle_norm)
+            else:
+                x, residual = add_and_norm(graph, residual, x, middle_norm)
             x = self.feed_forward(checkpoint, graph, self.routing(index), f"{name}.mlp", x)
             x, residual = add_and_norm(graph, residual, x, norm(next_norm))
         return x
