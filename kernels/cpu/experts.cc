@@ -115,7 +115,7 @@ class Round {
 
   // A task takes some output columns through all experts, so their order of addition is fixed.
   void Contract() const {
-    constexpr int kColumns = 2 * kRowTile, kSpan = kTileFloats / kColumns;
+    constexpr int kColumns = 4 * kRowTile, kSpan = kTileFloats / kColumns;
     const Products& simd = SimdProducts();
     ParallelFor(pool_, DivideUp(p_.hidden, kColumns), [&](int64_t task) {
       const int column = task * kColumns, columns = std::min(kColumns, p_.hidden - column);
