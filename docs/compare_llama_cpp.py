@@ -22,10 +22,11 @@ def time_ortgdn(generator: ortgdn.Generator, test: str) -> float:
 
 
 def time_llama_cpp(command: list[str], test: str) -> float:
-    prompt, steps = (PROMPT_TOKENS, 0) if test == "prefill" else (0, STEPS)
-    command = [*command, "-p", str(prompt), "-n", str(steps), "-r", "1", "-o", "json"]
-    (result,) = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    return float(result["avg_ns"]) / 1e6 / max(steps, 1)
+    # A short test comes first. It warms up for the price of far less than a second prompt.
+    prompts, steps = (f"16,{PROMPT_TOKENS}", "0") if test == "prefill" else ("0", f"2,{STEPS}")
+    command = [*command, "-p", prompts, "-n", steps, "-r", "1", "--no-warmup", "-o", "json"]
+    _, result = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return float(result["avg_ns"] / 1e6 / max(result["n_gen"], 1))
 
 
 def main() -> None:
@@ -41,7 +42,7 @@ def main() -> None:
     generator = ortgdn.Generator(args.folder, threads=args.threads, prefix_cache=False)
     command = [args.llama_bench, "-m", args.gguf, "-t", str(args.threads), "-fa", "1"]
     for test in args.test or ["prefill", "decode"]:
-        time_ortgdn(generator, test)  # llama-bench warms up too
+        time_ortgdn(generator, test)  # to warm up
         times = defaultdict(list)
         for _ in range(args.rounds):
             times["llama.cpp"].append(time_llama_cpp(command, test))

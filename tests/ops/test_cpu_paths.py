@@ -13,8 +13,10 @@ import ortgdn
 ROOT = Path(__file__).parents[2]
 # Each needs what the next needs, and more.
 X86_PATHS = ["avx512bf16", "avx512vnni", "avx512", "avx2", "baseline"]
+# The AVX-512 paths differ only in their products.
+PRODUCTS = ["test_smoke.py", "test_projection.py::test_activations_rounded_to_8_bits"]
 SELECTION = [
-    "test_smoke.py",
+    *PRODUCTS,
     "test_norm.py",
     "test_properties.py::test_valid_cases_match_the_reference",
     "test_conv.py::test_every_16_bit_value_converts_and_rounds_to_nearest_even",
@@ -29,14 +31,14 @@ def python_on(path, *arguments):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors have one path")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason=".ci/neon covers the paths of AArch64")
 @pytest.mark.parametrize("path", X86_PATHS[1:])
 def test_a_narrower_path_passes_the_op_tests(path):
     if X86_PATHS.index(path) <= X86_PATHS.index(ortgdn.build_info().cpu_path):
         pytest.skip(f"{path} is not narrower than this process's own path")
     chosen = python_on(path, "-c", "import ortgdn; print(ortgdn.build_info().cpu_path)")
     assert chosen.stdout.strip() == path
-    tests = [f"tests/ops/{name}" for name in SELECTION]
+    tests = [f"tests/ops/{name}" for name in (PRODUCTS if "avx512" in path else SELECTION)]
     result = python_on(path, "-m", "pytest", "-q", "-m", "not gpu", *tests)
     assert result.returncode == 0, result.stdout
 
