@@ -113,7 +113,7 @@ def _experts(inputs: Inputs, attributes: Attributes) -> Outputs:
 def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
     return {
-        "output": [*inputs["query"][:-1], width],
+        "output": [*inputs["key"][:-1], width if "query" in inputs else None],
         "present_key": inputs["past_key"],
         "present_value": inputs["past_value"],
     }

@@ -73,8 +73,8 @@ class Tile {
         tokens_(tokens),
         first_head_(first_head),
         heads_(heads),
-        span_(RoundUp(DivideUp(End(), segments), kAttentionChunk)),
-        parts_(DivideUp(End(), span_)),
+        span_(RoundUp(DivideUp(End() - Begin(), segments), kAttentionChunk)),
+        parts_(p.heads ? DivideUp(End() - Begin(), span_) : 0),
         unfinished_(parts_.size()) {}
 
   int Segments() const { return parts_.size(); }
@@ -113,8 +113,8 @@ class Tile {
 
     parts_[segment] = std::make_unique<Part>(count, p_.size);
     const Scratch scores(each_, kAttentionChunk);
-    const int end = std::min<int64_t>(End(), (segment + int64_t{1}) * span_);
-    for (int position = segment * span_, length; position < end; position += length) {
+    const int end = std::min<int64_t>(End(), Begin() + (segment + int64_t{1}) * span_);
+    for (int position = Begin() + segment * span_, length; position < end; position += length) {
       length =
           std::min({kAttentionChunk, end - position, p_.block_size - position % p_.block_size});
       for (int h = 0; h < heads_; ++h) {
@@ -137,7 +137,9 @@ class Tile {
     Scratch sums;
   };
 
-  int End() const { return context_.past + first_ + tokens_; }
+  int Position(int t) const { return context_.past + first_ + t; }
+  int Begin() const { return p_.First(Position(0)); }
+  int End() const { return p_.Last(context_, Position(tokens_ - 1)) + 1; }
 
   template <typename Visit>
   void ForEachQuery(int t, Visit visit) const {
@@ -147,16 +149,24 @@ class Tile {
     }
   }
 
-  // Tokens that lie within the chunk see only its start, and so go one by one.
+  // Neighbouring tokens that see the same part of the chunk go together.
   void AddChunk(Part& part, int h, const Scratch& scores, int position, int length) const {
     const Source values = Cached(p_, p_.values, context_, position, first_head_ + h);
-    const int before = position - context_.past - first_;
-    for (int t = std::max(before, 0), tokens; t < tokens_; t += tokens) {
-      const int seen = std::min(t - before + 1, length), query = h * each_ + t * group_;
-      tokens = seen < length ? 1 : tokens_ - t;
-      Simd().attend(
-          {scores.Row(t * group_), scores.Stride()}, p_.scale, values, seen, p_.size,
-          {&part.weights[query], {part.sums.Row(query), part.sums.Stride()}, tokens * group_});
+    const auto seen_by = [&](int t) {
+      return std::pair(std::max(p_.First(Position(t)) - position, 0),
+                       std::min(p_.Last(context_, Position(t)) + 1 - position, length));
+    };
+    for (int t = 0, next = 1; t < tokens_; t = next++) {
+      while (next < tokens_ && seen_by(next) == seen_by(t)) ++next;
+      const auto [begin, end] = seen_by(t);
+      if (begin >= end) continue;
+      const int query = h * each_ + t * group_, queries = (next - t) * group_;
+      for (int row = t * group_; begin && row < next * group_; ++row) {
+        std::copy(scores.Row(row) + begin, scores.Row(row) + end, scores.Row(row));
+      }
+      Simd().attend({scores.Row(t * group_), scores.Stride()}, p_.scale, values.At(begin, 0),
+                    end - begin, p_.size,
+                    {&part.weights[query], {part.sums.Row(query), part.sums.Stride()}, queries});
     }
   }
 
@@ -193,8 +203,8 @@ class Tile {
 // The division depends on this request alone. Few queries wait on memory, where a block's key heads
 // follow one another, so their tile takes all heads.
 void AddTiles(const AttentionParams& p, const Context& context, std::deque<Tile>& tiles) {
-  const int step = std::max(kTileQueries / p.Group(), 1);
-  const int heads = context.length <= SimdProducts().most_streamed / p.Group() ? p.kv_heads : 1;
+  const int group = std::max(p.Group(), 1), step = std::max(kTileQueries / group, 1);
+  const int heads = context.length <= SimdProducts().most_streamed / group ? p.kv_heads : 1;
   const int64_t count = DivideUp(context.length, step) * (p.kv_heads / heads);
   for (int first = 0; first < context.length; first += step) {
     const int tokens = std::min(step, context.length - first);

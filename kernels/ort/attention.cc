@@ -11,6 +11,7 @@ using Op = schema::GatedAttention;
 
 HeadRows ReadHeads(const Tensor& tensor, const Shape& tokens, int64_t column, int64_t stride,
                    int64_t heads, int64_t size) {
+  if (!tensor) return {};
   tensor.RequireRank(2, 3, "[tokens, width] or [1, tokens, width]");
   const int64_t width = tensor.shape.back(), needed = column + (heads - 1) * stride + size;
   tensor.RequireShape(Extend(tokens, {width}), "[tokens..., width]");
@@ -58,11 +59,10 @@ void* BindCache(const Call& call, const Tensor& past, size_t output) {
 }  // namespace
 
 void Compute(const Op& op, const Call& call) {
-  const Tensor query = call.Input(op.kQuery);
+  const Tensor query = call.Input(op.kQuery), key = call.Input(op.kKey);
   const Tensor keys = call.Input(op.kPastKey), values = call.Input(op.kPastValue);
-  query.RequireRank(2, 3, "[tokens, width] or [1, tokens, width]");
-  Require(query.Rank() == 2 || query.shape[0] == 1, "query must have one token axis, not ",
-          query.shape);
+  key.RequireRank(2, 3, "[tokens, width] or [1, tokens, width]");
+  Require(key.Rank() == 2 || key.shape[0] == 1, "key must have one token axis, not ", key.shape);
   keys.RequireRank(4, 4, "[blocks, Hkv, S, D]");
   values.RequireShape(keys.shape, "[blocks, Hkv, S, D]");
   Require(Product(keys.shape, 1) > 0 && keys.shape[3] <= kLargestAttentionHead,
@@ -72,18 +72,19 @@ void Compute(const Op& op, const Call& call) {
   Require(op.scale >= 0 && op.epsilon >= 0, "scale and epsilon must not be negative");
 
   AttentionParams p{};
-  p.type = query.Type(), p.cache_type = keys.Type();
+  p.type = key.Type(), p.cache_type = keys.Type();
   p.blocks = Extent(keys.shape[0], "the number of blocks");
   p.block_size = Extent(keys.shape[2], "the block size");
-  p.heads = op.num_heads, p.kv_heads = keys.shape[1], p.size = keys.shape[3];
+  p.heads = query ? op.num_heads : 0, p.kv_heads = keys.shape[1], p.size = keys.shape[3];
   p.epsilon = op.epsilon;
+  p.behind = op.window ? op.window - 1 : INT32_MAX, p.ahead = op.causal ? 0 : p.behind;
   p.scale = op.scale ? op.scale : 1 / std::sqrt(static_cast<float>(p.size));
 
-  const Shape tokens(query.shape.begin(), query.shape.end() - 1);
+  const Shape tokens(key.shape.begin(), key.shape.end() - 1);
   const int64_t stride = op.query_stride ? op.query_stride : p.size;
   p.query = ReadHeads(query, tokens, op.query_column, stride, p.heads, p.size);
   p.gate = ReadHeads(call.Input(op.kGate), tokens, op.gate_column, stride, p.heads, p.size);
-  p.key = ReadHeads(call.Input(op.kKey), tokens, op.key_column, p.size, p.kv_heads, p.size);
+  p.key = ReadHeads(key, tokens, op.key_column, p.size, p.kv_heads, p.size);
   p.value = ReadHeads(call.Input(op.kValue), tokens, op.value_column, p.size, p.kv_heads, p.size);
   const Tensor query_gain = call.Input(op.kQueryGain), key_gain = call.Input(op.kKeyGain);
   query_gain.RequireShape({p.size}, "[D]");

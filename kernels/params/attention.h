@@ -27,11 +27,12 @@ struct Context {
 
 struct AttentionParams {
   DType type, cache_type, table_type;
-  Batch batch;  // ragged
-  int heads, kv_heads, size;
-  HeadRows query, key, value, gate;
+  Batch batch;                       // ragged
+  int heads, kv_heads, size;         // without query heads, it only appends
+  HeadRows query, key, value, gate;  // the first and last may have null data
   const float *query_gain, *key_gain;
   float epsilon, scale;
+  int behind, ahead;  // how many positions before and after its own a token sees
 
   const void *cos, *sin;  // [positions, pairs]
   int positions, pairs;
@@ -44,6 +45,15 @@ struct AttentionParams {
   void* output;  // [tokens, heads, size]
 
   ORTGDN_ANYWHERE int Group() const { return heads / kv_heads; }
+
+  // The first and the last position that a token sees.
+  ORTGDN_ANYWHERE int First(int position) const {
+    return position > behind ? position - behind : 0;
+  }
+  ORTGDN_ANYWHERE int Last(const Context& context, int position) const {
+    const int later = context.past + context.length - 1 - position;
+    return position + (later < ahead ? later : ahead);
+  }
 
   // Safe for any array contents. The entries of `blocks` still need CacheRow's check.
   ORTGDN_ANYWHERE Context operator[](int64_t i) const {

@@ -7,10 +7,10 @@ from ortgdn.reference.elementwise import Array, Float64, sigmoid, widen
 
 
 def gated_attention(
-    query: Array,
+    query: Array | None,
     key: Array,
     value: Array,
-    gate: Array,
+    gate: Array | None,
     query_gain: Array,
     key_gain: Array,
     cos: Array,
@@ -25,6 +25,8 @@ def gated_attention(
     *,
     num_heads: int,
     scale: float = 0.0,
+    causal: int = 1,
+    window: int = 0,
     epsilon: float = 1e-6,
     query_column: int = 0,
     key_column: int = 0,
@@ -34,7 +36,7 @@ def gated_attention(
 ) -> tuple[Float64, Float64, Float64]:
     """Returns `output` `[tokens..., Hq * D]`, `present_key` and `present_value`."""
     _, kv_heads, block_size, size = past_key.shape
-    tokens = query.shape[-2]
+    tokens = key.shape[-2]
 
     def heads(x: Array, column: int, count: int, stride: int = 0) -> Float64:
         columns = column + np.arange(count)[:, None] * (stride or size) + np.arange(size)
@@ -46,8 +48,8 @@ def gated_attention(
         first, second, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], axis=-1)
         return np.concatenate([first * c - second * s, second * c + first * s, rest], axis=-1)
 
-    q = heads(query, query_column, num_heads, query_stride)
-    z = heads(gate, gate_column, num_heads, query_stride)
+    count = 0 if query is None else num_heads
+    q = heads(key if query is None else query, query_column, count, query_stride)
     k, v = heads(key, key_column, kv_heads), heads(value, value_column, kv_heads)
     keys, values, output = widen(past_key), widen(past_value), np.zeros_like(q)
     for i, span in enumerate(request_spans(tokens, len(past_lengths), cu_seqlens)):
@@ -59,11 +61,15 @@ def gated_attention(
         keys[blocks[new], :, rows[new]] = rotated(k[span], key_gain, new)
         values[blocks[new], :, rows[new]] = v[span]
         queries = rotated(q[span], query_gain, new) * (scale or size**-0.5)
-        for head in range(num_heads):
+        ahead = seen - new[:, None]
+        hidden = (ahead > 0) & bool(causal) | (abs(ahead) >= (window or np.inf))
+        for head in range(count):
             shared = head // (num_heads // kv_heads)
             scores = queries[:, head] @ keys[blocks, shared, rows].T
-            scores[seen > new[:, None]] = -np.inf
+            scores[hidden] = -np.inf
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             weights /= weights.sum(axis=1, keepdims=True)
-            output[span, head] = weights @ values[blocks, shared, rows] * sigmoid(z[span, head])
-    return output.reshape(*query.shape[:-1], num_heads * size), keys, values
+            output[span, head] = weights @ values[blocks, shared, rows]
+    if gate is not None:
+        output *= sigmoid(heads(gate, gate_column, count, query_stride))
+    return output.reshape(*key.shape[:-1], count * size), keys, values

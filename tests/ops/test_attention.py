@@ -63,6 +63,19 @@ def test_other_blocks_and_no_bound_on_lengths(runner, block):
     check(runner, case.without_inputs("max_length").with_attributes(scale=0.2, epsilon=0.5))
 
 
+@pytest.mark.parametrize(("dtype", "heads"), [(F32, (4, 2, 32)), (BF16, (8, 2, 128))])
+@pytest.mark.parametrize(("causal", "window"), [(0, 0), (1, 1), (1, 24), (0, 5), (0, 200)])
+def test_windows_and_later_tokens_without_a_gate(each_path, dtype, heads, causal, window):
+    for step in ("verify", "mixed"):
+        case = attention_case(dtype, STEPS[step], heads).without_inputs("gate")
+        check(each_path, case.with_attributes(causal=causal, window=window), in_place=True)
+
+
+def test_appending_alone(runner):
+    case = attention_case(F16, STEPS["mixed"], (2, 1, 128)).without_inputs("query", "gate")
+    assert check(runner, case, in_place=True)["output"].shape[1] == 0
+
+
 def test_one_row_of_tokens(runner):
     case = attention_case(F16, STEPS["verify"])
     rows = {name: case.inputs[name][None] for name in ("query", "key", "value", "gate")}

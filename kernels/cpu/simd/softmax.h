@@ -96,7 +96,8 @@ inline void Attend(FloatRows<float> scores, float scale, Source values, int posi
 
 inline void Gate(const float* x, float factor, Source gate, Target y, int size) {
   ForEachVector(size, AllFloat(gate, y), [=](int64_t i, auto lanes) {
-    lanes.Store(y, 0, i, TimesSigmoid(Load(x + i) * factor, lanes.Load(gate, 0, i)));
+    const Vec scaled = Load(x + i) * factor;
+    lanes.Store(y, 0, i, gate.data ? TimesSigmoid(scaled, lanes.Load(gate, 0, i)) : scaled);
   });
 }
 

@@ -13,7 +13,7 @@
 namespace ortgdn::cuda {
 namespace {
 
-constexpr int kKeys = TokenTile::kTokens, kTeamRows = 64, kMergeThreads = 256;
+constexpr int kTeamRows = 64, kMergeThreads = 256;
 constexpr float kLowest = -1e30f;  // an exponent that stays finite while a row has seen no key
 
 // One team's block fits a multiprocessor twice, or beside the next kernel.
@@ -25,12 +25,18 @@ struct Shared {
 };
 
 template <DType T>
-ORTGDN_DEVICE void StoreGated(void* output, int64_t at, const Quad<T>& gate, float (&x)[4]) {
+ORTGDN_DEVICE Quad<T> LoadGate(const AttentionParams& p, int64_t at) {
+  return LoadQuadIf<T>(p.gate.rows.data, Advance(p.gate.rows.data, T, at));
+}
+
+template <DType T>
+ORTGDN_DEVICE void StoreGated(const AttentionParams& p, int64_t at, const Quad<T>& gate,
+                              float (&x)[4]) {
   float z[4];
   gate.To(z);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) x[i] *= Sigmoid(z[i]);
-  StoreQuad<T>(output, at, x);
+  for (int i = 0; i < 4; ++i) x[i] *= p.gate.rows.data ? Sigmoid(z[i]) : 1;
+  StoreQuad<T>(p.output, at, x);
 }
 
 // A head has kHalves times 128 channels.
@@ -40,9 +46,10 @@ class Block {
   ORTGDN_DEVICE Block(const AttentionParams& p, const Work& work, int kv_head,
                       Shared<kHalves, kTeams>& shared)
       : p_(p), work_(work), m_(shared), kv_head_(kv_head), team_(Warp() / 4) {
-    const int blocks = Position(work.rows - 1) / kKeys + 1;
-    first_ = int64_t{blocks} * work.split / work.splits;
-    count_ = int64_t{blocks} * (work.split + 1) / work.splits - first_;
+    const int begin = p.First(Position(0)) / kKeys;
+    const int64_t blocks = Last(work.rows - 1) / kKeys + 1 - begin;
+    first_ = begin + blocks * work.split / work.splits;
+    count_ = begin + blocks * (work.split + 1) / work.splits - first_;
   }
 
   ORTGDN_DEVICE void Run(const Plan& plan, const void* queries) {
@@ -54,7 +61,7 @@ class Block {
     FetchQueries(queries);
     asm volatile("cp.async.wait_all;" ::: "memory");
 
-    const int seen[2] = {Position(OwnRow(0)), Position(OwnRow(1))}, seen_by_all = Position(0);
+    const int all_see_from = p_.First(Position(work_.rows - 1)), all_see_to = Last(0);
     for (int n = 0; n < count_; ++n) {
       float scores[32];
       const TokenTile* keys = Arrived(2 * n);
@@ -67,12 +74,8 @@ class Block {
       if (n > 0) Fetch(2 * n + kStages - 1);
       Products::template Await<0>(scores);
 
-      if (const int key = (first_ + n) * kKeys; key + kKeys - 1 > seen_by_all) {
-#pragma unroll
-        for (int i = 0; i < 32; ++i) {
-          if (key + PairColumn(i / 2) + i % 2 > seen[i / 2 % 2]) scores[i] = -INFINITY;
-        }
-      }
+      const int key = (first_ + n) * kKeys;
+      if (key < all_see_from || key + kKeys - 1 > all_see_to) Mask(scores, key);
       Weigh(scores);
       uint4 weights[4];
 #pragma unroll
@@ -107,6 +110,7 @@ class Block {
   ORTGDN_DEVICE int Position(int row) const {
     return work_.context.past + (work_.first_row + min(row, work_.rows - 1)) / p_.Group();
   }
+  ORTGDN_DEVICE int Last(int row) const { return p_.Last(work_.context, Position(row)); }
   static ORTGDN_DEVICE uint4* Piece(TokenTile* tiles, int row, int channel) {
     return &tiles[channel / 128].pieces[TokenTile::Index(row, channel % 128)];
   }
@@ -147,6 +151,18 @@ class Block {
     Products::Publish();
     __syncthreads();
     return m_.ring[step % kStages];
+  }
+
+  ORTGDN_DEVICE void Mask(float (&scores)[32], int first_key) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int from = p_.First(Position(OwnRow(r))) - first_key, to = Last(OwnRow(r)) - first_key;
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const int key = PairColumn(i / 2) + i % 2;
+        if (i / 2 % 2 == r && (key < from || key > to)) scores[i] = -INFINITY;
+      }
+    }
   }
 
   // Turns scores into weights relative to each row's highest so far, and fades what came before.
@@ -211,7 +227,7 @@ class Block {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const RowPlace place(p_, work_, kv_head_, min(first + i * kStride, work_.rows - 1));
-        gates[i] = LoadQuad<kOutput>(p_.gate.rows.data, place.gate + channel);
+        gates[i] = LoadGate<kOutput>(p_, place.gate + channel);
         places[i] = place.dense + channel;
       }
 #pragma unroll
@@ -220,7 +236,7 @@ class Block {
         if (row >= work_.rows) break;
         float x[4];
         LoadQuad<T>(Piece(m_.rows[row / kTeamRows], row % kTeamRows, channel), channel % 8).To(x);
-        StoreGated(p_.output, places[i], gates[i], x);
+        StoreGated(p_, places[i], gates[i], x);
       }
     }
   }
@@ -271,7 +287,7 @@ __global__ void __launch_bounds__(kMergeThreads)
     const int own = first + threadIdx.x / lanes, quad = min(own, end - 1);
     const int row = quad / across, channel = quad % across * 4;
     const RowPlace place(p, work, kv_head, row);
-    const Quad<kOutput> gate = LoadQuad<kOutput>(p.gate.rows.data, place.gate + channel);
+    const Quad<kOutput> gate = LoadGate<kOutput>(p, place.gate + channel);
     float2 scales[kBatch];
     Quad<DType::kFloat32> sums[kBatch];
     float highest = kLowest, total = 0, x[4] = {};
@@ -301,7 +317,7 @@ __global__ void __launch_bounds__(kMergeThreads)
     }
 #pragma unroll
     for (float& sum : x) sum /= total;
-    if (own < end && threadIdx.x % lanes == 0) StoreGated(p.output, place.dense + channel, gate, x);
+    if (own < end && threadIdx.x % lanes == 0) StoreGated(p, place.dense + channel, gate, x);
   }
 }
 

@@ -9,7 +9,7 @@
 
 namespace ortgdn::cuda {
 
-inline constexpr int kMostSplits = 256;
+inline constexpr int kMostSplits = 256, kKeys = TokenTile::kTokens;
 
 struct Plan {
   int tile_rows;
@@ -40,7 +40,7 @@ ORTGDN_DEVICE Work FindWork(const AttentionParams& p, const Plan& plan, int inde
   const auto sizes = [&](int i) {
     const Context c = i < p.batch.requests ? p[i] : Context{};
     return int2{(c.length * p.Group() + plan.tile_rows - 1) / plan.tile_rows,
-                (c.past + c.length + TokenTile::kTokens - 1) / TokenTile::kTokens};
+                (c.past + c.length + kKeys - 1) / kKeys - p.First(c.past) / kKeys};
   };
   uint64_t total = 0;
   for (int i = Lane(); i < p.batch.requests; i += 32) {

@@ -5,7 +5,7 @@ namespace ortgdn::cuda {
 void Run(const AttentionParams& p, const Queue& queue) {
   void* queries = queue.scratch.Allocate(p.batch.tokens * p.heads * p.size * SizeOf(p.cache_type));
   PrepareAttention(p, queries, queue);
-  (FitsFlash(p) ? RunFlash : RunGenericAttention)(p, queries, queue);
+  if (p.heads) (FitsFlash(p) ? RunFlash : RunGenericAttention)(p, queries, queue);
 }
 
 }  // namespace ortgdn::cuda

@@ -106,7 +106,8 @@ __global__ void __launch_bounds__(32 * kWarps)
 
   float query[kEach], key[kEach], x[kEach], sum[kEach] = {}, highest = -INFINITY, total = 0;
   LoadRow(queries, p.cache_type, int64_t{item} * p.size, p.size, query);
-  for (int position = 0; position <= place.position; ++position) {
+  const int last = p.Last(place.context, place.position);
+  for (int position = p.First(place.position); position <= last; ++position) {
     const int64_t row = p.CacheRow(place.context, position, head / p.Group());
     if (row < 0) continue;
     LoadRow(p.keys, p.cache_type, row, p.size, key);
@@ -121,9 +122,9 @@ __global__ void __launch_bounds__(32 * kWarps)
     for (int i = 0; i < kEach; ++i) sum[i] = fade * sum[i] + weight * x[i];
     highest = next, total = fade * total + weight;
   }
-  LoadRow(p.gate.rows.data, p.type, p.gate.At(token, head), p.size, x);
+  if (p.gate.rows.data) LoadRow(p.gate.rows.data, p.type, p.gate.At(token, head), p.size, x);
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) sum[i] *= Sigmoid(x[i]) / total;
+  for (int i = 0; i < kEach; ++i) sum[i] *= (p.gate.rows.data ? Sigmoid(x[i]) : 1) / total;
   StoreRow(p.output, p.type, int64_t{item} * p.size, p.size, sum);
 }
 
