@@ -1,0 +1,90 @@
+"""Loading a head's graphs beside the target's, with the weights that they share held once."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgdn import modelfile, passes
+from ortgdn.engine.device import Cpu, Memory, Tensor
+from ortgdn.engine.heads import DFlash, Head, Mtp
+from ortgdn.engine.session import Session
+from ortgdn.engine.spec import PoolSpec
+from ortgdn.errors import OrtgdnError
+from ortgdn.folder import BLOCK_TOKENS, CACHE_NAME, HEAD_FILES, LAYER_OUTPUT, ModelFolder
+from ortgdn.graph.builder import dims_of, dtype_of
+
+_REMEDIES = {
+    "mtp": "export a checkpoint that has an MTP head, without --no-mtp",
+    "dflash": "export the model again with --drafter",
+}
+
+
+class HeadGraphs:
+    def __init__(self, folder: ModelFolder, kind: str, target: ir.Model, device: Cpu) -> None:
+        """`target` is the decoder as its file has it."""
+        self._kind, self._device, self._models = kind, device, []
+        held = {name: value.const_value for name, value in target.graph.initializers.items()}
+        self._borrowed: set[str] = set()
+        for name in HEAD_FILES[kind]:
+            if not (folder.path / name).exists():
+                raise OrtgdnError(f"{folder.path} has no {name}: {_REMEDIES[kind]}")
+            model = modelfile.load(folder.path / name)
+            for value in [value for value in model.graph.inputs if value.name in held]:
+                tensor = held[str(value.name)]
+                if tensor is None or (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
+                    raise OrtgdnError(f"{name} belongs to another {folder.model.name}: {_REMEDIES[kind]}")
+                model.graph.inputs.remove(value)
+                value.const_value = tensor
+                model.graph.register_initializer(value)
+                self._borrowed.add(str(value.name))
+            held |= {name: value.const_value for name, value in model.graph.initializers.items()}
+            for step in (passes.ExpertsPass, passes.ProjectionPass):
+                step(device=device.name)(model)
+            self._models.append(model)
+        self._taps = list(self._inputs(LAYER_OUTPUT))
+        self.taps = [str(value.name) for value in self._taps]
+        self._weights: dict[str, Tensor] = {}
+        self._memory: list[Memory] = []
+
+    def pools(self, block_size: int) -> Iterator[PoolSpec]:
+        for value in self._inputs(CACHE_NAME):
+            _, heads, _, size = dims_of(value)
+            assert isinstance(heads, int) and isinstance(size, int)  # noqa: PT018
+            names = [str(value.name), f"{value.name}'"]
+            yield PoolSpec("blocks", names, dtype_of(value), (heads, block_size, size))
+
+    def session(self, model: ir.Model, threads: int | None) -> Session:
+        """On the CPU, sessions share the pages of a file. Elsewhere the weights become inputs."""
+        graph = model.graph
+        for name in self._borrowed & graph.initializers.keys() if self._device.name != "cpu" else ():
+            tensor = graph.initializers[name].const_value
+            if isinstance(tensor, ir.ExternalTensor):
+                self._weights[name] = self._weights.get(name) or self._upload(tensor)
+                value = graph.initializers.pop(name)
+                value.const_value = None
+                graph.inputs.append(value)
+        session = Session(model, self._device, threads)
+        session.bind(self._weights, keep=self._memory)
+        return session
+
+    def head(self, threads: int | None) -> Head:
+        sessions = [self.session(model, threads) for model in self._models]
+        width = dims_of(self._taps[0])[-1]
+        assert isinstance(width, int)
+        hidden = Tensor(dtype_of(self._taps[0]), (width,), 0)
+        if self._kind == "mtp":
+            return Mtp(sessions, self.taps, hidden)
+        return DFlash(sessions, self.taps, hidden, int(self._models[-1].metadata_props[BLOCK_TOKENS]))
+
+    def _inputs(self, name: str) -> Iterator[ir.Value]:
+        pattern = re.compile(re.escape(name).replace("%d", r"\d+"))
+        return (value for value in self._models[0].graph.inputs if pattern.fullmatch(str(value.name)))
+
+    def _upload(self, tensor: ir.ExternalTensor) -> Tensor:
+        data = np.memmap(tensor.path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
+        self._memory.append(memory := self._device.zeros(tensor.nbytes))
+        self._device.copy(memory.address, data.ctypes.data, tensor.nbytes)
+        self._device.wait()
+        return Tensor(tensor.dtype, tensor.shape.numpy(), memory.address)

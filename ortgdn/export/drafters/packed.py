@@ -1,0 +1,102 @@
+"""What the drafters' graphs share: packed tokens, a paged cache and the target's vocabulary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgdn.export.blocks.norm import Norm
+from ortgdn.export.graph import FLOAT, Graph
+from ortgdn.export.rotary import Rotary
+from ortgdn.folder import CACHE_NAME, LAYER_OUTPUT
+from ortgdn.graph.builder import Dim, typed
+from ortgdn.schemas import DOMAIN
+
+INT32 = ir.DataType.INT32
+_REQUEST_INPUTS = ("cu_seqlens", "past_lengths", "block_table", "table_starts", "max_length")
+
+
+class PackedGraph(Graph):
+    def __init__(self, target: Graph) -> None:
+        super().__init__(target.config, target.options, target.recipe)
+        self.model.opset_imports[DOMAIN] = 1
+        self._given: dict[str, ir.Value] = {}
+        self._caches = 0
+
+    def given(self, name: str, dtype: ir.DataType = INT32, dims: Sequence[Dim] = (None,)) -> ir.Value:
+        """The input of that name."""
+        if name not in self._given:
+            self._given[name] = self.input(name, dtype, dims)
+        return self._given[name]
+
+    def advanced(self, name: str) -> ir.Value:
+        """An input plus what only the device knows yet: the tokens that the target accepted."""
+        return self.op("Add", self.given(name), self.given(f"{name}_advance"))
+
+    def hidden(self, layer: int) -> ir.Value:
+        """The target's residual stream after a layer."""
+        return self.given(LAYER_OUTPUT % layer, self.dtype, [1, None, self.config.hidden_size])
+
+    def tables(self, names: Sequence[str], rotary: Rotary) -> list[ir.Value]:
+        return [
+            self.streamed(name, rotary.table(function), self.cache_type)
+            for name, function in zip(names, (np.cos, np.sin), strict=True)
+        ]
+
+    def attend(
+        self,
+        parts: Sequence[ir.Value | None],
+        norms: Sequence[Norm],
+        tables: Sequence[ir.Value],
+        past_lengths: ir.Value,
+        kv_heads: int,
+        **attributes: Any,
+    ) -> ir.Value:
+        """`GatedAttention` of the query, key, value and gate in `parts`, on a cache of its own."""
+        dims = [None, kv_heads, None, len(norms[0].gain)]
+        names = [CACHE_NAME % (self._caches + i) for i in range(2)]
+        self._caches += len(names)
+        requests = {name: self.given(name) for name in _REQUEST_INPUTS}
+        output, *presents = self.node(
+            "GatedAttention",
+            *parts,
+            *(self.small(norm.name, norm.gain, FLOAT) for norm in norms),
+            *tables,
+            *(self.given(name, self.cache_type, dims) for name in names),
+            *(requests | {"past_lengths": past_lengths}).values(),
+            outputs=3,
+            domain=DOMAIN,
+            epsilon=norms[0].epsilon,
+            **attributes,
+        ).outputs
+        for name, present in zip(names, presents, strict=True):
+            self.output(f"{name}'", typed(present, self.cache_type, dims))
+        output.dtype = self.dtype
+        return output
+
+    def sample(self, logits: ir.Value, *settings: ir.Value, outputs: int = 1) -> Sequence[ir.Value]:
+        results = self.node("Sample", logits, None, None, *settings, outputs=outputs, domain=DOMAIN).outputs
+        for value, dtype in zip(results, (INT32, INT32, FLOAT, INT32), strict=False):
+            value.dtype = dtype
+        return results
+
+    def guess(self, logits: ir.Value, positions: ir.Value) -> None:
+        """Choose as the target would, with its noise, from `logits` `[1, rows, V]`."""
+        tables = self.given("settings", FLOAT, [None, None]), self.given("options", dims=[None, None])
+        adjustments = self.given("adjustments", dims=[None, 2]), self.given("biases", FLOAT)
+        [tokens] = self.sample(logits, *tables, positions, *adjustments)
+        self.output("guesses", typed(tokens, INT32, [None]))
+
+    def borrow(self, *owners: Graph) -> None:
+        """Make inputs of the weights that the `owners` hold under the same names."""
+        graph = self.model.graph
+        for name in [n for n in graph.initializers if any(n in o.model.graph.initializers for o in owners)]:
+            value = graph.initializers.pop(name)
+            value.const_value = None
+            graph.inputs.append(value)
+
+    @property
+    def cache_type(self) -> ir.DataType:
+        """As in the target, whose attention on CUDA is never float."""
+        return ir.DataType.FLOAT16 if self.options.device == "cuda" and self.dtype == FLOAT else self.dtype
