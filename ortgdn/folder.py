@@ -34,6 +34,14 @@ UPDATE_NAMES = {
 }
 VERIFY_LOGITS = "verify_logits"
 ROTARY_TABLES = ("rotary.cos", "rotary.sin")
+LAYER_OUTPUT = "layers.%d.output"
+"""The residual stream after a layer, which drafters read."""
+
+HEAD_FILES = {"mtp": ("mtp.onnx",), "dflash": ("dflash.context.onnx", "dflash.onnx")}
+"""The graphs of the drafters that read the target's hidden states."""
+CACHE_NAME = "cache.%d"
+BLOCK_TOKENS = "ortgdn.block_tokens"
+"""The key of a DFlash graph's block size among its metadata."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,12 @@ def command(
     draft_tokens: Annotated[
         int, typer.Option(help="Draft tokens that one step can verify, from 0 to 7.")
     ] = 0,
+    mtp: Annotated[
+        bool, typer.Option(help="Keep the checkpoint's MTP head, for --draft mtp.")
+    ] = True,
+    drafter: Annotated[
+        str | None, typer.Option(help="Add a DFlash drafter: a folder or a Hugging Face id.")
+    ] = None,
     ops: Annotated[Ops, typer.Option(help="The form of the linear-attention layers.")] = "mixer",
     base: Annotated[
         str | None, typer.Option(help="An adapter's base model, in place of the one it names.")
@@ -62,6 +68,8 @@ def command(
             source,
             out_dir,
             base=base,
+            mtp=mtp,
+            drafter=drafter,
             revision=revision,
             cache_dir=cache_dir,
             check=check,

@@ -29,10 +29,11 @@ def command(
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens for each prompt.")] = 256,
     draft: Annotated[
-        str | None, typer.Option(help="`ngram`, or the folder of a smaller exported model.")
+        str | None, typer.Option(help="`mtp`, `dflash`, `ngram`, or a smaller model's folder.")
     ] = None,
     draft_tokens: Annotated[
-        int | None, typer.Option(help="Tokens to draft a step.", show_default="as exported")
+        int | None,
+        typer.Option(help="The most tokens to draft a step.", show_default="as exported, or 7"),
     ] = None,
     fixed_drafts: Annotated[
         bool, typer.Option("--fixed-drafts", help="Always draft that many, whether or not it pays.")

@@ -26,6 +26,10 @@ class Tensor:
     shape: Sequence[int]
     address: int
 
+    def part(self, start: int, count: int) -> "Tensor":
+        """A run of elements, which may lie past its end."""
+        return Tensor(self.dtype, (count,), self.address + start * int(self.dtype.itemsize))
+
 
 class Memory:
     """Bytes that are freed with this object."""

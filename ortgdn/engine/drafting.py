@@ -9,11 +9,12 @@ import numpy as np
 from ortgdn.engine.arguments import require_integer, require_type, token_ids
 from ortgdn.engine.draft_planner import DraftPlanner
 from ortgdn.engine.drafters import Drafter, ModelDrafter, NgramDrafter
+from ortgdn.engine.heads import Head
 from ortgdn.engine.request import Request
 from ortgdn.engine.sampling import Draft
 from ortgdn.engine.scheduler import Piece, Seat
 from ortgdn.errors import OrtgdnError
-from ortgdn.folder import MOST_DRAFT_TOKENS, ModelFolder
+from ortgdn.folder import HEAD_FILES, MOST_DRAFT_TOKENS, ModelFolder
 from ortgdn.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Drafting:
     def __init__(
         self, folder: ModelFolder, source: DraftSource | None, most: int | None, *, fixed: bool
     ) -> None:
-        expected = "ngram, a folder or an object with prepare and propose"
+        expected = "ngram, mtp, dflash, a folder or an object with prepare and propose"
         require_type("draft", source, str | os.PathLike | Drafter | None, expected)
         if most is not None:
             require_integer("draft_tokens", most, 1)
@@ -36,21 +37,29 @@ class Drafting:
         self.most = 0 if source is None else most or folder.draft_tokens or MOST_DRAFT_TOKENS
         self.custom = isinstance(source, Drafter)
         """Whether the drafter is the caller's. It then decides itself how much to draft."""
-        self._planner = (
-            DraftPlanner(self.most) if self.most and not (fixed or self.custom) else None
-        )
+        self.head = source if isinstance(source, str) and source in HEAD_FILES else None
+        self.length = 0
+        """What is asked of the drafter in this step."""
+        self._fixed = fixed or self.custom
+        self._planner: DraftPlanner | None = None
         self._drafter: Drafter | None = None
-        self._length = self.most
         self._asked: set[Request] = set()
+        self._settled = True
+        """False in a step whose drafts a head made when fewer were asked of it."""
 
     @property
     def verify_tokens(self) -> int:
         """A verify step also runs the token before the drafts."""
         return self.most and self.most + 1
 
-    def load(self, target: "Engine", **options: Any) -> None:
+    def load(self, target: "Engine", head: Head | None, **options: Any) -> None:
         """`options` are those of the engine that a drafting model gets."""
         source = self._source
+        self.most = self.length = min(self.most, head.most) if head else self.most
+        if self.most and not self._fixed:
+            self._planner = DraftPlanner(self.most)
+        if head:
+            return
         if source == "ngram":
             self._drafter = NgramDrafter()
         elif isinstance(source, str | os.PathLike):
@@ -64,17 +73,22 @@ class Drafting:
             self._drafter.prepare(lanes, capacity)
 
     def propose(self, running: Mapping[Request, Seat]) -> dict[Request, Draft]:
-        if not self._drafter:
+        if not self.most:
             return {}
         if self._planner:
-            self._length = self._planner.choose(len(running))
+            length = self._planner.choose(len(running)) if self._settled else self.length
+            self._settled, self.length = not self.head or length <= self.length, length
         # The target adds a token of its own. A mask for a later token would need the earlier ones.
         requests = {
             seat.lane: request
             for request, seat in running.items()
-            if self._length and seat.decoding and request.remaining > 1 and not request.token_mask
+            if self.length and seat.decoding and request.remaining > 1 and not request.token_mask
         }
-        counts = {lane: min(self._length, r.remaining - 1) for lane, r in requests.items()}
+        counts = {lane: min(self.length, r.remaining - 1) for lane, r in requests.items()}
+        if not self._drafter:
+            guesses = {r: running[r].guesses[: counts[lane]] for lane, r in requests.items()}
+            self._asked = {request for request, tokens in guesses.items() if tokens}
+            return {request: Draft(list(tokens)) for request, tokens in guesses.items()}
         drafts = self._drafter.propose(requests, counts) if requests else {}
         self._asked = set(requests.values())
         return {
@@ -89,8 +103,10 @@ class Drafting:
         for piece, tokens in zip(pieces, chosen, strict=True):
             if piece.seat.request in self._asked:
                 self._planner.record_draft(len(piece.draft.tokens), len(tokens) - 1)
-        if all(len(piece.tokens) == 1 + len(piece.draft.tokens) for piece in pieces):
-            self._planner.record_round(len(pieces), self._length, seconds)
+        if self._settled and all(
+            len(piece.tokens) == 1 + len(piece.draft.tokens) for piece in pieces
+        ):
+            self._planner.record_round(len(pieces), self.length, seconds)
 
     def _checked(self, draft: Draft, count: int) -> Draft:
         if not self.custom:

@@ -18,7 +18,6 @@ from ortgdn.engine.request import Request, Update
 from ortgdn.engine.runner import ModelRunner
 from ortgdn.engine.sampling import NOT_FINITE
 from ortgdn.engine.scheduler import Limits, Piece, Scheduler
-from ortgdn.engine.session import Session
 from ortgdn.engine.spec import BLOCK_SIZE
 from ortgdn.folder import ModelFolder
 from ortgdn.library import STOCK_OPS_RUNTIME, require_runtime
@@ -87,12 +86,18 @@ class Engine:
         memory = open_device(self.device)
         self.drafting = Drafting(self.folder, draft, draft_tokens, fixed=fixed_drafts)
 
-        model, spec = loading.step_graph(
-            self.folder, self.device, self.drafting.verify_tokens, block_size
+        model = loading.load(
+            self.folder,
+            memory,
+            head=self.drafting.head,
+            threads=threads,
+            verify_tokens=self.drafting.verify_tokens,
+            block_size=block_size,
         )
-        session = Session(model, memory, threads)
+        lookahead = model.head.lookahead if model.head else 0
         self.drafting.load(
             self,
+            model.head,
             lanes=lanes,
             prefill_chunk=prefill_chunk,
             threads=threads,
@@ -101,12 +106,12 @@ class Engine:
         )
         context = self.folder.context_length
         blocks, slots = loading.pool_sizes(
-            spec,
+            model.spec,
             memory,
             lanes=lanes,
-            context=context,
+            context=context + lookahead,
             prefix_cache=prefix_cache,
-            kv_tokens=kv_tokens,
+            kv_tokens=kv_tokens and kv_tokens + lookahead,
             state_slots=state_slots,
         )
         limits = Limits(
@@ -116,11 +121,12 @@ class Engine:
             block_size=block_size,
             slots=slots,
             prefix_cache=prefix_cache,
+            lookahead=lookahead,
             long_prompt=_LONG_PROMPT[self.device],
         )
-        self.context_length = min(context, blocks * block_size)
+        self.context_length = min(context, blocks * block_size - lookahead)
         """The longest that a request can grow: the model's limit, or the KV cache's."""
-        self.runner = ModelRunner(session, spec, memory, limits, verifies=draft is not None)
+        self.runner = ModelRunner(model, memory, limits, verifies=draft is not None)
         self._borders = Borders.of(self.tokenizer)
         self.scheduler = Scheduler(limits, self._borders)
         self.drafting.prepare(lanes, self.context_length)
@@ -190,7 +196,7 @@ class Engine:
         self._take_orders()
         if scheduler.running or scheduler.waiting:
             copies, pieces = scheduler.schedule(self.drafting.propose(scheduler.running))
-            chosen = self.runner.run(copies, pieces)
+            chosen = self.runner.run(copies, pieces, self.drafting.length)
             self._steps += 1
             for index, piece in enumerate(pieces):
                 self._settle(piece, chosen[index], index)

@@ -34,7 +34,9 @@ class HeadGraphs:
             for value in [value for value in model.graph.inputs if value.name in held]:
                 tensor = held[str(value.name)]
                 if tensor is None or (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
-                    raise OrtgdnError(f"{name} belongs to another {folder.model.name}: {_REMEDIES[kind]}")
+                    raise OrtgdnError(
+                        f"{name} belongs to another {folder.model.name}: {_REMEDIES[kind]}"
+                    )
                 model.graph.inputs.remove(value)
                 value.const_value = tensor
                 model.graph.register_initializer(value)
@@ -58,7 +60,9 @@ class HeadGraphs:
     def session(self, model: ir.Model, threads: int | None) -> Session:
         """On the CPU, sessions share the pages of a file. Elsewhere the weights become inputs."""
         graph = model.graph
-        for name in self._borrowed & graph.initializers.keys() if self._device.name != "cpu" else ():
+        for name in (
+            self._borrowed & graph.initializers.keys() if self._device.name != "cpu" else ()
+        ):
             tensor = graph.initializers[name].const_value
             if isinstance(tensor, ir.ExternalTensor):
                 self._weights[name] = self._weights.get(name) or self._upload(tensor)
@@ -76,11 +80,15 @@ class HeadGraphs:
         hidden = Tensor(dtype_of(self._taps[0]), (width,), 0)
         if self._kind == "mtp":
             return Mtp(sessions, self.taps, hidden)
-        return DFlash(sessions, self.taps, hidden, int(self._models[-1].metadata_props[BLOCK_TOKENS]))
+        return DFlash(
+            sessions, self.taps, hidden, int(self._models[-1].metadata_props[BLOCK_TOKENS])
+        )
 
     def _inputs(self, name: str) -> Iterator[ir.Value]:
         pattern = re.compile(re.escape(name).replace("%d", r"\d+"))
-        return (value for value in self._models[0].graph.inputs if pattern.fullmatch(str(value.name)))
+        return (
+            value for value in self._models[0].graph.inputs if pattern.fullmatch(str(value.name))
+        )
 
     def _upload(self, tensor: ir.ExternalTensor) -> Tensor:
         data = np.memmap(tensor.path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))

@@ -8,7 +8,6 @@ import abc
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from ortgdn.engine.device import Cpu, Memory, Tensor
 from ortgdn.engine.scheduler import Piece
@@ -80,7 +79,9 @@ class Mtp(Head):
             start, end, first = offsets[index], offsets[index + 1], step.first_rows[index]
             rows[index] = (start if draft.tokens else end) - 1
             if chooses:
-                places[end - 1 - len(draft.tokens) : end] = range(first, first + 1 + len(draft.tokens))
+                places[end - 1 - len(draft.tokens) : end] = range(
+                    first, first + 1 + len(draft.tokens)
+                )
             else:
                 next_ids[end - 1] = seat.request.tokens[seat.computed + len(tokens)]
         ends = _ends(pieces, requests)
@@ -100,7 +101,11 @@ class Mtp(Head):
     def queue(self, tensors: Mapping[str, Tensor], max_length: int) -> None:
         [session], [tap] = self.sessions, self._taps
         accepted, counting, zeros = (tensors[name] for name in ("accepted", "counting", "zeros"))
-        [requests], [tokens], [rows] = zeros.shape, tensors["ids"].shape, tensors["draft_rows"].shape
+        [requests], [tokens], [rows] = (
+            zeros.shape,
+            tensors["ids"].shape,
+            tensors["draft_rows"].shape,
+        )
         ends, guesses = tensors["ends"], tensors["guesses"]
         session.bind({name: tensors[name] for name in _SHARED})
         session.bind({name: tensors[f"draft_{name}"] for name in ("settings", "options")})
@@ -140,7 +145,9 @@ class Mtp(Head):
 class DFlash(Head):
     """One session caches the step's tokens, and the other runs a block for each request."""
 
-    def __init__(self, sessions: Sequence[Session], taps: Sequence[str], hidden: Tensor, block: int) -> None:
+    def __init__(
+        self, sessions: Sequence[Session], taps: Sequence[str], hidden: Tensor, block: int
+    ) -> None:
         super().__init__(sessions, taps, hidden)
         self.most, self.lookahead = min(block - 1, MOST_DRAFT_TOKENS), block
 
@@ -177,7 +184,9 @@ class DFlash(Head):
 
 def _ends(pieces: Sequence[Piece], requests: int) -> list[int]:
     """The tokens that each request's state will cover, less those that are still to be accepted."""
-    ends = [seat.computed + (0 if draft.tokens else len(tokens)) for seat, tokens, draft, _ in pieces]
+    ends = [
+        seat.computed + (0 if draft.tokens else len(tokens)) for seat, tokens, draft, _ in pieces
+    ]
     return ends + [0] * (requests - len(ends))
 
 

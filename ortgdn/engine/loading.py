@@ -1,14 +1,21 @@
 """From a folder to a session of its step graph, and pools that fit the device."""
 
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
 import onnx_ir as ir
 
 from ortgdn import modelfile
 from ortgdn.engine.device import Cpu
+from ortgdn.engine.head_graphs import HeadGraphs
+from ortgdn.engine.heads import Head
 from ortgdn.engine.packing import PackingPass, PackingResult
+from ortgdn.engine.session import Session
 from ortgdn.engine.spec import ModelSpec
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, ModelFolder
-from ortgdn.runtime import Device
+from ortgdn.runtime import Device, require_cuda
 
 _SHARE_OF_FREE_MEMORY = 0.5
 """The rest is for activations, a drafting model and other programs."""
@@ -19,24 +26,41 @@ _CHECKPOINTS = {"cpu": 32, "cuda": 128}
 def choose_device(folder: ModelFolder, wanted: Device | None) -> Device:
     if wanted not in (None, "cpu", "cuda"):
         raise OrtgdnError(f"device is {wanted!r}, but must be cpu or cuda")
+    if wanted == "cuda":
+        require_cuda()
+    if wanted and folder.device not in (None, wanted):
+        raise OrtgdnError(
+            f"{folder.path} was exported for {folder.device}, not {wanted}: "
+            f"export it again with --device {wanted}"
+        )
     return wanted or folder.device or folder.provider
 
 
-def step_graph(
-    folder: ModelFolder, device: Device, verify_tokens: int, block_size: int
-) -> tuple[ir.Model, ModelSpec]:
-    if folder.device not in (None, device):
-        raise OrtgdnError(
-            f"{folder.path} was exported for {folder.device}, not {device}: "
-            f"export it again with --device {device}"
-        )
+@dataclass(frozen=True)
+class LoadedModel:
+    session: Session
+    spec: ModelSpec
+    """With the head's pools."""
+    head: Head | None = None
+
+
+def load(
+    folder: ModelFolder, device: Cpu, *, head: str | None, threads: int | None, **packing: Any
+) -> LoadedModel:
+    """`head` is a key of `HEAD_FILES`, and `packing` has the options of `PackingPass`."""
     model = modelfile.load(folder.model)  # refuses damaged files and escaping paths
-    packing = PackingPass(
-        device=device,
-        head_size=folder.head_size,
-        verify_tokens=verify_tokens,
-        block_size=block_size,
-    )
+    if head is None:
+        spec = pack(model, folder, device=device.name, **packing)
+        return LoadedModel(Session(model, device, threads), spec)
+    graphs = HeadGraphs(folder, head, model, device)
+    spec = pack(model, folder, device=device.name, taps=graphs.taps, **packing)
+    spec = dataclasses.replace(spec, pools=(*spec.pools, *graphs.pools(spec.block_size)))
+    return LoadedModel(graphs.session(model, threads), spec, graphs.head(threads))
+
+
+def pack(model: ir.Model, folder: ModelFolder, **options: Any) -> ModelSpec:
+    """Make `model` the step graph, and hold it against what its folder says."""
+    packing = PackingPass(head_size=folder.head_size, **options)
     try:
         result = packing(model)
     except OrtgdnError as error:
@@ -52,7 +76,7 @@ def step_graph(
             f"{folder.model} disagrees with its {GENAI_CONFIG} in layers, vocabulary or context "
             "length: export it again"
         )
-    return model, spec
+    return spec
 
 
 def pool_sizes(

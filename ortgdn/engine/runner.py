@@ -1,21 +1,22 @@
-"""Runs steps: the pools' memory, the words that travel to and from the device, and CUDA graphs."""
+"""Runs steps: the words that travel to and from the device, and CUDA graphs."""
 
 import ctypes
 import functools
 import itertools
-from collections import defaultdict
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.engine.device import Cpu, Memory, Tensor, Work
+from ortgdn.engine.device import Cpu, Tensor, Work
+from ortgdn.engine.loading import LoadedModel
+from ortgdn.engine.pool_memory import PoolMemory
 from ortgdn.engine.request import Logprob
 from ortgdn.engine.scheduler import Copy, Limits, Piece
-from ortgdn.engine.session import Session
-from ortgdn.engine.spec import ModelSpec, PoolKind
 from ortgdn.engine.step_inputs import OPTIONS, SETTINGS, Packer, StepInputs
+from ortgdn.reference.elementwise import Array
 from ortgdn.reference.sampling import MOST_ALTERNATIVES
 
 _WORD = 4
@@ -37,10 +38,13 @@ class _Plan:
 
 
 class ModelRunner:
-    def __init__(
-        self, session: Session, spec: ModelSpec, device: Cpu, limits: Limits, *, verifies: bool
-    ) -> None:
-        self._session, self._device = session, device
+    def __init__(self, model: LoadedModel, device: Cpu, limits: Limits, *, verifies: bool) -> None:
+        self._session, self._head, self._device, spec = (
+            model.session,
+            model.head,
+            device,
+            model.spec,
+        )
         self.packer = Packer(spec.vocab_size, verifies=verifies, pads=device.records)
         self.replays = 0
         """Steps that ran as a CUDA graph."""
@@ -54,47 +58,42 @@ class ModelRunner:
             "alternatives": MOST_ALTERNATIVES,
         }
         self._plans: dict[tuple[int, ...], _Plan] = {}
-        self._max_length = ctypes.c_int32()
-        length = Tensor(ir.DataType.INT32, (1,), ctypes.addressof(self._max_length))
-        session.bind({"max_length": length}, on_host=True)
         self._reserve(1 << 16)
 
-        # Pools with equally long rows share an allocation, so that one call copies a row of all.
-        self._pools: dict[PoolKind, list[tuple[Memory, int, int, int]]] = defaultdict(list)
-        counts = {"blocks": limits.blocks, "slots": limits.slots + 1}
-        order = sorted(spec.pools, key=lambda pool: (pool.kind, pool.row_bytes))
-        for (kind, row_bytes), group in itertools.groupby(order, lambda p: (p.kind, p.row_bytes)):
-            pools, pitch = list(group), counts[kind] * row_bytes
-            pitch += -pitch % 256
-            memory = device.zeros(len(pools) * pitch)
-            self._pools[kind].append((memory, row_bytes, len(pools), pitch))
-            for index, pool in enumerate(pools):
-                shape = (counts[kind], *pool.row_shape)
-                tensor = Tensor(pool.dtype, shape, memory.address + index * pitch)
-                session.bind(dict.fromkeys(pool.names, tensor))
+        self._pools = PoolMemory(spec, device, blocks=limits.blocks, slots=limits.slots + 1)
+        for session in (self._session, *(self._head.sessions if self._head else ())):
+            session.bind(self._pools.tensors)
 
-    def run(self, copies: Sequence[Copy], pieces: Sequence[Piece]) -> list[list[int]]:
-        """For each piece, its accepted drafts and one more token, which is -1 if there is none."""
-        device = self._device
-        for kind, source, target in copies:
-            for memory, size, count, pitch in self._pools[kind] if source != target else ():
-                device.copy(
-                    memory.address + target * size,
-                    memory.address + source * size,
-                    size,
-                    count,
-                    pitch,
-                )
-        inputs = self.packer.pack(pieces)
-        self._plan = plan = self._plan_for(inputs)
+    def run(
+        self, copies: Sequence[Copy], pieces: Sequence[Piece], guesses: int = 0
+    ) -> list[list[int]]:
+        """For each piece, its accepted drafts and one more token, which is -1 if there is none.
+
+        A head leaves so many `guesses` at what follows in each piece's seat.
+        """
+        for copy in copies:
+            self._pools.copy(*copy)
+        inputs, head = self.packer.pack(pieces), self._head
+        requests = len(inputs.words["table_starts"])
+        if head:
+            inputs.words = head.inputs(pieces, inputs, guesses) | inputs.words
+            if head.reserve(len(inputs.words["ids"]), self._device):
+                self._plans.clear()
+        self._plan = plan = self._plan_for(
+            inputs, requests * head.guess_count(guesses) if head else 0
+        )
         self._first_rows, words = inputs.first_rows, self._words
         for name, values in inputs.words.items():
             if size := len(values):
                 words[(start := plan.starts[name]) : start + size] = values
         self._launch(plan, inputs)
-        device.wait()
+        self._device.wait()
 
-        tokens = words[: len(inputs.words["rows"])].tolist()
+        if head:
+            made = head.by_request(self._read("guesses"), requests)[:, :guesses].tolist()
+            for piece, own in zip(pieces, made, strict=False):
+                piece.seat.guesses = own if min(own, default=0) >= 0 else []
+        tokens = self._read("tokens").tolist()
         chosen: list[list[int]] = []
         for piece, first in zip(pieces, inputs.first_rows, strict=False):
             row = first
@@ -107,14 +106,17 @@ class ModelRunner:
 
     def logprobs(self, piece: int, tokens: Sequence[int], wanted: int) -> list[Logprob]:
         """Of the tokens that the last step chose for its `piece`-th piece."""
+        logprobs, alternatives = self._read("logprobs").view(np.float32), self._read("alternatives")
         found = []
         for row, token in enumerate(tokens, self._first_rows[piece]):
-            at = self._plan.starts["logprobs"] + row * (1 + MOST_ALTERNATIVES)
-            own, *others = self._words[at : at + 1 + wanted].view(np.float32).tolist()
-            at = self._plan.starts["alternatives"] + row * MOST_ALTERNATIVES
-            pairs = zip(self._words[at : at + wanted].tolist(), others, strict=True)
+            own, *others = logprobs[row, : 1 + wanted].tolist()
+            pairs = zip(alternatives[row, :wanted].tolist(), others, strict=True)
             found.append(Logprob(token, own, [pair for pair in pairs if pair[0] >= 0]))
         return found
+
+    def _read(self, output: str) -> Array:
+        start, shape = self._plan.starts[output], self._plan.tensors[output].shape
+        return self._words[start : start + math.prod(shape)].reshape(shape)
 
     def _launch(self, plan: _Plan, inputs: StepInputs) -> None:
         """A shape runs plainly once, which lets the runtime allocate, and is recorded next time."""
@@ -128,12 +130,15 @@ class ModelRunner:
     def _queue(self, plan: _Plan, max_length: int) -> None:
         host, memory, border = self._host.address, self._memory.address, plan.inputs * _WORD
         self._device.copy(memory + border, host + border, plan.size * _WORD - border)
-        self._max_length.value = max_length
         self._session.bind(plan.tensors)
-        self._session.run()
+        if self._head:
+            self._session.bind(self._head.taps(plan.tensors["ids"].shape[0]))
+        self._session.run(max_length)
+        if self._head:
+            self._head.queue(plan.tensors, max_length)
         self._device.copy(host, memory, border)
 
-    def _plan_for(self, inputs: StepInputs) -> _Plan:
+    def _plan_for(self, inputs: StepInputs, guesses: int) -> _Plan:
         sizes = {name: len(values) for name, values in inputs.words.items()}
         sizes["block_table"] = _room(sizes["block_table"], 1 << 10)
         if sizes["settings"]:
@@ -141,21 +146,22 @@ class ModelRunner:
             sizes["adjustments"] = 2 * sizes["biases"]
             for name in ("masks", "proposals"):
                 sizes[name] = _room(sizes[name], self._widths[name])
-        key = (inputs.max_length, *sizes.values())
+        key = (inputs.max_length, guesses, *sizes.values())
         if not (plan := self._plans.pop(key, None)):
-            plan = self._lay_out(sizes)
+            plan = self._lay_out(sizes, guesses)
         if inputs.repeats:
             if len(self._plans) == _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan
         return plan
 
-    def _lay_out(self, inputs: dict[str, int]) -> _Plan:
+    def _lay_out(self, inputs: dict[str, int], guesses: int) -> _Plan:
         described = inputs["settings"] // SETTINGS
         outputs = {
-            "tokens": inputs["rows"],
+            "guesses": guesses,
             "accepted": inputs.get("first_rows", 0),
             **{name: described * self._widths[name] for name in ("logprobs", "alternatives")},
+            "tokens": inputs["rows"],  # last, so that a head's first input continues it
         }
         sizes = outputs | inputs
         *starts, total = itertools.accumulate(sizes.values(), initial=0)
@@ -163,8 +169,9 @@ class ModelRunner:
             self._reserve(2 * total)
         tensors = {}
         for (name, size), start in zip(sizes.items(), starts, strict=True):
-            dtype = ir.DataType.FLOAT if name in _FLOATS else ir.DataType.INT32
-            shape = (size // width, width) if (width := self._widths.get(name)) else (size,)
+            kind = name.removeprefix("draft_")
+            dtype = ir.DataType.FLOAT if kind in _FLOATS else ir.DataType.INT32
+            shape = (size // width, width) if (width := self._widths.get(kind)) else (size,)
             tensors[name] = Tensor(dtype, shape, self._memory.address + start * _WORD)
         return _Plan(dict(zip(sizes, starts, strict=True)), tensors, starts[len(outputs)], total)
 

@@ -1,7 +1,7 @@
 """Which tokens of which requests run next. It never touches the model or a device."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -63,6 +63,8 @@ class Seat:
     prompt: Key
     marks: set[int] = field(default_factory=set)
     """Where to save checkpoints."""
+    guesses: Sequence[int] = ()
+    """A head's, from the last step."""
 
     @property
     def decoding(self) -> bool:

@@ -1,5 +1,6 @@
 """An inference session on a graph that exists only in memory, bound to the engine's tensors."""
 
+import ctypes
 import os
 import tempfile
 from collections.abc import Mapping
@@ -47,18 +48,33 @@ class Session:
         self._bound: dict[str, Tensor] = {}
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._max_length = ctypes.c_int32()
+        if bind := self._binders.get("max_length"):
+            bind(
+                "max_length",
+                "cpu",
+                0,
+                int(ir.DataType.INT32),
+                [1],
+                ctypes.addressof(self._max_length),
+            )
         self._device = device  # set last, so that its stream outlives the session
+        self._kept: list[object] = []
 
-    def bind(self, tensors: Mapping[str, Tensor], *, on_host: bool = False) -> None:
-        """A binding lasts until it is replaced. Names that the graph lacks are passed over."""
-        place = "cpu" if on_host else self._device.name
+    def bind(self, tensors: Mapping[str, Tensor], *, keep: object = None) -> None:
+        """A binding lasts until it is replaced, and `keep` as long as the session. Names that the
+        graph lacks are passed over."""
+        place = self._device.name
+        if keep is not None:
+            self._kept.append(keep)
         for name, tensor in tensors.items():
             if name in self._binders and self._bound.get(name) != tensor:
                 self._bound.pop(name, None)
                 self._binders[name](name, place, 0, int(tensor.dtype), tensor.shape, tensor.address)
                 self._bound[name] = tensor
 
-    def run(self) -> None:
+    def run(self, max_length: int) -> None:
+        self._max_length.value = max_length
         try:
             self._session.run_with_iobinding(self._binding, self._options)
         except RUNTIME_ERRORS as error:

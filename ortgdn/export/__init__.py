@@ -16,6 +16,8 @@ def export(
     out_dir: str | os.PathLike[str],
     *,
     base: str | os.PathLike[str] | None = None,
+    mtp: bool = True,
+    drafter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     check: bool = True,
@@ -25,14 +27,22 @@ def export(
     """Export `source`, a folder or a Hugging Face model id, to the folder `out_dir`.
 
     `source` may be a LoRA adapter; `base` then stands in for the model that it names.
+    `mtp` keeps the checkpoint's multi-token prediction head, and `drafter` adds a DFlash drafter
+    from a folder or a model id.
     `out_dir` changes only once everything is written and, if `check`, has passed a short run.
     `progress` is called with the bytes of weights written and their total.
     """
     # Imported here so that `import ortgdn` does not wait for onnx and huggingface_hub.
+    from ortgdn.export.drafters.build import Drafters
     from ortgdn.export.pipeline import export_checkpoint
-    from ortgdn.export.source import locate_source
+    from ortgdn.export.source import locate_drafter, locate_source
 
     require_runtime(STOCK_OPS_RUNTIME, "exported models")
     ExportOptions.resolve(choices)  # refuses bad choices before anything is downloaded
+    drafters = Drafters(
+        keep_mtp=mtp, dflash=None if drafter is None else locate_drafter(drafter, cache_dir)
+    )
     found = locate_source(source, base, revision, cache_dir)
-    return export_checkpoint(found, Path(out_dir), choices, check=check, progress=progress)
+    return export_checkpoint(
+        found, Path(out_dir), choices, drafters=drafters, check=check, progress=progress
+    )

@@ -6,6 +6,7 @@ from ortgdn.export.blocks.linear_attention import LayerWriter, write_mixer
 from ortgdn.export.blocks.mixing import Mixing
 from ortgdn.export.blocks.vocabulary import Vocabulary
 from ortgdn.export.checkpoint import Checkpoint
+from ortgdn.export.drafters.build import Drafters
 from ortgdn.export.families import Family
 from ortgdn.export.graph import BATCH, SEQUENCE, TOTAL, Graph
 from ortgdn.export.options import ExportOptions
@@ -19,6 +20,7 @@ def build_decoder(
     checkpoint: Checkpoint,
     options: ExportOptions,
     write_layer: LayerWriter = write_mixer,
+    drafters: Drafters | None = None,
 ) -> tuple[ir.Model, float]:
     """The model, and its bits a weight. Large weights stay in the checkpoint until it is saved."""
     embedding, head = family.vocabulary(checkpoint)
@@ -39,6 +41,8 @@ def build_decoder(
         spare = MOST_BITS_A_WEIGHT * graph.weight_count - _weight_bits(graph.model)
         recipe.spend(spare, graph.stored_type.bitwidth)
         graph = build()
+    if drafters:
+        drafters.build(graph, family, checkpoint, (embedding, head))
     family.notes += [*checkpoint.finish(family.skipped), *sorted(graph.notes)]
     if (lost := checkpoint.integer_count - graph.kept_integers) > 0:
         family.notes.append(

@@ -10,7 +10,11 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
 from ortgdn.export.sidecars import COPIED_FILES
 from ortgdn.export.source import Source
-from ortgdn.folder import GENAI_CONFIG, MANIFEST, MODEL_FILE
+from ortgdn.folder import GENAI_CONFIG, HEAD_FILES, MANIFEST, MODEL_FILE
+
+_DRAFTER_FILES = [
+    name + end for names in HEAD_FILES.values() for name in names for end in ("", ".data")
+]
 
 
 @contextlib.contextmanager
@@ -33,6 +37,11 @@ def staged(folder: Path, source: Source, size: int) -> Iterator[Path]:
         # A checkpoint keeps its own files. An earlier export's are not this model's.
         present = [name for name in COPIED_FILES if (folder / name).exists()]
         stale = [] if in_place else [name for name in present if not (staging / name).exists()]
+        stale += [
+            name
+            for name in _DRAFTER_FILES
+            if (folder / name).exists() and not (staging / name).exists()
+        ]
         names = [file.name for file in staging.iterdir() if file.is_file()]
         names = [name for name in names if not (in_place and name in present)]
         publish(staging, [folder / name for name in sorted(names, key=MODEL_FILE.__eq__)])

@@ -45,6 +45,10 @@ class Graph(Builder):
         self.dtype = self.stored_type if options.device == "cuda" else FLOAT
         if recipe.searches and options.device == "cpu" and self.stored_type == FLOAT:
             self.stored_type = ir.DataType.FLOAT16  # float scales would take the bits to spare
+        self.cache_type = (
+            ir.DataType.FLOAT16 if options.device == "cuda" and self.dtype == FLOAT else self.dtype
+        )
+        """The CUDA provider has no float32 GroupQueryAttention."""
         self.transposes = options.ops == "contrib"
         """Whether dense matrices are stored for `MatMul`, which other tools know."""
         self.weight_count = self.kept_integers = 0

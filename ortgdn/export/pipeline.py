@@ -11,6 +11,7 @@ from ortgdn.export.blocks.feed_forward import refuse_what_cuda_cannot_run
 from ortgdn.export.check import CheckSkipped, self_check
 from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.destination import staged
+from ortgdn.export.drafters.build import Drafters
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import Source
@@ -27,24 +28,30 @@ def _allow_bfloat16(model: ir.Model) -> None:
             node.attributes.add(ir.AttrInt64("accuracy_level", _BFLOAT16_ARITHMETIC))
 
 
+def _weight_bytes(model: ir.Model) -> int:
+    return sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value)
+
+
 def export_checkpoint(
     source: Source,
     out_dir: Path,
     choices: ExportChoices,
     *,
+    drafters: Drafters,
     check: bool,
     progress: Callable[[int, int], None] | None,
 ) -> ExportReport:
     start = time.perf_counter()
     family, checkpoint = source.open()
     options = ExportOptions.resolve(choices, "fp16" if checkpoint.has_fp16_scales else "bf16")
-    model, bits_per_weight = build_decoder(family, checkpoint, options)
+    model, bits_per_weight = build_decoder(family, checkpoint, options, drafters=drafters)
     passes.pipeline(ops=options.ops, device=options.device)(model)
     if options.device == "cpu" and options.dtype == "bf16":
         _allow_bfloat16(model)
     if options.device == "cuda":
         refuse_what_cuda_cannot_run(model)
-    total = sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value)
+    models = {MODEL_FILE: model, **drafters.models}
+    total = sum(map(_weight_bytes, models.values()))
     written, check_error, notes = 0, None, family.notes
 
     def advance(size: int) -> None:
@@ -55,7 +62,8 @@ def export_checkpoint(
 
     with staged(out_dir, source, total) as staging:
         write_sidecars(source, staging, family, options)
-        modelfile.save(model, staging / MODEL_FILE, progress=advance)
+        for name, each in models.items():
+            modelfile.save(each, staging / name, progress=advance)
         advance(total - written)  # the tensors inside the model file
         if options.device == "cpu" and options.dtype != "fp32":
             notes.append(f"weights are stored as {options.dtype}; the CPU computes in fp32")

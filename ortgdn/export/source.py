@@ -1,6 +1,7 @@
 """Finding a checkpoint and its adapter on disk, or fetching them from the Hugging Face Hub."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from ortgdn.export.checkpoint.quantization import SETTINGS_FILES, read_quantization
 from ortgdn.export.checkpoint.shards import CONFIG_FILE, INDEX_FILE, has_weights, shard_names
+from ortgdn.export.drafters.dflash_config import read_settings
 from ortgdn.export.families import Family, read_family
 from ortgdn.tokenizer import files, template
 
@@ -76,6 +78,10 @@ def locate_source(
         ) from error
 
 
+def locate_drafter(source: Location, cache_dir: Location | None) -> Path:
+    return _locate(source, None, cache_dir, read_settings)
+
+
 class _NoBar(tqdm):
     """The small files that come first are not worth a progress bar."""
 
@@ -83,7 +89,12 @@ class _NoBar(tqdm):
         super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def _locate(source: Location, revision: str | None, cache_dir: Location | None) -> Path:
+def _locate(
+    source: Location,
+    revision: str | None,
+    cache_dir: Location | None,
+    vet: Callable[[Path], object] = read_family,
+) -> Path:
     """The folder that `source` means: itself, the one that holds it, or a download of that id."""
     path = Path(source)
     if path.exists():
@@ -109,7 +120,7 @@ def _locate(source: Location, revision: str | None, cache_dir: Location | None) 
             "not one of GGUF or ONNX files"
         )
     else:
-        read_family(folder)
+        vet(folder)
         read_quantization(folder)
     rest = (ADAPTER_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES)
     # The snapshot's name is its commit, which keeps both downloads to one version.

@@ -54,10 +54,10 @@ class Generation:
 class Generator:
     """Generates from a folder that `export`, `fuse` or onnxruntime-genai's builder wrote.
 
-    `draft` is "ngram", the folder of a smaller model with the same vocabulary, or a `Drafter`. It
-    guesses up to `draft_tokens` a step, by default as many as the export names. Up to `lanes`
-    prompts run at once. `device` defaults to the one that the folder was made for. The other
-    `options` are `Engine`'s. Calls from several threads share their steps.
+    `draft` is "mtp", "dflash", "ngram", the folder of a smaller model with the same vocabulary, or
+    a `Drafter`. It guesses up to `draft_tokens` a step, by default as many as the export names, or
+    7. Up to `lanes` prompts run at once. `device` defaults to the one that the folder was made for.
+    The other `options` are `Engine`'s. Calls from several threads share their steps.
     """
 
     def __init__(

@@ -17,6 +17,7 @@ import ortgdn
 from ortgdn.engine.step_inputs import Packer
 from ortgdn.generate.sampling import Draft
 from support.checkpoints import random_checkpoint
+from support.drafters import add_random_mtp, random_dflash
 from support.engines import alone, assert_no_leak, finish
 
 SETTINGS = [
@@ -39,20 +40,21 @@ class Repeats:
 def folders(tmp_path_factory, device):
     """A float model on CUDA has a float16 cache, so its heads are too small for tensor cores."""
     root = tmp_path_factory.mktemp("any_order")
-    source = random_checkpoint(root / "checkpoint")
-    ortgdn.export(source, root / "target", device=device, dtype="fp32", check=False)
+    source = add_random_mtp(random_checkpoint(root / "checkpoint"))
+    dflash = random_dflash(root / "dflash", second=True)
+    ortgdn.export(source, root / "target", device=device, dtype="fp32", drafter=dflash, check=False)
     ortgdn.export(source, root / "drafter", device=device, quantize="int8", check=False)
     return root
 
 
-@pytest.mark.parametrize("draft", [None, "ngram", "drafter", "custom"])
+@pytest.mark.parametrize("draft", [None, "ngram", "drafter", "custom", "mtp", "dflash"])
 def test_any_order(folders, device, draft):
     source = {"drafter": folders / "drafter", "custom": Repeats()}.get(draft, draft)
     pools = {"kv_tokens": 224, "state_slots": 5, "block_size": 8, "prefill_chunk": 40}
     engine = ortgdn.Engine(
         folders / "target", draft=source, fixed_drafts=True, lanes=3, threads=1, **pools
     )
-    if draft in ("ngram", "custom"):  # on the CPU too, pad each step as CUDA graphs need
+    if draft in ("ngram", "custom", "mtp"):  # on the CPU too, pad each step as CUDA graphs need
         engine.runner.packer = Packer(264, verifies=True, pads=True)
     expected = alone(folders / "target")
     opening, seen = np.random.default_rng(0).integers(256, size=100).tolist(), {"cached": 0}

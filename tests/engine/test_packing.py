@@ -9,7 +9,7 @@ import pytest
 
 import ortgdn
 from ortgdn import modelfile
-from ortgdn.engine.loading import step_graph
+from ortgdn.engine.loading import pack
 from ortgdn.folder import ModelFolder
 from support.checkpoints import copy_of, random_checkpoint, random_ids
 from support.decoders import BareDecoder
@@ -91,7 +91,7 @@ def test_released_folders(test_data, name, draft):
 
 def test_the_step_graph_reads_the_folder_s_own_weights(small):
     folder = ModelFolder.open(small / "target")
-    model, _ = step_graph(folder, "cpu", 0, 64)
+    pack(model := modelfile.load(folder.model), folder, device="cpu")
     weights = [value.const_value for value in model.graph.initializers.values()]
     assert all(isinstance(x, ir.ExternalTensor) for x in weights if x.nbytes > 4096)
     assert not {"Shape", "GroupQueryAttention", "CumSum"} & {node.op_type for node in model.graph}

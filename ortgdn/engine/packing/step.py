@@ -1,6 +1,7 @@
 """The step graph: packed token ids in, chosen tokens out, and every state updated in place."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,8 @@ class PackingPass(ir.passes.InPlacePass):
     It takes `ids` `[T]`; `rows` `[R]`, the tokens that need logits; the pools of the result's
     `spec`; and the other inputs of the mixer, `GatedAttention` and `Sample`, under their own names.
     It gives `Sample`'s outputs. If `verify_tokens` is positive, a request may be `frozen` for up to
-    so many tokens, and those that are accepted are committed in the same step.
+    so many tokens, and those that are accepted are committed in the same step. The values that
+    `taps` names become outputs too, for every token.
     """
 
     def __init__(
@@ -45,9 +47,11 @@ class PackingPass(ir.passes.InPlacePass):
         head_size: int,
         verify_tokens: int = 0,
         block_size: int = BLOCK_SIZE,
+        taps: Sequence[str] = (),
     ) -> None:
         self.device, self.head_size = device, head_size
         self.verify_tokens, self.block_size = verify_tokens, block_size
+        self.taps = taps
 
     def call(self, model: ir.Model) -> PackingResult:
         graph = model.graph
@@ -73,6 +77,7 @@ class PackingPass(ir.passes.InPlacePass):
                 step.mixer(node)
         step.sample(logits)
         step.commit()
+        step.tap(self.taps, dtype_of(logits))
         step.finish(model, logits)
         spec = ModelSpec(tuple(step.pools), vocab_size, step.positions, self.block_size)
         return PackingResult(model, True, spec)
@@ -88,7 +93,7 @@ class _Step(Builder):
         self._inputs: dict[str, ir.Value] = {}
         self._outputs: list[ir.Value] = []
         self._mixed: list[ir.Value] = []
-        """The results of the nodes that mix tokens."""
+        """What is needed of every token: the results of the nodes that mix them, and the taps."""
         self._uncommitted: list[ir.Value] = []
         ids.replace_all_uses_with(self._as_row(self._input("ids")))
 
@@ -166,6 +171,15 @@ class _Step(Builder):
         )
         for state, committed in zip(states, node.outputs, strict=True):
             self._update(state, committed)
+
+    def tap(self, names: Sequence[str], dtype: ir.DataType) -> None:
+        values = ir.convenience.create_value_mapping(self.graph)
+        for name in names:
+            if name not in values:
+                raise OrtgdnError(f"it has lost the value {name}, which its drafter reads")
+            values[name].dtype = dtype
+            self._outputs.append(values[name])
+            self._mixed.append(values[name])
 
     def finish(self, model: ir.Model, logits: ir.Value) -> None:
         """Put the new nodes in, and take out all that they leave unused."""

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm, rms_norm
 from ortgdn.export.blocks.padding import Tokens
-from ortgdn.export.graph import BATCH, FLOAT, TOTAL, Graph
+from ortgdn.export.graph import BATCH, TOTAL, Graph
 from ortgdn.export.matrix import Matrix
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
 from ortgdn.graph.builder import typed
@@ -22,8 +22,7 @@ class Attention:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.config = graph, graph.config
         self.on_cuda = graph.options.device == "cuda"
-        # The CUDA provider has no float32 GroupQueryAttention.
-        self.dtype = ir.DataType.FLOAT16 if self.on_cuda and graph.dtype == FLOAT else graph.dtype
+        self.dtype = graph.cache_type
         past_length = ir.SymbolicDim("past_sequence_length")
         dims = [BATCH, self.config.kv_heads, past_length, self.config.head_size]
         self.pasts = {

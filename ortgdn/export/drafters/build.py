@@ -24,7 +24,11 @@ class Drafters:
         """By file name."""
 
     def build(
-        self, target: Graph, family: Family, checkpoint: Checkpoint, tables: tuple[Matrix, Matrix | None]
+        self,
+        target: Graph,
+        family: Family,
+        checkpoint: Checkpoint,
+        tables: tuple[Matrix, Matrix | None],
     ) -> None:
         """`tables` are the embedding and the head."""
         if self._keep_mtp and isinstance(family, Qwen) and mtp.has_head(checkpoint):

@@ -29,10 +29,20 @@ class DFlash:
     def build_context(self, graph: PackedGraph) -> None:
         config, layers = self._config, range(len(self._config.layers))
         taps = graph.op("Concat", *map(graph.hidden, config.taps), axis=-1)
-        x = graph.linear(taps, "dflash.fc", "output", self._matrix("fc", self._size, len(config.taps) * self._size))
+        x = graph.linear(
+            taps,
+            "dflash.fc",
+            "output",
+            self._matrix("fc", self._size, len(config.taps) * self._size),
+        )
         x = normalised(graph, x, self._norm("hidden_norm"))
-        parts = [self._matrix(f"layers.{i}.self_attn.{p}_proj", self._keys) for i in layers for p in "kv"]
-        packed, tables = graph.linear(x, "dflash.context", "input", *parts), graph.tables(_TABLES, config.rotary)
+        parts = [
+            self._matrix(f"layers.{i}.self_attn.{p}_proj", self._keys) for i in layers for p in "kv"
+        ]
+        packed, tables = (
+            graph.linear(x, "dflash.context", "input", *parts),
+            graph.tables(_TABLES, config.rotary),
+        )
         for index in layers:
             graph.attend(
                 [None, packed, packed, None],
@@ -49,9 +59,13 @@ class DFlash:
         """A block is the newest token and then masks. Row `j` guesses its own token."""
         config, settings = self._config, self._config.settings
         graph.model.metadata_props[BLOCK_TOKENS] = str(config.block)
-        anchors = graph.op("Gather", graph.given("candidates"), graph.unsqueeze(graph.advanced("rows"), 1))
+        anchors = graph.op(
+            "Gather", graph.given("candidates"), graph.unsqueeze(graph.advanced("rows"), 1)
+        )
         first = graph.constant(np.arange(config.block) == 0, ir.DataType.BOOL)
-        residual = vocabulary.embed(graph.op("Where", first, anchors, graph.constant(config.mask_token, INT32)))
+        residual = vocabulary.embed(
+            graph.op("Where", first, anchors, graph.constant(config.mask_token, INT32))
+        )
         residual = self._scaled(graph, residual, settings.number("input_embedding_scale", 1))
         tables, past = graph.tables(_TABLES, config.rotary), graph.advanced("past_lengths")
         x = normalised(graph, residual, self._norm("layers.0.input_layernorm"))
@@ -59,21 +73,35 @@ class DFlash:
             name, last = f"layers.{index}", index == len(config.layers) - 1
             before, after = self._convolutions(graph, f"{name}.attention_conv", x)
             x = after(self._attention(graph, index, before(x), tables, past))
-            x, residual = add_and_norm(graph, residual, x, self._norm(f"{name}.post_attention_layernorm"))
+            x, residual = add_and_norm(
+                graph, residual, x, self._norm(f"{name}.post_attention_layernorm")
+            )
             before, after = self._convolutions(graph, f"{name}.mlp_conv", x)
             x = after(self._feed_forward(graph, f"{name}.mlp", before(x)))
-            x, residual = add_and_norm(graph, residual, x, self._norm("norm" if last else f"layers.{index + 1}.input_layernorm"))
+            x, residual = add_and_norm(
+                graph,
+                residual,
+                x,
+                self._norm("norm" if last else f"layers.{index + 1}.input_layernorm"),
+            )
 
         # The selector takes the anchor's row along, since that is cheaper than to join it later.
-        x = graph.reshape(graph.slice(x, 0 if config.second else 1, self._guesses + 1, axis=1), [1, -1, self._size])
+        x = graph.reshape(
+            graph.slice(x, 0 if config.second else 1, self._guesses + 1, axis=1),
+            [1, -1, self._size],
+        )
         logits = self._scaled(graph, vocabulary.logits(x), settings.number("output_multiplier", 1))
         if "final_logit_softcapping" in settings:
             cap = settings.number("final_logit_softcapping")
-            logits = self._scaled(graph, graph.op("Tanh", self._scaled(graph, logits, 1 / cap)), cap)
+            logits = self._scaled(
+                graph, graph.op("Tanh", self._scaled(graph, logits, 1 / cap)), cap
+            )
         if config.second:
             self._select(graph, x, logits, anchors)
         else:
-            positions = graph.op("Add", graph.unsqueeze(past, 1), graph.constant(range(1, self._guesses + 1), INT32))
+            positions = graph.op(
+                "Add", graph.unsqueeze(past, 1), graph.constant(range(1, self._guesses + 1), INT32)
+            )
             graph.guess(logits, graph.reshape(positions, [-1]))
 
     def _attention(
@@ -81,8 +109,13 @@ class DFlash:
     ) -> ir.Value:
         config, name = self._config, f"layers.{index}.self_attn"
         queries, keys = config.heads * config.head_size, self._keys
-        parts = (self._matrix(f"{name}.{p}_proj", rows) for p, rows in (("q", queries), ("k", keys), ("v", keys)))
-        packed = graph.reshape(graph.linear(x, f"dflash.{name}.qkv_proj", "input", *parts), [-1, queries + 2 * keys])
+        parts = (
+            self._matrix(f"{name}.{p}_proj", rows)
+            for p, rows in (("q", queries), ("k", keys), ("v", keys))
+        )
+        packed = graph.reshape(
+            graph.linear(x, f"dflash.{name}.qkv_proj", "input", *parts), [-1, queries + 2 * keys]
+        )
         attended = graph.attend(
             [packed, packed, packed, None],
             self._head_norms(index),
@@ -96,12 +129,24 @@ class DFlash:
             window=config.layers[index].window,
         )
         attended = graph.reshape(attended, [-1, config.block, queries])
-        return graph.linear(attended, f"dflash.{name}.o_proj", "output", self._matrix(f"{name}.o_proj", self._size, queries))
+        return graph.linear(
+            attended,
+            f"dflash.{name}.o_proj",
+            "output",
+            self._matrix(f"{name}.o_proj", self._size, queries),
+        )
 
     def _feed_forward(self, graph: PackedGraph, name: str, x: ir.Value) -> ir.Value:
         width = self._config.settings.integer("intermediate_size")
         gate, up = (self._matrix(f"{name}.{part}_proj", width) for part in ("gate", "up"))
-        return swiglu(graph, f"dflash.{name}", x, gate, up, self._matrix(f"{name}.down_proj", self._size, width))
+        return swiglu(
+            graph,
+            f"dflash.{name}",
+            x,
+            gate,
+            up,
+            self._matrix(f"{name}.down_proj", self._size, width),
+        )
 
     def _convolutions(
         self, graph: PackedGraph, name: str, x: ir.Value
@@ -110,9 +155,17 @@ class DFlash:
         config = self._config
         if not config.second:
             return [lambda value: value] * 2
-        taps, group = config.settings.integer("conv_kernel_size", most=config.block), config.settings.integer("conv_group_size")
+        taps, group = (
+            config.settings.integer("conv_kernel_size", most=config.block),
+            config.settings.integer("conv_group_size"),
+        )
         groups, rows = self._size // group, np.arange(config.block)
-        change = graph.linear(x, f"dflash.{name}", "exact", self._matrix(f"{name}.kernel_projection", 2 * taps * groups))
+        change = graph.linear(
+            x,
+            f"dflash.{name}",
+            "exact",
+            self._matrix(f"{name}.kernel_projection", 2 * taps * groups),
+        )
         base = self._checkpoint.array(f"{name}.base_kernel", 2, taps, self._size)
         weights = graph.op(
             "Add",
@@ -127,7 +180,9 @@ class DFlash:
             def convolve(value: ir.Value) -> ir.Value:
                 total = graph.op("Mul", each[first], value)
                 for tap in range(1, taps):
-                    earlier = graph.op("Gather", value, graph.constant(np.maximum(rows - tap, 0)), axis=1)
+                    earlier = graph.op(
+                        "Gather", value, graph.constant(np.maximum(rows - tap, 0)), axis=1
+                    )
                     total = graph.op("Add", total, graph.op("Mul", each[first + tap], earlier))
                 return total
 
@@ -150,27 +205,48 @@ class DFlash:
         leaders = graph.reshape(graph.slice(leaders, 0, count), [-1, rows, count])
         # A row that is not finite has no leaders, and its guesses do not matter.
         vocab_size = graph.config.vocab_size
-        leaders = graph.op("Clip", leaders, *(graph.constant(end, INT32) for end in (0, vocab_size - 1)))
+        leaders = graph.op(
+            "Clip", leaders, *(graph.constant(end, INT32) for end in (0, vocab_size - 1))
+        )
         first = graph.constant(np.arange(rows)[:, None] == 0, ir.DataType.BOOL)
-        previous = graph.slice(graph.op("Where", first, graph.unsqueeze(anchors, 2), leaders), 0, -1, axis=1)
+        previous = graph.slice(
+            graph.op("Where", first, graph.unsqueeze(anchors, 2), leaders), 0, -1, axis=1
+        )
         leaders = graph.slice(leaders, 1, rows, axis=1)
 
         def codes(part: str, tokens: ir.Value, axis: int) -> ir.Value:
             book = self._checkpoint.matrix(f"{name}.{part}_codebook", vocab_size, rank)
             table = graph.dense(f"dflash.{part}_codebook", book, (vocab_size, rank))
-            return graph.cast(graph.op("Gather", table, graph.unsqueeze(tokens, axis)), graph.stored_type, FLOAT)
+            return graph.cast(
+                graph.op("Gather", table, graph.unsqueeze(tokens, axis)), graph.stored_type, FLOAT
+            )
 
-        hidden = graph.linear(x, "dflash.selector", "exact", self._matrix(f"{name}.hidden_projection", rank))
-        hidden = graph.slice(graph.reshape(graph.cast(hidden, graph.dtype, FLOAT), [-1, rows, 1, 1, rank]), 1, rows, axis=1)
-        pairs = graph.op("Mul", graph.op("Mul", codes("predecessor", previous, 3), hidden), codes("successor", leaders, 2))
+        hidden = graph.linear(
+            x, "dflash.selector", "exact", self._matrix(f"{name}.hidden_projection", rank)
+        )
+        hidden = graph.slice(
+            graph.reshape(graph.cast(hidden, graph.dtype, FLOAT), [-1, rows, 1, 1, rank]),
+            1,
+            rows,
+            axis=1,
+        )
+        pairs = graph.op(
+            "Mul",
+            graph.op("Mul", codes("predecessor", previous, 3), hidden),
+            codes("successor", leaders, 2),
+        )
         scores = graph.op("ReduceSum", pairs, graph.constant([-1]), keepdims=0)
         scores = graph.op("Add", scores, graph.slice(logprobs, 1, rows, axis=1))
         [best] = graph.sample(graph.reshape(scores, [-1, count]))
-        successors = graph.split(graph.reshape(best, [-1, self._guesses * count]), [count] * self._guesses)
+        successors = graph.split(
+            graph.reshape(best, [-1, self._guesses * count]), [count] * self._guesses
+        )
         path = [graph.slice(successors[0], 0, 1)]
         for table in successors[1:]:
             path.append(graph.op("GatherElements", table, path[-1], axis=1))
-        tokens = graph.op("GatherElements", leaders, graph.unsqueeze(graph.op("Concat", *path, axis=1), 2), axis=2)
+        tokens = graph.op(
+            "GatherElements", leaders, graph.unsqueeze(graph.op("Concat", *path, axis=1), 2), axis=2
+        )
         graph.output("guesses", typed(graph.reshape(tokens, [-1]), INT32, [None]))
 
     def _scaled(self, graph: PackedGraph, x: ir.Value, factor: float) -> ir.Value:
@@ -184,4 +260,7 @@ class DFlash:
         return Norm(f"dflash.{name}", gain, self._config.settings.number("rms_norm_eps", 1e-6))
 
     def _head_norms(self, index: int) -> list[Norm]:
-        return [self._norm(f"layers.{index}.self_attn.{part}_norm", self._config.head_size) for part in "qk"]
+        return [
+            self._norm(f"layers.{index}.self_attn.{part}_norm", self._config.head_size)
+            for part in "qk"
+        ]

@@ -76,10 +76,15 @@ def read_config(folder: Path, target: ModelConfig, notes: list[str]) -> DFlashCo
         if target.hidden_size % settings.integer("conv_group_size"):
             raise settings.invalid("conv_group_size", "a divisor of hidden_size")
 
-    heads, head_size = settings.integer("num_attention_heads"), settings.integer("head_dim", 128, most=256)
+    heads, head_size = (
+        settings.integer("num_attention_heads"),
+        settings.integer("head_dim", 128, most=256),
+    )
     if heads % (kv_heads := settings.integer("num_key_value_heads", heads)):
         raise settings.invalid("num_attention_heads", "a multiple of num_key_value_heads")
-    rotary = read_rotary(settings.with_defaults({"max_position_embeddings": 32768}), head_size, notes)
+    rotary = read_rotary(
+        settings.with_defaults({"max_position_embeddings": 32768}), head_size, notes
+    )
     if 2 * len(rotary.frequencies) != head_size or head_size % 16:
         raise settings.invalid("head_dim", "a multiple of 16 that is rotated whole")
     return DFlashConfig(
@@ -100,7 +105,10 @@ def _layers(settings: Settings) -> list[Visibility]:
     """Unless the config says, sliding layers are causal and full ones are not."""
     count = settings.integer("num_hidden_layers", most=64)
     kinds = settings.values.get("layer_types", [_FULL] * count)
-    if not isinstance(kinds, list) or [kind in (_SLIDING, _FULL) for kind in kinds] != [True] * count:
+    if (
+        not isinstance(kinds, list)
+        or [kind in (_SLIDING, _FULL) for kind in kinds] != [True] * count
+    ):
         raise settings.invalid("layer_types", f"{count} entries, each {_SLIDING} or {_FULL}")
     return [
         Visibility(

@@ -1,4 +1,4 @@
-"""A checkpoint's multi-token prediction head: one gated attention layer that drafts a token a run."""
+"""A checkpoint's multi-token prediction head: one attention layer that drafts a token a run."""
 
 from dataclasses import replace
 
@@ -20,7 +20,9 @@ def has_head(checkpoint: Checkpoint) -> bool:
     return f"{_LAYER}.self_attn.q_proj.weight" in checkpoint
 
 
-def build_head(graph: PackedGraph, family: Qwen, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+def build_head(
+    graph: PackedGraph, family: Qwen, checkpoint: Checkpoint, vocabulary: Vocabulary
+) -> None:
     """A row takes a token and the hidden state before it, and guesses the token after it.
 
     That state is the target's where `stage` is 0, and this graph's own `hidden` where it is 1. Each
@@ -42,13 +44,17 @@ def build_head(graph: PackedGraph, family: Qwen, checkpoint: Checkpoint, vocabul
         normalised(graph, hidden, norm("mtp.pre_fc_norm_hidden")),
         axis=-1,
     )
-    residual = graph.linear(joined, "mtp.fc", "output", checkpoint.matrix("mtp.fc.weight", size, 2 * size))
+    residual = graph.linear(
+        joined, "mtp.fc", "output", checkpoint.matrix("mtp.fc.weight", size, 2 * size)
+    )
 
     x = normalised(graph, residual, norm(f"{_LAYER}.input_layernorm"))
     attended = _attention(graph, family, checkpoint, x)
     rows = graph.advanced("rows")
     residual, attended = (graph.op("Gather", value, rows, axis=1) for value in (residual, attended))
-    output = checkpoint.matrix(f"{_LAYER}.self_attn.o_proj.weight", size, config.heads * config.head_size)
+    output = checkpoint.matrix(
+        f"{_LAYER}.self_attn.o_proj.weight", size, config.heads * config.head_size
+    )
     x = graph.linear(attended, f"{_LAYER}.self_attn.o_proj", "output", output)
     x, residual = add_and_norm(graph, residual, x, norm(f"{_LAYER}.post_attention_layernorm"))
     routed = f"{_LAYER}.mlp.gate.weight" in checkpoint
@@ -66,7 +72,9 @@ def _attention(graph: PackedGraph, family: Qwen, checkpoint: Checkpoint, x: ir.V
     q, k, v = family.attention_inputs(checkpoint, name)
     queries, keys = np.arange(q.rows).reshape(-1, 2, size), np.arange(k.rows).reshape(-1, size)
     queries[:, 0] = queries[:, 0, order]
-    packed = graph.linear(x, f"{name}.qkv_proj", "input", q.take(queries), k.take(keys[:, order]), v)
+    packed = graph.linear(
+        x, f"{name}.qkv_proj", "input", q.take(queries), k.take(keys[:, order]), v
+    )
     norms = (family.norm(checkpoint, f"{name}.{part}_norm", size) for part in "qk")
     return graph.attend(
         [packed] * 4,

@@ -24,7 +24,9 @@ class PackedGraph(Graph):
         self._given: dict[str, ir.Value] = {}
         self._caches = 0
 
-    def given(self, name: str, dtype: ir.DataType = INT32, dims: Sequence[Dim] = (None,)) -> ir.Value:
+    def given(
+        self, name: str, dtype: ir.DataType = INT32, dims: Sequence[Dim] = (None,)
+    ) -> ir.Value:
         """The input of that name."""
         if name not in self._given:
             self._given[name] = self.input(name, dtype, dims)
@@ -76,14 +78,19 @@ class PackedGraph(Graph):
         return output
 
     def sample(self, logits: ir.Value, *settings: ir.Value, outputs: int = 1) -> Sequence[ir.Value]:
-        results = self.node("Sample", logits, None, None, *settings, outputs=outputs, domain=DOMAIN).outputs
+        results = self.node(
+            "Sample", logits, None, None, *settings, outputs=outputs, domain=DOMAIN
+        ).outputs
         for value, dtype in zip(results, (INT32, INT32, FLOAT, INT32), strict=False):
             value.dtype = dtype
         return results
 
     def guess(self, logits: ir.Value, positions: ir.Value) -> None:
         """Choose as the target would, with its noise, from `logits` `[1, rows, V]`."""
-        tables = self.given("settings", FLOAT, [None, None]), self.given("options", dims=[None, None])
+        tables = (
+            self.given("settings", FLOAT, [None, None]),
+            self.given("options", dims=[None, None]),
+        )
         adjustments = self.given("adjustments", dims=[None, 2]), self.given("biases", FLOAT)
         [tokens] = self.sample(logits, *tables, positions, *adjustments)
         self.output("guesses", typed(tokens, INT32, [None]))
@@ -91,12 +98,9 @@ class PackedGraph(Graph):
     def borrow(self, *owners: Graph) -> None:
         """Make inputs of the weights that the `owners` hold under the same names."""
         graph = self.model.graph
-        for name in [n for n in graph.initializers if any(n in o.model.graph.initializers for o in owners)]:
+        for name in [
+            n for n in graph.initializers if any(n in o.model.graph.initializers for o in owners)
+        ]:
             value = graph.initializers.pop(name)
             value.const_value = None
             graph.inputs.append(value)
-
-    @property
-    def cache_type(self) -> ir.DataType:
-        """As in the target, whose attention on CUDA is never float."""
-        return ir.DataType.FLOAT16 if self.options.device == "cuda" and self.dtype == FLOAT else self.dtype

@@ -18,6 +18,7 @@ from ortgdn.export.families.family import Family
 from ortgdn.export.graph import Graph
 from ortgdn.export.matrix import Matrix, stack
 from ortgdn.export.rotary import read_rotary
+from ortgdn.folder import LAYER_OUTPUT
 from ortgdn.fusions.layer import Geometry
 
 WeightReader = Callable[[str, int], Matrix]
@@ -137,28 +138,35 @@ class Qwen(Family):
                 x, residual = add_and_norm(graph, residual, x, middle_norm)
             x = self.feed_forward(checkpoint, graph, self.routing(index), f"{name}.mlp", x)
             x, residual = add_and_norm(graph, residual, x, norm(next_norm))
+            residual.name = LAYER_OUTPUT % index
         return x
 
     def norm(self, checkpoint: Checkpoint, name: str, size: int) -> Norm:
         return Norm(name, 1 + checkpoint.array(f"{name}.weight", size), self._epsilon)
 
+    def attention_inputs(self, checkpoint: Checkpoint, name: str) -> list[Matrix]:
+        """q, k and v. In q, the rows of each head's output gate follow those of its query."""
+        config = self.config
+        heads = {"q": 2 * config.heads, "k": config.kv_heads, "v": config.kv_heads}
+        return [
+            checkpoint.matrix(
+                f"{name}.{part}_proj.weight", count * config.head_size, config.hidden_size
+            )
+            for part, count in heads.items()
+        ]
+
     def gated_attention(
         self, checkpoint: Checkpoint, mixing: Mixing, index: int, name: str, x: ir.Value
     ) -> ir.Value:
-        """In `q_proj`, the rows of each head's output gate follow those of its query."""
         graph, hidden, size = mixing.graph, self.config.hidden_size, self.config.head_size
-        queries, keys = self.config.heads * size, self.config.kv_heads * size
-        q, k, v = (
-            checkpoint.matrix(f"{name}.{part}_proj.weight", rows, hidden)
-            for part, rows in (("q", 2 * queries), ("k", keys), ("v", keys))
-        )
+        q, k, v = self.attention_inputs(checkpoint, name)
         rows = np.arange(q.rows).reshape(-1, 2, size)
         qkv = mixing.attention.project(x, f"{name}.qkv_proj", q.take(rows[:, 0]), k, v)
         norms = [self.norm(checkpoint, f"{name}.{part}_norm", size) for part in "qk"]
         attended = mixing.attend(index, qkv, norms)
         gate = graph.linear(x, f"{name}.gate_proj", "input", q.take(rows[:, 1]))
         gated = graph.op("Mul", attended, graph.op("Sigmoid", gate))
-        output = checkpoint.matrix(f"{name}.o_proj.weight", hidden, queries)
+        output = checkpoint.matrix(f"{name}.o_proj.weight", hidden, q.rows // 2)
         return graph.linear(gated, f"{name}.o_proj", "output", output)
 
     def linear_attention(
