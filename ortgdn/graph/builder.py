@@ -29,6 +29,15 @@ def typed(value: ir.Value, dtype: ir.DataType, dims: Sequence[Dim]) -> ir.Value:
     return value
 
 
+def _attribute(name: str, value: Any) -> Any:
+    """Spares `ir.node` its guess at the type of these, which costs more than all the rest."""
+    if isinstance(value, ir.Tensor):
+        return ir.Attr(name, ir.AttributeType.TENSOR, value)
+    if isinstance(value, list) and value and all(type(item) is int for item in value):
+        return ir.AttrInt64s(name, value)
+    return value
+
+
 class Builder:
     """Collects nodes in order, and their weights, naming all under `prefix`."""
 
@@ -49,6 +58,7 @@ class Builder:
         while given and given[-1] is None:
             given.pop()
         name = f"{self.prefix}/{op_type}_{len(self.nodes)}"
+        attributes = {key: _attribute(key, value) for key, value in attributes.items()}
         node = ir.node(op_type, given, attributes, domain=domain, num_outputs=outputs, name=name)
         for index, output in enumerate(node.outputs):
             output.name = f"{name}:{index}"
@@ -60,8 +70,7 @@ class Builder:
 
     def constant(self, data: npt.ArrayLike, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
         array = np.asarray(data).astype(dtype.numpy())
-        value = ir.Attr("value", ir.AttributeType.TENSOR, ir.Tensor(array, dtype))
-        return typed(self.op("Constant", value=value), dtype, array.shape)
+        return typed(self.op("Constant", value=ir.Tensor(array, dtype)), dtype, array.shape)
 
     def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
         """An initializer, which the caller registers along with the nodes."""
@@ -98,7 +107,7 @@ class Builder:
     ) -> ir.Value:
         """A tensor of `rows` by `trailing`, where `rows` comes from `dim`."""
         shape = self.op("Concat", rows, self.constant(trailing), axis=0) if trailing else rows
-        filled = self.op("ConstantOfShape", shape, value=ir.tensor(np.full(1, fill, np.float32)))
+        filled = self.op("ConstantOfShape", shape, value=ir.Tensor(np.full(1, fill, np.float32)))
         return self.cast(filled, ir.DataType.FLOAT, dtype)
 
     def where(

@@ -77,14 +77,14 @@ def gated_delta_net(
 
     state = np.zeros((batch, value_heads, value_size, key_size))
     if initial_state is not None:
-        state = widen(initial_state)
+        state = widen(initial_state).copy()
     output, u = np.zeros_like(v), v.copy()
     spans = request_spans(tokens, batch, cu_seqlens)
     for i, span in enumerate(spans):
         for t in range(span.start, span.stop):
             if rate is not None:
                 u[t] = rate[t] * (v[t] - _read(state[i], retention[t] * _share(k[t], value_heads)))
-            state[i] = _advance(state[i], retention[t], k[t], u[t])
+            _advance(state[i], retention[t], k[t], u[t])
             output[t] = _read(state[i], _share(q[t], value_heads))
     output *= scale or key_size**-0.5
 
@@ -133,13 +133,13 @@ def replay_capsule(
     state: Array, capsule: Array, count: int, *, capacity: int, per_key_decay: bool = False
 ) -> Float64:
     """One request's `[Hv, Dv, Dk]` state after the first `count` entries of its capsule."""
-    result = widen(state)
+    result = widen(state).copy()
     if count:
         decays, keys, deltas = split_capsule(
             widen(capsule), capacity, state.shape, per_key_decay=per_key_decay
         )
         for t in range(count):
-            result = _advance(result, decays[t], keys[t], deltas[t])
+            _advance(result, decays[t], keys[t], deltas[t])
     return result
 
 
@@ -166,6 +166,7 @@ def _read(state: Float64, x: Float64) -> Float64:
     return (state @ x[:, :, None])[:, :, 0]
 
 
-def _advance(state: Float64, decay: Float64, key: Float64, delta: Float64) -> Float64:
-    """`S * decay + u k^T` for each head."""
-    return state * decay[:, None, :] + delta[:, :, None] * _share(key, len(state))[:, None, :]
+def _advance(state: Float64, decay: Float64, key: Float64, delta: Float64) -> None:
+    """`S = S * decay + u k^T` for each head, in place."""
+    state *= decay[:, None, :]
+    state += np.einsum("hv,hk->hvk", delta, _share(key, len(state)))

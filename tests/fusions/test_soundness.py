@@ -103,6 +103,17 @@ def test_change_to_the_second_layer(name):
         assert_same_results(result, proto, source.feed(5, 300), 1e-3)
 
 
+def test_branch_on_a_remainder_that_grows_with_the_sampled_lengths():
+    model = Source("chunk").model()
+
+    def change(b, x):
+        remainder = b.op("Mod", size(b, x, 1), b.constant(37))
+        return negated_if(b, b.op("Equal", remainder, b.constant(0)), x)
+
+    insert(nodes(model, "Softplus")[0].outputs[0], change)
+    assert "at sizes beyond those checked" in fused(ir.to_proto(model))[1].layers[0].reason
+
+
 def test_branch_on_a_loop_counter():
     model = Source("loop").model()
     (loop,) = nodes(model, "Loop")

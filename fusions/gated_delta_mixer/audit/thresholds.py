@@ -34,7 +34,8 @@ _UNBOUNDED = 2**31 - 1
 _OPEN_END, _FAR = 10**6, 4096
 """A bound of a million or more, and this many times its axis's size, stands for the end."""
 _ONE = np.ones(1)
-_LONGEST_PERIOD = 128
+_PERIODS = (1, 2, 4, 8, 16, 32, 64, 128)
+"""Those at whose ends the sampled lengths lie."""
 _MOST_OF_A_PERIOD = 7 / 8
 """A trace of one chunk may not run on the very shortest lengths."""
 
@@ -217,4 +218,4 @@ def _has_wrapped(dividend: Watch, divisor: Watch) -> bool:
             return True
     period = np.abs(np.concatenate(divisor.samples)).max()
     covered = np.ptp(np.concatenate(dividend.samples)) >= period * _MOST_OF_A_PERIOD
-    return bool(covered and period <= _LONGEST_PERIOD) and not divisor.varies()
+    return bool(covered and period in _PERIODS) and not divisor.varies()

@@ -10,6 +10,8 @@ from ortgdn.fusions.layer import OUTPUTS, Formula
 from ortgdn.reference import gated_delta_mixer
 from ortgdn.reference.elementwise import Array
 
+_ROUNDING = 1e-6
+
 
 @dataclass(frozen=True)
 class Channels:
@@ -41,8 +43,9 @@ class Hypothesis:
                 return "conv_weight"
         rate = np.exp(weights["a_log"])
         for name, vector in {**weights, "rate": rate, "negative rate": -rate}.items():
+            slack = _ROUNDING * (name == "a_log")  # it may have been through exp and log
             if constant.size % vector.size == 0 and np.allclose(
-                constant.reshape(-1, vector.size), vector.ravel(), rtol=1e-6, atol=0
+                constant.reshape(-1, vector.size), vector.ravel(), rtol=_ROUNDING, atol=slack
             ):
                 return name
         return None
