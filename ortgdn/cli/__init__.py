@@ -9,7 +9,7 @@ import onnxruntime as ort
 import typer
 
 import ortgdn
-from ortgdn.cli import bench, demo, eval, export, fuse, generate, inspect, verify
+from ortgdn.cli import bench, chat, demo, eval, export, fuse, generate, inspect, serve, verify
 from ortgdn.cli.output import err, out, plain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,6 +19,8 @@ app.command("fuse")(fuse.command)
 app.command("inspect")(inspect.command)
 app.command("verify")(verify.command)
 app.command("generate")(generate.command)
+app.command("chat")(chat.command)
+app.command("serve")(serve.command)
 app.command("eval")(eval.command)
 app.command("bench")(bench.command)
 

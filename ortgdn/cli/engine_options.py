@@ -1,0 +1,30 @@
+"""The arguments of the commands that open an `Engine`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ortgdn.runtime import Device
+
+Folder = Annotated[Path, typer.Argument(help="A folder from `ortgdn export` or onnxruntime-genai.")]
+DeviceName = Annotated[
+    Device | None, typer.Option("--device", help="Where to run.", show_default="as exported")
+]
+Threads = Annotated[int | None, typer.Option(help="CPU threads.", show_default="all")]
+Draft = Annotated[
+    str | None,
+    typer.Option(help="`mtp`, `dflash`, `ngram`, or the folder of a smaller exported model."),
+]
+DraftTokens = Annotated[
+    int | None, typer.Option(help="Tokens to draft a step.", show_default="as exported")
+]
+FixedDrafts = Annotated[
+    bool, typer.Option("--fixed-drafts", help="Always draft that many, whether or not it pays.")
+]
+PrefillChunk = Annotated[
+    int | None, typer.Option(help="Prompt tokens a step.", show_default="512, or 4096 on CUDA")
+]
+KvTokens = Annotated[
+    int | None, typer.Option(help="Room in the KV cache.", show_default="by free memory")
+]

@@ -1,0 +1,95 @@
+"""The terminal of `ortgdn chat`. Answers go to the standard output, and all else to the error's."""
+
+import contextlib
+import signal
+import sys
+
+from ortgdn.chat.conversation import Conversation
+from ortgdn.cli.output import err, plain
+from ortgdn.errors import OrtgdnError
+
+_HELP = "Ctrl-C stops a reply, /clear forgets, /exit or Ctrl-D leaves. End a line with \\ to go on."
+
+
+class _Cancelled(Exception):
+    """Ctrl-C at the prompt. SIGTERM raises `KeyboardInterrupt`, which ends the chat."""
+
+
+def talk(conversation: Conversation) -> None:
+    if interactive := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` its editing and history)
+        _note(_HELP)
+    while True:
+        if interactive:
+            signal.signal(signal.SIGINT, _cancel)
+        try:
+            match (text := _read(interactive)).strip():
+                case "/exit" | "/quit":
+                    return
+                case "/clear":
+                    conversation.history.clear()
+                case "/help":
+                    _note(_HELP)
+                case "":
+                    pass
+                case _:
+                    _answer(conversation, text)
+        except EOFError:
+            return _note("") if interactive else None
+        except _Cancelled:
+            _note("")
+
+
+def _read(interactive: bool) -> str:
+    lines = [input("> " if interactive else "").removesuffix("\r")]
+    while lines[-1].endswith("\\"):
+        lines[-1:] = lines[-1][:-1], input(". " if interactive else "").removesuffix("\r")
+    return "\n".join(lines)
+
+
+def _answer(conversation: Conversation, text: str) -> None:
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        try:
+            conversation.begin(text)
+        except OrtgdnError as error:
+            if not sys.stdin.isatty():
+                raise
+            return _note(f"error: {error}")
+        # An exception in the middle of a step would cost the engine its prefix cache.
+        signal.signal(signal.SIGINT, lambda *_: conversation.interrupt())
+        _show_reply(conversation)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    request = conversation.request
+    if request.finish_reason != "stop":
+        reasons = {"abort": "stopped", "length": f"cut after {len(request.new_tokens)} tokens"}
+        _note(f"[{request.error or reasons[str(request.finish_reason)]}]")
+    return None
+
+
+def _show_reply(conversation: Conversation) -> None:
+    reasoning = False
+    for delta in conversation.reply():
+        if delta.reasoning:
+            _note(("" if reasoning else "[reasoning]\n") + delta.reasoning, end="")
+            reasoning = True
+        if delta.content:
+            if reasoning:
+                _note("\n[answer]")
+                reasoning = False
+            print(_printable(delta.content), end="", flush=True)
+    print(flush=True)
+
+
+def _note(text: str, end: str = "\n") -> None:
+    err.print(_printable(text), style="dim", end=end, soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    return "\t".join(map(plain, text.split("\t")))
+
+
+def _cancel(*_: object) -> None:
+    raise _Cancelled

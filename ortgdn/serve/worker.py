@@ -1,0 +1,157 @@
+"""Steps the engine on a thread of its own, and hands the updates to the event loop."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import defaultdict
+
+from ortgdn.engine.engine import Engine
+from ortgdn.engine.request import Request, Update
+from ortgdn.serve.errors import ApiError
+from ortgdn.serve.metrics import Metrics
+
+_log = logging.getLogger("ortgdn.serve")
+_SECONDS_A_FRAME = 300e-6
+"""The loop and the engine share the GIL. So a reply's middle tokens wait until the loop has had
+this long for each reply, and then travel in one frame."""
+_FAILURES_OF_A_BROKEN_ENGINE = 3
+
+
+class Job:
+    """The requests of one HTTP call, and the updates that its client has not yet been sent."""
+
+    def __init__(self, requests: list[Request], arrival: float) -> None:
+        self.requests, self.arrival = requests, arrival
+        self.first_token = 0.0
+        self.unfinished = len(requests)
+        self.abandoned = False
+        self.failure: ApiError | None = None
+        self.unread: dict[int, list[Update]] = defaultdict(list)
+        self.changed = asyncio.Event()
+
+    async def read(self) -> dict[int, list[Update]]:
+        """Wait for news, and take all of it, by choice."""
+        await self.changed.wait()
+        self.changed.clear()
+        unread, self.unread = self.unread, defaultdict(list)
+        return unread
+
+
+class Worker:
+    """Call its methods on the event loop. `queue` requests may wait for a lane."""
+
+    def __init__(self, engine: Engine, queue: int, metrics: Metrics) -> None:
+        self._engine, self._metrics = engine, metrics
+        self._lanes = engine.scheduler.limits.lanes
+        self._capacity = self._lanes + queue
+        self._jobs: dict[Request, Job] = {}
+        self._blamed: set[Request] = set()
+        self._failures = 0
+        self._wake, self._stopping = threading.Event(), False
+
+    def start(self) -> None:
+        self._loop, self._stopping = asyncio.get_running_loop(), False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        self._thread.join()
+
+    @property
+    def healthy(self) -> bool:
+        return self._thread.is_alive() and self._failures < _FAILURES_OF_A_BROKEN_ENGINE
+
+    def require_room(self, count: int) -> None:
+        if count > self._capacity:
+            problem = f"{count} choices are more than the {self._capacity} that the server holds"
+            raise ApiError(400, problem, param="n")
+        if len(self._jobs) + count > self._capacity:
+            raise ApiError(429, "the queue is full: try again shortly", code="queue_full")
+
+    def submit(self, requests: list[Request], arrival: float) -> Job:
+        self.require_room(len(requests))
+        job = Job(requests, arrival)
+        for request in requests:
+            self._jobs[request] = job
+            self._engine.submit(request)
+        self._wake.set()
+        return job
+
+    def abandon(self, job: Job) -> None:
+        job.abandoned = True
+        job.changed.set()
+        for request in job.requests:
+            self._engine.abort(request)
+
+    def _deliver(self, news: dict[Request, list[Update]]) -> None:
+        now = time.perf_counter()
+        for request, updates in news.items():
+            job = self._jobs[request]
+            job.unread[request.index] += updates
+            job.changed.set()
+            if not job.first_token and updates[0].tokens:
+                job.first_token = now
+                self._metrics.first_token.observe(now - job.arrival)
+            if updates[-1].finish_reason:
+                del self._jobs[request]
+                job.unfinished -= 1
+                job.failure = job.failure or self._failure(request)
+                self._blamed.discard(request)
+                self._metrics.finished(request, now - job.first_token, now - job.arrival)
+        self._metrics.generated.inc(sum(len(u.tokens) for each in news.values() for u in each))
+
+    def _failure(self, request: Request) -> ApiError | None:
+        if request in self._blamed:
+            return ApiError(500, "the engine failed while it ran this request: see the log")
+        if request.error:
+            return ApiError(400 if "schema" in request.error else 500, request.error)
+        return None
+
+    def _run(self) -> None:
+        held: dict[Request, list[Update]] = defaultdict(list)
+        handed = 0.0
+        while not self._stopping:
+            if not self._engine.busy:
+                self._wake.wait()
+                self._wake.clear()
+                continue
+            news = {}
+            for update in self._step():
+                request = update.request
+                held[request].append(update)
+                first = len(request.tokens) - request.prompt_length == len(update.tokens)
+                if first or update.finish_reason:
+                    news[request] = held.pop(request)
+            if held and (now := time.perf_counter()) - handed >= len(held) * _SECONDS_A_FRAME:
+                news |= held
+                held.clear()
+                handed = now
+            if news:
+                self._loop.call_soon_threadsafe(self._deliver, news)
+
+    def _step(self) -> list[Update]:
+        steps = self._engine.statistics().steps if self._failures else None
+        try:
+            updates = self._engine.step()
+        except Exception:
+            _log.exception("a step failed")
+            self._failures += 1
+            self._blame()
+            return []
+        if steps is not None and self._engine.statistics().steps > steps:
+            self._failures = 0
+        return updates
+
+    def _blame(self) -> None:
+        """End the likeliest cause of a failed step, and let the engine compute the others again.
+
+        That is a request that had yet to get a token, and of those the longest.
+        """
+        suspects = [request for request in self._jobs.copy() if not request.finish_reason]
+        if suspects := suspects[: self._lanes]:
+            request = max(suspects, key=lambda r: (not r.new_tokens, len(r.tokens)))
+            self._blamed.add(request)
+            self._engine.abort(request)

@@ -1,0 +1,102 @@
+"""Real servers on loopback, and a random model that can be made to say what a test needs."""
+
+import contextlib
+import time
+
+import httpx
+import numpy as np
+import openai
+import tokenizers
+
+import ortgdn
+from ortgdn.serve.app import create_app
+from ortgdn.serve.server import running
+from support.checkpoints import edit_json, random_checkpoint
+
+SPECIAL = ["<|im_start|>", "<|im_end|>"]
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+END = 257
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def chat_model(root, template):
+    """Exports random weights, with a token for each byte and Qwen's control tokens."""
+    source = random_checkpoint(root / "checkpoint", vocab_size=272, max_position_embeddings=4096)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens(TAGS)
+    backend.save(str(source / "tokenizer.json"))
+    (source / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    (source / "generation_config.json").write_text(f'{{"eos_token_id": {END}}}')
+    (source / "chat_template.jinja").write_text(template)
+    edit_json(source / "config.json", eos_token_id=END)
+    ortgdn.export(source, root / "model", device="cpu")
+    return root / "model"
+
+
+class Server:
+    def __init__(self, engine, url):
+        self.engine, self.url = engine, url
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
+        self.http = httpx.Client(base_url=url, timeout=60)
+        self.script = None
+        """If set, the reply: the model may choose no other token, and a grammar must allow it."""
+        self.last = None
+        submit = engine.submit
+
+        def scripted(request):
+            if self.script is not None:
+                tokens = [*engine.tokenizer.encode(self.script), END]
+                request.token_mask = _only(tokens, request.token_mask, engine.folder.vocab_size)
+            self.last = request
+            return submit(request)
+
+        engine.submit = scripted
+
+    def chat(self, messages=HELLO, **options):
+        return self.client.chat.completions.create(model="m", messages=messages, **options)
+
+    def streamed_chat(self, messages=HELLO, **options):
+        """The stream, as the `openai` package puts it together."""
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in self.chat(messages, stream=True, **options):
+            state.handle_chunk(chunk)
+        return state.current_completion_snapshot
+
+    def complete(self, prompt="Hello", **options):
+        return self.client.completions.create(model="m", prompt=prompt, **options)
+
+    def last_prompt(self):
+        return self.engine.tokenizer.decode(self.last.tokens[: self.last.prompt_length])
+
+
+@contextlib.contextmanager
+def serve(folder, app=None, **options):
+    engine = ortgdn.Engine(folder, **{"threads": 1, "kv_tokens": 16384} | options)
+    with running(create_app(engine, **app or {})) as url:
+        server = Server(engine, url)
+        with server.client, server.http:
+            server.http.get("/health").raise_for_status()
+            yield server
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def _only(tokens, grammar, vocab_size):
+    def mask(reply):
+        words = np.zeros(-(-vocab_size // 32), np.uint32)
+        word, bit = divmod(tokens[len(reply)], 32)
+        words[word] = 1 << bit
+        return words & grammar(reply).view(np.uint32) if grammar else words
+
+    return mask
