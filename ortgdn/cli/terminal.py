@@ -36,7 +36,9 @@ def talk(conversation: Conversation) -> None:
                 case _:
                     _answer(conversation, text)
         except EOFError:
-            return _note("") if interactive else None
+            if interactive:
+                _note("")
+            return
         except _Cancelled:
             _note("")
 
@@ -56,7 +58,8 @@ def _answer(conversation: Conversation, text: str) -> None:
         except OrtgdnError as error:
             if not sys.stdin.isatty():
                 raise
-            return _note(f"error: {error}")
+            _note(f"error: {error}")
+            return
         # An exception in the middle of a step would cost the engine its prefix cache.
         signal.signal(signal.SIGINT, lambda *_: conversation.interrupt())
         _show_reply(conversation)
@@ -66,7 +69,6 @@ def _answer(conversation: Conversation, text: str) -> None:
     if request.finish_reason != "stop":
         reasons = {"abort": "stopped", "length": f"cut after {len(request.new_tokens)} tokens"}
         _note(f"[{request.error or reasons[str(request.finish_reason)]}]")
-    return None
 
 
 def _show_reply(conversation: Conversation) -> None:

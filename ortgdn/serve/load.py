@@ -127,9 +127,14 @@ def _served(
     def body(call: Call) -> dict[str, Any]:
         return {
             **({"messages": _messages(call.text)} if chat else {"prompt": call.text}),
-            **{"temperature": 0, "presence_penalty": 0, "frequency_penalty": 0},
-            **{"repetition_penalty": 1, "max_tokens": call.new_tokens, "ignore_eos": True},
-            **{"stream": True, "stream_options": {"include_usage": True}},
+            "temperature": 0,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "repetition_penalty": 1,
+            "max_tokens": call.new_tokens,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
         }
 
     url += "/v1/chat/completions" if chat else "/v1/completions"
