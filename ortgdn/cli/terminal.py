@@ -1,6 +1,7 @@
 """The terminal of `ortgdn chat`. Answers go to the standard output, and all else to the error's."""
 
 import contextlib
+import io
 import signal
 import sys
 
@@ -18,8 +19,12 @@ class _Cancelled(Exception):
 def talk(conversation: Conversation) -> None:
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` its editing and history)
+            import readline  # gives `input` its editing and history
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
         _note(_HELP)
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     while True:
         if interactive:
             signal.signal(signal.SIGINT, _cancel)

@@ -77,7 +77,7 @@ class Answer(Response):
         return to_json(self._head | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self, job: Job, send: Send) -> None:
-        """While `send` waits for a slow reader, updates pile up, and then make one frame."""
+        """While `send` waits for a slow reader, updates pile up, and then share frames."""
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         counts = self._order.body.stream_options.include_usage
         head = self._head | {"usage": None} if counts else self._head
@@ -87,7 +87,7 @@ class Answer(Response):
             news = await job.read()
             if job.abandoned:
                 return
-            more = bool(job.unfinished) and not job.failure
+            more = bool(job.unfinished or job.unread) and not job.failure
             if job.failure:
                 frames = [_event(job.failure.body())]
             else:

@@ -23,6 +23,7 @@ from ortgdn.serve.metrics import Metrics
 from ortgdn.serve.protocol import Body, ChatBody, CompletionBody
 from ortgdn.serve.worker import Worker
 
+QUEUE, MOST_BODY_BYTES = 256, 4 * 2**20
 _SMALL_BODY = 8192
 """Up to here, and without a grammar, a body is read sooner than another thread could wake."""
 _MAY_NEED_GRAMMAR = (b'"response_format"', b'"tools"')
@@ -34,8 +35,8 @@ def create_app(
     *,
     model_name: str | None = None,
     api_key: str | None = None,
-    queue: int = 256,
-    max_body_bytes: int = 4 * 2**20,
+    queue: int = QUEUE,
+    max_body_bytes: int = MOST_BODY_BYTES,
 ) -> FastAPI:
     """The ASGI application. It steps `engine` for as long as its lifespan lasts.
 

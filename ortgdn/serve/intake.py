@@ -1,6 +1,5 @@
 """From the body of a request to the engine's requests."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,15 +54,14 @@ class Intake:
         functions, prompt = body.callable_functions(), self._chat_prompt(body)
         forced = body.tool_choice.mode == "required"
         json_content = body.response_format.definition is not None
+        strict = 0 < len(functions) < len(body.tools) or any(each.strict for each in functions)
         form = ReplyFormat(
             reasoning=prompt.reasoning,
             tools={function.name: Parameters(function.parameters) for function in functions},
             parallel_calls=body.parallel_tool_calls and not body.tool_choice.single,
-            constrained=forced or json_content or any(function.strict for function in functions),
+            constrained=forced or json_content or strict,
             json_content=json_content,
         )
-        if 0 < len(functions) < len(body.tools):
-            form = dataclasses.replace(form, constrained=True)
         limit = body.max_completion_tokens or body.max_tokens
         logprobs = body.top_logprobs if body.logprobs else None
         requests = self._requests(body, [prompt.tokens], form, limit, logprobs, forced=forced)

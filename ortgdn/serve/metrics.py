@@ -39,13 +39,14 @@ class Metrics(Collector):
         self._token = self._histogram("token", "A request's mean time for each later token")
         self._request = self._histogram("request", "From arrival to the last token")
 
-    def finished(self, request: Request, decoding_seconds: float, seconds: float) -> None:
-        self._requests.labels(request.finish_reason).inc()
+    def finished(self, request: Request, reason: str, decoding: float, seconds: float) -> None:
+        """`decoding` is the time from the first token, and `seconds` that from the arrival."""
+        self._requests.labels(reason).inc()
         self._prompt.inc(request.prompt_length)
         self._cached.inc(request.cached_tokens)
         self._request.observe(seconds)
         if (later := len(request.tokens) - request.prompt_length - 1) > 0:
-            self._token.observe(decoding_seconds / later)
+            self._token.observe(decoding / later)
 
     def collect(self) -> Iterator[Metric]:
         statistics = dataclasses.asdict(self._engine.statistics())

@@ -1,5 +1,7 @@
 """The bodies of requests. A field that is null counts as absent, and unknown fields are ignored."""
 
+import codecs
+import functools
 import json
 from typing import Annotated, Any, Literal, Self
 
@@ -18,13 +20,21 @@ MOST_TOOLS = 512
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 _Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+_from_json = functools.partial(pydantic_core.from_json, allow_inf_nan=False, cache_strings=False)
 _UNSUPPORTED = {
     "functions": "give them as tools",
     "function_call": "use tool_choice",
     "audio": "the model writes only text",
     "web_search_options": "offer a tool that searches",
     "suffix": "write the model's fill-in-the-middle tokens into the prompt",
+    # Other servers' fields, without which the reply would not be the one that was asked for.
     "prompt_logprobs": "`ortgdn eval` scores a text",
+    "stop_token_ids": "use stop",
+    "continue_final_message": "put it in chat_template_kwargs",
+    **dict.fromkeys(
+        ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "grammar"),
+        "use response_format",
+    ),
 }
 
 
@@ -89,7 +99,7 @@ class Body(_Object):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         try:
-            given = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+            given = _from_json(data.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
             raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from error
         for name, remedy in _UNSUPPORTED.items():
@@ -155,7 +165,7 @@ class _CalledFunction(_Object):
         if not isinstance(arguments, str):
             return arguments
         try:
-            return pydantic_core.from_json(arguments.strip() or "{}")
+            return _from_json(arguments.strip() or "{}")
         except ValueError as error:
             raise ValueError(f"must hold a JSON object ({error})") from error
 

@@ -46,19 +46,21 @@ class Vocabulary:
         if not self._stops:
             raise OrtgdnError("the model has no stop token, with which to end a constrained reply")
         matcher = llguidance.LLMatcher(self._guide, grammar, log_level=0, limits=_LIMITS)
-        _Mask(matcher, self._size)([])  # finds most faults before the request is accepted
-        return [_Mask(matcher.deep_copy(), self._size) for _ in range(count)]
+        GrammarMask(matcher, self._size)([])  # finds most faults before the request is accepted
+        return [GrammarMask(matcher.deep_copy(), self._size) for _ in range(count)]
 
 
-class _Mask:
+class GrammarMask:
     def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int) -> None:
         self._matcher, self._words, self._consumed = matcher, -(-vocab_size // 32), 0
+        self.problem: str | None = None
 
     def __call__(self, reply: list[int]) -> Array:
         self._matcher.consume_tokens(reply[self._consumed :])
         self._consumed = len(reply)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            problem = self._matcher.get_error().partition("\n")[0]
-            raise OrtgdnError(f"the schema cannot be enforced: {problem:.300}")
+            cause = self._matcher.get_error().partition("\n")[0]
+            self.problem = f"the schema cannot be enforced: {cause:.300}"
+            raise OrtgdnError(self.problem)
         return np.frombuffer(mask, np.int32)[: self._words]

@@ -10,11 +10,13 @@ from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import Request, Update
 from ortgdn.serve.errors import ApiError
 from ortgdn.serve.metrics import Metrics
+from ortgdn.serve.vocabulary import GrammarMask
 
 _log = logging.getLogger("ortgdn.serve")
 _SECONDS_A_FRAME = 300e-6
 """The loop and the engine share the GIL. So a reply's middle tokens wait until the loop has had
 this long for each reply, and then travel in one frame."""
+_UPDATES_A_FRAME = 64
 _FAILURES_OF_A_BROKEN_ENGINE = 3
 
 
@@ -31,11 +33,17 @@ class Job:
         self.changed = asyncio.Event()
 
     async def read(self) -> dict[int, list[Update]]:
-        """Wait for news, and take all of it, by choice."""
-        await self.changed.wait()
+        """Wait for news, and take it, by choice. A backlog comes in parts, with pauses between."""
+        await (asyncio.sleep(0) if self.unread else self.changed.wait())
         self.changed.clear()
-        unread, self.unread = self.unread, defaultdict(list)
-        return unread
+        news, self.unread = self.unread, defaultdict(list)
+        for index, updates in news.items():
+            if len(updates) > _UPDATES_A_FRAME:
+                news[index], self.unread[index] = (
+                    updates[:_UPDATES_A_FRAME],
+                    updates[_UPDATES_A_FRAME:],
+                )
+        return news
 
 
 class Worker:
@@ -98,23 +106,25 @@ class Worker:
             if updates[-1].finish_reason:
                 del self._jobs[request]
                 job.unfinished -= 1
-                job.failure = job.failure or self._failure(request)
-                self._blamed.discard(request)
-                self._metrics.finished(request, now - job.first_token, now - job.arrival)
+                failure = self._failure(request)
+                job.failure = job.failure or failure
+                reason = "error" if failure else updates[-1].finish_reason
+                self._metrics.finished(request, reason, now - job.first_token, now - job.arrival)
         self._metrics.generated.inc(sum(len(u.tokens) for each in news.values() for u in each))
 
     def _failure(self, request: Request) -> ApiError | None:
         if request in self._blamed:
+            self._blamed.remove(request)
             return ApiError(500, "the engine failed while it ran this request: see the log")
-        if request.error:
-            return ApiError(400 if "schema" in request.error else 500, request.error)
-        return None
+        if isinstance(request.token_mask, GrammarMask) and request.token_mask.problem:
+            return ApiError(400, request.token_mask.problem)
+        return ApiError(500, request.error) if request.error else None
 
     def _run(self) -> None:
         held: dict[Request, list[Update]] = defaultdict(list)
         handed = 0.0
         while not self._stopping:
-            if not self._engine.busy:
+            if not (self._jobs and self._engine.busy):
                 self._wake.wait()
                 self._wake.clear()
                 continue

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from support.checkpoints import copy_of, greedy_cases
 from support.engines import alone
@@ -147,16 +146,12 @@ def test_defaults_come_from_the_generation_config(folder, tmp_path):
 
 
 def test_models_health_and_metrics(server):
-    def metrics():
-        families = text_string_to_metric_families(server.http.get("/metrics").text)
-        return {s.name: s.value for family in families for s in family.samples if not s.labels}
-
     [model] = server.client.models.list()
     assert server.client.models.retrieve(model.id).id == "model"
     assert server.http.get("/health").json() == {"status": "ok"}
-    before = metrics()
+    before = server.metrics()
     server.complete("abc", max_tokens=5, logit_bias={END: -100})
-    grown = {name: value - before[name] for name, value in metrics().items()}
+    grown = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
     assert grown["ortgdn_generated_tokens_total"] == grown["ortgdn_steps_total"] == 5
     assert grown["ortgdn_prompt_tokens_total"] == 3
     assert grown["ortgdn_first_token_seconds_count"] == 1

@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import openai
 import tokenizers
+from prometheus_client.parser import text_string_to_metric_families
 
 import ortgdn
 from ortgdn.serve.app import create_app
@@ -71,6 +72,9 @@ class Server:
     def complete(self, prompt="Hello", **options):
         return self.client.completions.create(model="m", prompt=prompt, **options)
 
+    def metrics(self):
+        return metrics_of(self.http.get("/metrics"))
+
     def last_prompt(self):
         return self.engine.tokenizer.decode(self.last.tokens[: self.last.prompt_length])
 
@@ -83,6 +87,12 @@ def serve(folder, app=None, **options):
         with server.client, server.http:
             server.http.get("/health").raise_for_status()
             yield server
+
+
+def metrics_of(response):
+    """By name, which a colon joins to any label."""
+    samples = [s for family in text_string_to_metric_families(response.text) for s in family.samples]
+    return {":".join([s.name, *s.labels.values()]): s.value for s in samples}
 
 
 def wait_until(condition):
