@@ -22,7 +22,7 @@ class Conversation:
         self._engine, self._prompter = engine, Prompter(engine.tokenizer, engine.context_length)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._variables = {} if think is None else {"enable_thinking": think}
-        self._settings = {"max_new_tokens": engine.context_length}
+        self._settings: dict[str, Any] = {"max_new_tokens": engine.context_length}
         self._settings |= sampling_defaults(engine.folder.path) | settings
         make_request(engine, [0], **self._settings)  # refuses a bad one before the first message
         self.history: list[dict[str, str]] = []

@@ -28,13 +28,13 @@ class Choice:
         text = "".join([update.text for update in updates])
         finish = updates[-1].finish_reason
         choice: Json = {"index": self._request.index, "logprobs": None, "finish_reason": finish}
-        news = self._fill(choice, text) or finish or not self._begun
+        news = self._fill(choice, text) or not self._begun
         self._begun = True
         if self._request.sampling.logprobs is not None:
-            news = choice["logprobs"] = self._logprobs([p for u in updates for p in u.logprobs])
+            choice["logprobs"] = self._logprobs([p for u in updates for p in u.logprobs])
         if self._order.body.return_token_ids:
-            news = choice["token_ids"] = [token for update in updates for token in update.tokens]
-        return choice if news or finish else None
+            choice["token_ids"] = [token for update in updates for token in update.tokens]
+        return choice if news or finish or choice["logprobs"] or "token_ids" in choice else None
 
     def close(self) -> None:
         """Nothing more will be added."""

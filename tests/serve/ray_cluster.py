@@ -10,6 +10,7 @@ Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n
 os.environ |= {
     "HOME": scratch,
     "ORT_DISABLE_TELEMETRY": "1",
+    "RAY_worker_niceness": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use loopback, and look for no route
 }

@@ -90,7 +90,9 @@ def test_forced_calls_follow_their_schemas(folder, tmp_path, tagged):
 
 
 def test_a_strict_tool_is_constrained_once_it_is_called(server):
-    tools = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+    tools = [
+        {"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS
+    ]
     server.script = "No <tool> is needed."
     assert server.chat(tools=tools).choices[0].message.content == server.script
     call = "<tool_call>\n<function=now>\n</function>\n</tool_call>"

@@ -68,7 +68,13 @@ def test_the_schema_gives_an_argument_its_type(name, written, value):
 
 @pytest.mark.parametrize(
     "text",
-    [" plain\n", "a < b <tool", "Use <tool_call> tags. ", "<tool_call>{no}</tool_call>", "a<think>"],
+    [
+        " plain\n",
+        "a < b <tool",
+        "Use <tool_call> tags. ",
+        "<tool_call>{no}</tool_call>",
+        "a<think>",
+    ],
 )
 def test_other_text_is_content(text):
     assert _read(text) == ("", text, [])

@@ -51,7 +51,9 @@ def test_a_conversation_stays_on_one_of_two_replicas(url, folder):
         replicas.add(metrics(headers)["ortgdn_generated_tokens_created"])
     assert len(replicas) == 2
 
-    streamed = [t for c in ask("Hi", headers, max_tokens=20, stream=True) for t in c.choices[0].token_ids]
+    streamed = [
+        t for c in ask("Hi", headers, max_tokens=20, stream=True) for t in c.choices[0].token_ids
+    ]
     assert streamed == expected("Hi", max_new_tokens=20, stop_tokens=())
     with ask("Hi", headers, stream=True) as stream:
         next(stream)

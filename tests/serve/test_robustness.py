@@ -26,7 +26,9 @@ def _posted(server, body, *, missing=0):
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect((address.hostname, address.port))
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(data)}\r\n\r\n"
+        head = (
+            f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(data)}\r\n\r\n"
+        )
         client.sendall(head.encode() + data[: len(data) - missing])
         yield client
 

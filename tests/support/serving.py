@@ -91,7 +91,9 @@ def serve(folder, app=None, **options):
 
 def metrics_of(response):
     """By name, which a colon joins to any label."""
-    samples = [s for family in text_string_to_metric_families(response.text) for s in family.samples]
+    samples = [
+        s for family in text_string_to_metric_families(response.text) for s in family.samples
+    ]
     return {":".join([s.name, *s.labels.values()]): s.value for s in samples}
 
 
