@@ -1,4 +1,4 @@
-"""Print the table of quality against size in exporting.md.
+"""Print the table of quality against size in quantisation.md.
 
     python docs/quality_table.py CHECKPOINT TEXT [LLAMA_QUANTIZE]
 
