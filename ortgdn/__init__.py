@@ -1,7 +1,11 @@
 """Fast kernels, graph fusion and export for Qwen hybrid models on ONNX Runtime."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
+
+# ONNX Runtime reads this when it is imported, and otherwise tries to send usage data.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.export import export

@@ -81,10 +81,12 @@ def test_any_order(folders, device, draft):
         def abort(self, data):
             engine.abort(data.draw(st.sampled_from(list(self.requests))))
 
-        @precondition(lambda self: engine.scheduler.running)
-        @rule(data=st.data())
-        def preempt(self, data):
-            engine.scheduler.preempt(data.draw(st.sampled_from(list(engine.scheduler.running))))
+        @precondition(lambda self: engine.busy)
+        @rule(which=st.integers(0, 2))
+        def preempt(self, which):
+            self.hear(engine.step())
+            if running := list(engine.scheduler.running):
+                engine.scheduler.preempt(running[which % len(running)])
 
         @precondition(lambda self: engine.scheduler.cache.checkpoints)
         @rule()

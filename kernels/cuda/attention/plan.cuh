@@ -38,7 +38,8 @@ struct Work {
 ORTGDN_DEVICE Work FindWork(const AttentionParams& p, const Plan& plan, int index,
                             bool only_split) {
   const auto sizes = [&](int i) {
-    const Context c = i < p.batch.requests ? p[i] : Context{};
+    if (i >= p.batch.requests) return int2{0, 0};
+    const Context c = p[i];
     return int2{(c.length * p.Group() + plan.tile_rows - 1) / plan.tile_rows,
                 (c.past + c.length + kKeys - 1) / kKeys - p.First(c.past) / kKeys};
   };

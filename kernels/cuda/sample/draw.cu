@@ -1,5 +1,7 @@
 // Top-k, top-p, min-p and the draw, without sorting (see slice.cuh). Weights are integers, so no
 // sum depends on the order of its terms.
+#include <cfloat>
+
 #include "cuda/common/launch.cuh"
 #include "cuda/sample/slice.cuh"
 
@@ -27,7 +29,8 @@ class Row {
     __shared__ uint32_t low[kBins], high[kBins];
     if (!Runs(pass) || !Begin(pass)) return;
     if (w_.Slice() == 0 && threadIdx.x == 0) search_.cuts[pass] = cut_;
-    for (int bin = threadIdx.x; bin < kBins; bin += kSliceThreads) low[bin] = high[bin] = 0;
+#pragma unroll
+    for (int i = 0; i < kBins; i += kSliceThreads) low[i + threadIdx.x] = high[i + threadIdx.x] = 0;
     __syncthreads();
     const int level = pass % kLevels, known = ShiftOf(level - 1);
 #pragma unroll
@@ -40,7 +43,9 @@ class Row {
       if (const uint32_t part = weight >> kLowBits) atomicAdd(&high[bin], part);
     }
     __syncthreads();
-    for (int bin = threadIdx.x; bin < kBins; bin += kSliceThreads) {
+#pragma unroll
+    for (int i = 0; i < kBins; i += kSliceThreads) {
+      const int bin = i + threadIdx.x;
       const uint64_t weight = (uint64_t{high[bin]} << kLowBits) + low[bin];
       if (weight) atomicAdd(&search_.histograms[pass][bin], weight);
     }
@@ -51,11 +56,13 @@ class Row {
     if (Begin(kPasses)) {
       const Noise noise(p_.options[row_], p_.positions[row_]);
       const float* proposal = p_.Proposal(row_);
+      unsigned kept = 0;
 #pragma unroll
-      for (int i = 0; i < kSliceEach; ++i) {
-        if (!Keeps(x_[i], kPasses)) continue;
-        const float score =
-            p_.Score(row_, noise, proposal, w_.Token(i), Scaled(x_[i]), cut_.total / kUnitWeight);
+      for (int i = 0; i < kSliceEach; ++i) kept |= Keeps(x_[i], kPasses) << i;
+      for (; kept; kept &= kept - 1) {
+        const int i = __ffs(kept) - 1;
+        const float score = p_.Score(row_, noise, proposal, w_.Token(i), Scaled(w_.Adjusted(i)),
+                                     cut_.total / kUnitWeight);
         if (score > -INFINITY) best = max(best, Rank(score, w_.Token(i)));
       }
       best = BlockBest(best);
@@ -74,7 +81,7 @@ class Row {
     if (pass < kLevels) return 0 < top_k_ && top_k_ < p_.vocabulary;
     return pass < 2 * kLevels ? settings_.top_p < 1 : p_.Proposal(row_) != nullptr;
   }
-  ORTGDN_DEVICE float Scaled(float x) const { return (x - highest_) / settings_.temperature; }
+  ORTGDN_DEVICE float Scaled(float x) const { return (x - highest_) * coldness_; }
   ORTGDN_DEVICE bool Keeps(float x, int pass) const {
     return x > -INFINITY && Ordered(x) >= cut_.floor && (pass < 2 * kLevels || Scaled(x) >= least_);
   }
@@ -86,6 +93,7 @@ class Row {
     for (int i = 0; i < kSliceEach; ++i) x_[i] = w_.Adjusted(i);
     const Ranked best = w_.RowBest(w_.best, row_);
     if (TokenOf(best) < 0) return false;
+    coldness_ = fminf(1 / settings_.temperature, FLT_MAX);
     highest_ = ScoreOf(best), least_ = logf(fmaxf(settings_.min_p, 0));
     int last = pass - 1;
     while (last >= 0 && !Runs(last)) --last;
@@ -96,7 +104,8 @@ class Row {
   // Sets the cut from that pass's histogram. Each thread takes a run of bins, from the top down.
   ORTGDN_DEVICE void Conclude(int pass) {
     __shared__ uint64_t warps[kSliceThreads / 32];
-    __shared__ Cut found;
+    __shared__ uint64_t weight_above;
+    __shared__ uint32_t found;
     Cut cut = search_.cuts[pass];
     const int top = kBins - 1 - kSliceEach * threadIdx.x, level = pass % kLevels;
     uint64_t weights[kSliceEach], own = 0;
@@ -104,7 +113,6 @@ class Row {
     for (int i = 0; i < kSliceEach; ++i) own += weights[i] = search_.histograms[pass][top - i];
     uint64_t above = SumThroughLane(own);
     if (Lane() == 31) warps[threadIdx.x / 32] = above;
-    if (threadIdx.x == 0) found = cut;
     __syncthreads();
     above -= own, cut.total = 0;
     for (int warp = 0; warp < kSliceThreads / 32; ++warp) {
@@ -119,14 +127,14 @@ class Row {
 #pragma unroll
     for (int i = 0; i < kSliceEach; ++i) {
       if (above < cut.goal && cut.goal <= above + weights[i]) {
-        const uint32_t prefix = cut.prefix | static_cast<uint32_t>(top - i) << ShiftOf(level);
-        found = level == last_level_ ? Cut{prefix}
-                                     : Cut{cut.floor, prefix, cut.goal - above, cut.total};
+        found = top - i, weight_above = above;
       }
       above += weights[i];
     }
     __syncthreads();
-    cut_ = found;
+    cut.prefix |= found << ShiftOf(level), cut.goal -= weight_above;
+    if (level == last_level_) cut.floor = cut.prefix, cut.prefix = 0;
+    cut_ = cut;
   }
 
   const SampleParams& p_;
@@ -135,7 +143,7 @@ class Row {
   const SampleSettings settings_;
   const int top_k_, last_level_;
   Search& search_;
-  float x_[kSliceEach], highest_, least_;
+  float x_[kSliceEach], highest_, coldness_, least_;
   Cut cut_{};
 };
 

@@ -205,9 +205,8 @@ class DFlash:
         leaders = graph.reshape(graph.slice(leaders, 0, count), [-1, rows, count])
         # A row that is not finite has no leaders, and its guesses do not matter.
         vocab_size = graph.config.vocab_size
-        leaders = graph.op(
-            "Clip", leaders, *(graph.constant(end, INT32) for end in (0, vocab_size - 1))
-        )
+        for op_type, end in (("Max", 0), ("Min", vocab_size - 1)):  # CUDA has no int32 Clip
+            leaders = graph.op(op_type, leaders, graph.constant(end, INT32))
         first = graph.constant(np.arange(rows)[:, None] == 0, ir.DataType.BOOL)
         previous = graph.slice(
             graph.op("Where", first, graph.unsqueeze(anchors, 2), leaders), 0, -1, axis=1
