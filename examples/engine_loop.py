@@ -14,7 +14,7 @@ late = [opening + word for word in ("Two", "Three")]
 
 while engine.busy:
     for update in engine.step():
-        if request := update.finish_reason and update.request:
+        if (request := update.request).finish_reason:
             print(f"{request.finish_reason}: {request.cached_tokens} cached, {request.text!r:.50}")
     if late:
         engine.add(late.pop(), max_new_tokens=20, temperature=0.8, top_p=0.9, stop_tokens=())

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ortgdn.engine.engine import Engine
     from ortgdn.fusions.fuser import fuse
     from ortgdn.generate.generator import Generator
-    from ortgdn.verify import compare
+    from ortgdn.verify.compare import compare
 
 __version__ = "0.1.0"
 __all__ = [

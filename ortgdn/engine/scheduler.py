@@ -165,7 +165,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         lanes = min(self.limits.lanes, self.limits.slots)
-        followers = []
+        followers: list[Request] = []
         while self.waiting and len(self.running) + len(followers) < lanes:
             key = key_of(self.waiting[0].tokens)
             checkpoint = self.cache.find(key)

@@ -20,8 +20,8 @@ def sample(
     proposals: Array | None = None,
 ) -> tuple[Float64, Float64, Float64, Float64]:
     """Returns `tokens` `[R]`, `accepted` `[B]`, `logprobs` `[R, 21]`, `alternatives` `[R, 20]`."""
-    given = widen(logits).reshape(logits.shape[-2:])
-    rows, size = given.shape
+    rows, size = logits.shape[-2], logits.shape[-1]
+    given = widen(logits).reshape(rows, size)
     drafts = np.full(rows, -1) if drafts is None else drafts
     described = 0 if settings is None else len(settings)
     tokens = np.array([_best(x) for x in given], int)
@@ -94,7 +94,7 @@ def _best(x: Float64) -> int:
 
 def _leading(tokens: Array) -> Array:
     """Those before the first -1."""
-    return tokens[: np.argmax(np.append(tokens, -1) < 0)]
+    return tokens[: int(np.argmax(np.append(tokens, -1) < 0))]
 
 
 def _uniform(seed: Array, position: int, count: int) -> Float64:

@@ -27,6 +27,12 @@ def test_ops_in_a_session():
     assert "agree" in run("ops_in_a_session")
 
 
+def test_engine_loop(small):
+    lines = run("engine_loop", small / "target").splitlines()
+    assert [line.split(":")[0] for line in lines] == ["length", "length", "abort"]
+    assert int(lines[1].split()[1]) > 150
+
+
 def test_verify_and_commit(small):
     assert "Accepted 2 of 3" in run("verify_and_commit", small / "target")
 

@@ -105,7 +105,7 @@ def read_attention(node: ir.Node, size: int) -> AttentionLayer:
         columns = np.arange(count * size).reshape(count, size)
         part = Heads(source or _operand(node, 0), columns + (0 if source else start))
         start += columns.size
-        if index < 2 and attributes.get_int("do_rotary", 0):
+        if index < 2 and attributes.get_int("do_rotary"):
             part = replace(part, tables=tuple(map(_table, node.inputs[ports.tables])))
         if index < 2 and any(gains := node.inputs[ports.gains]):
             epsilon = attributes.get_float("qk_norm_epsilon", 1e-6)
@@ -239,7 +239,7 @@ def _operand(node: ir.Node, index: int) -> ir.Value:
 
 
 def _dims(table: ir.Value) -> tuple[int, ...]:
-    return table.const_value.shape.numpy() if table.const_value else ()
+    return tuple(table.const_value.shape.numpy()) if table.const_value else ()
 
 
 def _symbols(value: ir.Value) -> list[str | None]:

@@ -15,7 +15,7 @@ from ortgdn.engine.packing.padding import drop_padding, require_tokenwise
 from ortgdn.engine.spec import BLOCK_SIZE, ModelSpec, PoolKind, PoolSpec
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS
-from ortgdn.graph.builder import Builder, dtype_of
+from ortgdn.graph.builder import Builder, dims_of, dtype_of
 from ortgdn.graph.flow import Flow, Kind, declared_type, literal, static_dims
 from ortgdn.runtime import Device
 from ortgdn.schemas import DOMAIN
@@ -79,7 +79,7 @@ class PackingPass(ir.passes.InPlacePass):
         step.commit()
         step.tap(self.taps, dtype_of(logits))
         step.finish(model, logits)
-        spec = ModelSpec(tuple(step.pools), vocab_size, step.positions, self.block_size)
+        spec = ModelSpec(tuple(step.pools), vocab_size, step.table_length, self.block_size)
         return PackingResult(model, True, spec)
 
 
@@ -88,7 +88,7 @@ class _Step(Builder):
         super().__init__("step")
         self.graph, self.options = graph, options
         self.pools: list[PoolSpec] = []
-        self.positions: int | None = None
+        self.table_length: int | None = None
         self._token_axis = len(ids.shape or ()) - 1
         self._inputs: dict[str, ir.Value] = {}
         self._outputs: list[ir.Value] = []
@@ -104,7 +104,7 @@ class _Step(Builder):
         keys, values = (self._pool("blocks", layer.cache_type, shape) for _ in range(2))
         cos, sin = layer.query.tables
         assert cos.const_value is not None
-        self.positions = min(cos.const_value.shape.numpy()[0], self.positions or 2**31)
+        self.table_length = min(cos.const_value.shape.numpy()[0], self.table_length or 2**31)
         output, *presents = self._call(
             "GatedAttention",
             layer.attributes(),
@@ -131,12 +131,13 @@ class _Step(Builder):
             "conv_state_length": 0,
             "state_update_capacity": capacity,
         }
-        channels, _, width = static_dims(old["conv_weight"] or ir.Value()) or ()
+        channels, _, width = dims_of(old["conv_weight"] or ir.Value())
+        assert isinstance(channels, int) and isinstance(width, int)  # noqa: PT018
         heads = (
             attributes[name] for name in ("num_value_heads", "value_head_size", "key_head_size")
         )
         dtype = dtype_of(node.outputs[0])
-        conv = self._pool("slots", dtype, (int(channels or 0), int(width or 0) - 1))
+        conv = self._pool("slots", dtype, (channels, width - 1))
         recurrent = self._pool("slots", FLOAT, tuple(heads))
         inputs = {name: old[name] for name in _MIXER_WEIGHTS}
         inputs |= {"past_conv": conv, "past_recurrent": recurrent, "lengths": None}
@@ -155,7 +156,7 @@ class _Step(Builder):
 
     def sample(self, logits: ir.Value) -> None:
         drafting = {} if self.options.verify_tokens else {"drafts": None, "first_rows": None}
-        outputs = self._call("Sample", {}, logits=logits, **drafting)
+        outputs = self._call("Sample", {}, 0, logits=logits, **drafting)
         for port, value in zip(schemas.ops()["Sample"].outputs, outputs, strict=True):
             value.name, value.dtype = port.name, _port_type(port)
             self._outputs.append(value)
