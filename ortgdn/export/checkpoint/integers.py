@@ -1,7 +1,9 @@
 """The int4 and int8 weights of GPTQ, AWQ and compressed-tensors, with their own codes."""
 
 import dataclasses
+import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -113,7 +115,26 @@ def _transposed(stored: Stored) -> Matrix:
 
 def _groups(tensors: Tensors, name: str, columns: int) -> Array | None:
     """Each input channel's group, if the release says."""
-    return tensors.use(name, (columns,), ["I32"]).table()[0].copy() if name in tensors else None
+    return tensors.use(name, (columns,), ["I32"]).table()[0] if name in tensors else None
+
+
+class _Grouping(NamedTuple):
+    owners: Array
+    """Each input channel's group."""
+    order: Array | None
+    """The input channels by group, unless they are so already."""
+    blocks: Array | None
+    """The group of each block of those, if the groups divide into blocks."""
+
+
+@functools.lru_cache(maxsize=16)
+def _grouping(groups: bytes) -> _Grouping:
+    """Cached, because a model's thousands of experts share a few."""
+    owners = np.frombuffer(groups, np.int32)
+    order = np.argsort(owners, kind="stable")
+    block = math.gcd(_LARGEST_BLOCK, *np.bincount(owners).tolist())
+    blocks = owners[order[::block]] if block >= _SMALLEST_BLOCK else None
+    return _Grouping(owners, order if (np.diff(owners) < 0).any() else None, blocks)
 
 
 def _weights(
@@ -127,13 +148,13 @@ def _weights(
     """The dequantised matrix, which carries the integers if its groups divide into blocks."""
     columns, count = codes.columns, scales.columns
     if groups is None and count and columns % count == 0:
-        groups = np.arange(columns) // (columns // count)
+        groups = np.arange(columns, dtype=np.int32) // (columns // count)
     if groups is None or groups.min() < 0 or groups.max() >= count:
         raise OrtgdnError(
             f"the {count} groups of {stored_scales.name} do not cover its {columns} inputs: "
             "export another release of the model"
         )
-    owners = groups
+    owners, order, blocks = _grouping(groups.tobytes())
 
     def dequantised(rows: Array) -> Array:
         steps = codes.read(rows, np.float32) - zero_points.read(rows, np.float32).take(owners, 1)
@@ -141,18 +162,15 @@ def _weights(
         return weights
 
     matrix = computed(codes.rows, columns, dequantised)
-    block = math.gcd(_LARGEST_BLOCK, *np.bincount(owners).tolist())
-    if block < _SMALLEST_BLOCK:
+    if blocks is None:
         return matrix
-    order = np.argsort(owners, kind="stable")
-    in_order = bool((np.diff(owners) >= 0).all())
     integers = Integers(
         bits,
-        codes if in_order else columns_of(codes, order),
-        columns_of(scales, owners[order[::block]]),
-        columns_of(zero_points, owners[order[::block]]),
+        codes if order is None else columns_of(codes, order),
+        columns_of(scales, blocks),
+        columns_of(zero_points, blocks),
         _SCALE_TYPES[stored_scales.dtype],
         symmetric=bool((zero_points.whole() == 2 ** (bits - 1)).all()),
-        order=None if in_order else order,
+        order=order,
     )
     return dataclasses.replace(matrix, integers=integers)
