@@ -76,7 +76,7 @@ def evaluate(
     perplexity, *reference = (math.exp(min(loss / count, 700)) for loss in losses)
     if not reference:
         return Evaluation(count, perplexity)
-    return Evaluation(count, perplexity, reference[0], max(divergence / count, 0), agreed / count)
+    return Evaluation(count, perplexity, reference[0], max(divergence / count, 0.0), agreed / count)
 
 
 def _predictions(

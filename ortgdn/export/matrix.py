@@ -16,6 +16,7 @@ Array = npt.NDArray[Any]
 _Piece = TypeVar("_Piece")
 _PIECE_ELEMENTS = 500_000
 """No power of two, which would make a piece's columns collide in the cache when it is turned."""
+_KEPT_BYTES = 2**24
 _TRANSPOSED_ROWS = 1024
 """Rows that are turned at once. Each column of theirs is one write."""
 
@@ -46,6 +47,9 @@ class Matrix:
         step = rows or max(_PIECE_ELEMENTS // self.columns, 1)
         runs = (np.arange(i, min(i + step, self.rows)) for i in range(0, self.rows, step))
         cores = _cores()
+        # glibc keeps freed memory up to the size of the largest block yet freed. Without this
+        # one, every piece would fault its pages in anew, which takes longer than its arithmetic.
+        np.empty(_KEPT_BYTES, np.uint8)
         pending: collections.deque[Future[_Piece]] = collections.deque()
         with ThreadPoolExecutor(cores) as pool:
             for run in runs:
