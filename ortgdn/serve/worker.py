@@ -13,9 +13,11 @@ from ortgdn.serve.metrics import Metrics
 from ortgdn.serve.vocabulary import GrammarMask
 
 _log = logging.getLogger("ortgdn.serve")
-_SECONDS_A_FRAME = 300e-6
-"""The loop and the engine share the GIL. So a reply's middle tokens wait until the loop has had
-this long for each reply, and then travel in one frame."""
+_SECONDS_A_FRAME = 1e-3
+"""The loop and the engine share the GIL. So replies take turns, at this pace, to send all their
+middle tokens in one frame."""
+_FRAMES_AT_ONCE = 8
+"""As many as the loop can send while a GPU runs a step."""
 _UPDATES_A_FRAME = 64
 _FAILURES_OF_A_BROKEN_ENGINE = 3
 
@@ -135,9 +137,10 @@ class Worker:
                 first = len(request.tokens) - request.prompt_length == len(update.tokens)
                 if first or update.finish_reason:
                     news[request] = held.pop(request)
-            if held and (now := time.perf_counter()) - handed >= len(held) * _SECONDS_A_FRAME:
-                news |= held
-                held.clear()
+            now = time.perf_counter()
+            due = int((now - handed) / _SECONDS_A_FRAME)
+            if held and due >= min(len(held), _FRAMES_AT_ONCE):
+                news |= {request: held.pop(request) for request in list(held)[:due]}
                 handed = now
             if news:
                 self._loop.call_soon_threadsafe(self._deliver, news)

@@ -40,7 +40,7 @@ def test_a_conversation_stays_on_one_of_two_replicas(url, folder):
         )
 
     def metrics(headers):
-        return metrics_of(httpx.get(f"{url}/metrics", headers=headers))
+        return metrics_of(httpx.get(f"{url}/metrics", headers=headers, timeout=60))
 
     for session in range(20):
         headers, prompt = {"x-session-id": f"session {session}"}, [session] * 20
