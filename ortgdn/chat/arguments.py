@@ -38,15 +38,8 @@ class Parameters:
 
     def types(self, name: str) -> set[str]:
         """The JSON types that an argument may have, with integers as numbers."""
-        types: set[str] = set()
-        for branch in self._branches(name, "anyOf", "oneOf", "allOf"):
-            given = branch.get("type")
-            values = [branch["const"]] if "const" in branch else branch.get("enum")
-            if given:
-                types.update(map(str, given if isinstance(given, list) else [given]))
-            elif isinstance(values, list):
-                types.update(_TYPES[type(value)] for value in values)
-        return {"number" if kind == "integer" else kind for kind in types} or {*_TYPES.values()}
+        branches = self._branches(name, "anyOf", "oneOf", "allOf")
+        return {kind for branch in branches for kind in _types(branch)} or {*_TYPES.values()}
 
     def bare_strings(self, name: str) -> list[Schema] | None:
         """The argument's string schemas, if a grammar can spell each without quotes, and nothing
@@ -56,13 +49,11 @@ class Parameters:
         strings = []
         for branch in self._branches(name, "anyOf"):
             keys = branch.keys() - _ANNOTATIONS - {"type"}
-            values = [branch["const"]] if "const" in branch else branch.get("enum")
-            if branch.get("type") == "null":
-                continue
-            if keys <= {"minLength", "maxLength"} and "type" in branch:
-                strings.append(branch)
-            elif len(keys) == 1 and isinstance(values, list):
-                strings += [{"const": value} for value in values if isinstance(value, str)]
+            types, values = _types(branch), _values(branch)
+            if types and keys <= {"minLength", "maxLength"}:
+                strings += [branch] * ("string" in types)
+            elif types and len(keys) == 1 and values:
+                strings += [{"const": v} for v in values if _TYPES[type(v)] in types - {"null"}]
             elif keys != {"anyOf"} or "type" in branch:
                 return None
         return strings or None
@@ -87,6 +78,20 @@ class Parameters:
                 return schema
         rest = {key: value for key, value in schema.items() if key != "$ref"}
         return schema if (rest.keys() & target.keys()) - _ANNOTATIONS else target | rest
+
+
+def _values(schema: Schema) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _types(schema: Schema) -> set[str]:
+    """Those that both its `type` and its list of values allow. Empty if it has neither."""
+    given = schema.get("type", [])
+    named = {str(kind) for kind in (given if isinstance(given, list) else [given])}
+    named = {"number" if kind == "integer" else kind for kind in named}
+    listed = {_TYPES[type(value)] for value in _values(schema)}
+    return named & listed if named and listed else named | listed
 
 
 def as_json(text: str, types: set[str]) -> str:

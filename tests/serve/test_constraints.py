@@ -19,12 +19,13 @@ PROPERTIES = {
     "mixed": {"enum": [1, "1", None, "true"]},
     "tags": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
     "again": {"$ref": "#/properties/age"},
+    "mode": {"type": ["string", "null"], "enum": ["None", 5]},
     "flag": {"type": "boolean"},
 }
 SCHEMA = {
     "type": "object",
     "properties": PROPERTIES,
-    "required": ["name", "age", "code", "mixed"],
+    "required": ["name", "age", "code", "mixed", "mode"],
     "additionalProperties": False,
     "$defs": {"unit": {"type": "string", "enum": ["°C", "5", 'a"b']}},
 }
