@@ -116,7 +116,8 @@ def test_stand_in_matches_transformers(model, test_data, tmp_path):
             re.sub(r"\.\d+\.", ".", n) for n in names
         }
     report = ortgdn.export(source, tmp_path / "onnx", device="cpu", logits="all")
-    assert all(note.startswith("skipped the") for note in report.notes)
+    kept = "kept the multi-token prediction head, for --draft mtp"
+    assert set(report.notes) == {kept, "skipped the vision tower"}
 
     oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(source)
     tokenizer = Tokenizer(report.folder)
