@@ -66,8 +66,11 @@ void MultiplyRows(const WeightMatrix& weights, int first, int count, const Opera
 }
 
 void Multiply(const std::vector<Product>& products, const Pool& pool) {
-  int64_t bytes = 0, tasks = 0;
-  for (const Product& p : products) bytes += p.weights.rows * RowBytes(p);
+  int64_t bytes = 0, work = 0, tasks = 0;
+  for (const Product& p : products) {
+    bytes += p.weights.rows * RowBytes(p);
+    work += p.weights.rows * RowBytes(p) * p.input->Tokens();
+  }
   const int64_t task_bytes = std::max(bytes / kWantedTasks, kLeastTaskBytes);
   std::vector<Tiling> tilings;
   tilings.reserve(products.size());
@@ -80,7 +83,7 @@ void Multiply(const std::vector<Product>& products, const Pool& pool) {
     tilings.push_back({rows, tokens, DivideUp(p.weights.rows, rows), tasks});
     tasks += tilings.back().row_tiles * spans;
   }
-  ParallelFor(pool, tasks, [&](int64_t task) {
+  const auto run = [&](int64_t task) {
     const auto after = std::partition_point(tilings.begin(), tilings.end(),
                                             [&](const Tiling& t) { return t.first_task <= task; });
     const Tiling& t = after[-1];
@@ -89,6 +92,11 @@ void Multiply(const std::vector<Product>& products, const Pool& pool) {
     const int token = (task - t.first_task) / t.row_tiles * t.tokens;
     RunTile(p, row, std::min(t.rows, p.weights.rows - row), token,
             std::min(t.tokens, p.input->Tokens() - token));
+  };
+  // So little work is done before another thread would have woken.
+  const int64_t each = work <= 2 * kLeastTaskBytes ? tasks : 1;
+  ParallelFor(pool, tasks / each, [&](int64_t i) {
+    for (int64_t task = i * each; task < (i + 1) * each; ++task) run(task);
   });
 }
 

@@ -111,6 +111,7 @@ class DecoderLayer : Workload {
     }
     p.query_gain = Floats("gain", p.size), p.key_gain = Floats("gain", p.size);
     p.epsilon = 1e-6f, p.scale = 0.1f;
+    p.behind = 256;
     p.positions = 256, p.pairs = 9;
     p.cos = Random("cos", p.table_type, p.positions * p.pairs);
     p.sin = Random("sin", p.table_type, p.positions * p.pairs);
