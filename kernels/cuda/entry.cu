@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(2 * kWgmmaMark) Probe() {}
 
 struct Device {
   int multiprocessors;
-  int shared_bytes;
+  int shared_bytes, window_bytes;
   int compiled;  // the capability of the code that it runs, as in 90
   bool wgmma;
 };
@@ -33,12 +33,13 @@ Device CurrentDevice() {
   Check(cudaGetDevice(&index));
   const std::lock_guard<std::mutex> lock(mutex);
   if (!known.count(index)) {
-    int multiprocessors, shared_bytes;
+    int multiprocessors, shared_bytes, window_bytes;
     Check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
     Check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
+    Check(cudaDeviceGetAttribute(&window_bytes, cudaDevAttrMaxAccessPolicyWindowSize, index));
     cudaFuncAttributes code;
     Check(cudaFuncGetAttributes(&code, Probe));
-    known[index] = {multiprocessors, shared_bytes, code.ptxVersion,
+    known[index] = {multiprocessors, shared_bytes, window_bytes, code.ptxVersion,
                     code.maxThreadsPerBlock == kWgmmaMark};
   }
   return known[index];
@@ -63,6 +64,8 @@ void Configure(const void* kernel) {
   Check(cudaFuncGetAttributes(&code, kernel));
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              CurrentDevice().shared_bytes - code.sharedSizeBytes));
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared));
   done.insert({index, kernel});
 }
 
@@ -77,6 +80,7 @@ Queue Open(void* stream, Scratch& scratch, const Switches& switches) {
           scratch,
           device.multiprocessors,
           switches.portable ? kPortableSharedBytes : device.shared_bytes,
+          device.window_bytes,
           modern && switches.overlap,
           modern,
           modern && device.wgmma};

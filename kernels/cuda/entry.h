@@ -27,6 +27,7 @@ struct Queue {
   Scratch& scratch;
   int multiprocessors;
   int shared_bytes;  // the most that a block may have
+  int window_bytes;  // the most that one L2 policy may cover
   bool overlap, clusters, wgmma;
 };
 Queue Open(void* stream, Scratch& scratch, const Switches& switches);

@@ -17,14 +17,14 @@ from support.op_products import (
 from support.op_runner import CUDA, REFUSAL, Runner
 
 FEW_COUNTS = [1, 2, 8, 17, 70]
-TUNED = (256, 256)  # CUDA's tuned kernels take hidden sizes and widths in multiples of 256
+TUNED = (512, 512)  # every one of CUDA's tuned kernels takes such a hidden size and width
 QWEN = {"normalize_routing_weights": 1}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", [DENSE, INT4, INT8])
 def test_every_token_count(each_path, dtype, form):
-    case = experts_case(dtype, max(ROW_COUNTS), *TUNED, 4, form, shared=(256, 256), **QWEN)
+    case = experts_case(dtype, max(ROW_COUNTS), *TUNED, 4, form, shared=(512, 512), **QWEN)
     check_token_counts(each_path, case, ROW_COUNTS)
 
 

@@ -35,13 +35,13 @@ def uses(dtype, tokens, columns, rows, form, **attributes):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", [DENSE, INT4, INT8])
 def test_every_token_count(each_path, dtype, form):
-    for case in uses(dtype, max(ROW_COUNTS), 256, 96, form):
+    for case in uses(dtype, max(ROW_COUNTS), 512, 96, form):
         check_token_counts(each_path, case, ROW_COUNTS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", QUANTISED)
-# CUDA's tuned kernels take multiples of 256. Three blocks leave half a byte of zero points over.
+# CUDA's tuned kernels take multiples of 512. Three blocks leave half a byte of zero points over.
 @pytest.mark.parametrize("columns", [512, 384])
 def test_every_quantised_form(runner, dtype, form, columns):
     for case in uses(dtype, max(FEW_COUNTS), columns, 80, form):
@@ -153,7 +153,7 @@ def test_flat_scales_and_rows_of_codes(runner):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", [DENSE, INT4])
 def test_extreme_magnitudes(runner, dtype, form):
-    case = projection_case(dtype, 40, 256, 64, form, **SWIGLU)
+    case = projection_case(dtype, 40, 512, 64, form, **SWIGLU)
     x, gain = (case.inputs[name].astype(F32) for name in ("input", "gain"))
     for changed in [
         case.with_values(input=x * 3e3),  # its squares overflow float16
@@ -168,7 +168,7 @@ def test_extreme_magnitudes(runner, dtype, form):
 @pytest.mark.parametrize("level", [0, 4])
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_a_token_of_nans_stays_in_its_row(runner, level, tokens):
-    case = projection_case(F16, tokens, 256, 64, INT4, norm=True, accuracy_level=level)
+    case = projection_case(F16, tokens, 512, 64, INT4, norm=True, accuracy_level=level)
     x = case.inputs["input"].copy()
     x[1] = np.nan
     clean, spoilt = runner.run(case), runner.run(case.with_inputs(input=x), shapes=case.shapes)

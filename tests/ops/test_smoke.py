@@ -48,15 +48,15 @@ CASES = {
     "commit_generic": lambda: commit_case(
         F32, [1, 4], ODD, state_dtype=BF16, slots=[2, 0], pool_rows=3, state_layout="kv"
     ),
-    "projection_decode": lambda: projection_case(BF16, 1, 256, [72, 6], [INT4, DENSE], norm=True),
+    "projection_decode": lambda: projection_case(BF16, 1, 512, [72, 6], [INT4, DENSE], norm=True),
     "projection_verify": lambda: projection_case(F16, 8, 256, 144, Form(4, 128, True), **SWIGLU),
     "projection_lanes": lambda: projection_case(BF16, 31, 256, 72, INT8, residual=True),
-    "projection_prefill": lambda: projection_case(BF16, 200, 256, 144, INT4, **SWIGLU),
+    "projection_prefill": lambda: projection_case(BF16, 500, 256, 144, INT4, **SWIGLU),
     "projection_dense_decode": lambda: projection_case(BF16, 1, 256, [72, 72], **SWIGLU),
     "projection_dense_prefill": lambda: projection_case(F16, 200, 256, 72, residual=True),
     "projection_rounded": lambda: projection_case(F32, 21, 96, 13, INT4, accuracy_level=4),
     "projection_generic": lambda: projection_case(F32, 21, 37, 13, Form(dtype=BF16), norm=True),
-    "experts_decode": lambda: experts_case(BF16, 1, 256, 256, form=INT4, shared=(512,)),
+    "experts_decode": lambda: experts_case(BF16, 1, 512, 512, form=INT4, shared=(512,)),
     "experts_prefill": lambda: experts_case(F16, 200, 256, 256, form=INT4, shared=(512,)),
     "experts_generic": lambda: experts_case(F32, 21, 23, 7, 5, shared=(6,)),
 }

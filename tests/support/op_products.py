@@ -10,7 +10,7 @@ from ortgdn.reference.product import matrices_of, rms_norm
 from support.op_case import Case
 
 # Every count that a decode or verify kernel takes, and those where prefill's tiles begin and end.
-ROW_COUNTS = [*range(34), 64, 100, 300]
+ROW_COUNTS = [*range(34), 64, 100, 400]
 # Rounding may swap two experts whose logits are closer than this.
 _CLEAR_CHOICE = 0.05
 

@@ -26,7 +26,7 @@ struct Barrier {
     ORTGDN_SM90_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(this)),
                     "r"(bytes) : "memory");
   }
-  ORTGDN_DEVICE void Wait(int phase) {
+  ORTGDN_DEVICE void Wait(unsigned phase) {
     ORTGDN_SM90_ASM(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
         "@!done bra again; }" ::"r"(SharedAddress(this)),

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -38,15 +39,18 @@ void WithType(DType type, Body body) {
   WithHalfType(type, body);
 }
 
-inline int carveout_tuning = 1;  // TUNE
 struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
   int cluster = 1;
+  // What the kernel reads only once, which is then the first to leave L2.
+  const void* streamed = nullptr;
+  size_t streamed_bytes = 0;
 };
 
-// Lets a kernel have all the shared memory that the current device offers.
+// Lets a kernel have all the shared memory that the current device offers. Two kernels can share a
+// multiprocessor only if they divide its memory alike, so all ask for the most.
 void Configure(const void* kernel);
 
 // The kernel may start before its predecessor ends: see AwaitPredecessor.
@@ -58,13 +62,15 @@ void Launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
   Configure(reinterpret_cast<const void*>(kernel));
   cudaLaunchAttribute attributes[3];
   unsigned count = 0;
-  if (carveout_tuning) {  // TUNE
-    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[count++].val.sharedMemCarveout = 100;
-  }
   if (queue.overlap) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (const size_t bytes = std::min<size_t>(grid.streamed_bytes, queue.window_bytes)) {
+    attributes[count].id = cudaLaunchAttributeAccessPolicyWindow;
+    attributes[count++].val.accessPolicyWindow = {const_cast<void*>(grid.streamed), bytes, 1,
+                                                  cudaAccessPropertyStreaming,
+                                                  cudaAccessPropertyStreaming};
   }
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;

@@ -21,6 +21,24 @@ ORTGDN_DEVICE void CopyPiece(void* to, const void* from, bool real = true) {
                : "memory");
 }
 
+// Copies 16 bytes, or leaves them alone, without a branch. The rest of the aligned kLine bytes come
+// into L2. It takes no cache policy: ptxas 13.0 miscompiles that form.
+#define ORTGDN_COPY_IF(line)                                                                       \
+  asm volatile(                                                                                    \
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"                                            \
+      "@wanted cp.async.cg.shared.global.L2::" line " [%0], [%1], 16; }" ::"r"(SharedAddress(to)), \
+      "l"(from), "r"(int{wanted})                                                                  \
+      : "memory")
+template <int kLine = 128>
+ORTGDN_DEVICE void CopyPieceIf(bool wanted, void* to, const void* from) {
+  if constexpr (kLine == 256) {
+    ORTGDN_COPY_IF("256B");
+  } else {
+    ORTGDN_COPY_IF("128B");
+  }
+}
+#undef ORTGDN_COPY_IF
+
 ORTGDN_DEVICE void CopyWord(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(to)), "l"(from)
                : "memory");
@@ -30,7 +48,7 @@ ORTGDN_DEVICE void CopyWord(void* to, const void* from) {
 ORTGDN_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all groups but the last `pending`, or the last kMost if that is fewer.
-template <int kMost = 7>
+template <int kMost = 3>
 ORTGDN_DEVICE void AwaitCopyGroups(int pending) {
   if constexpr (kMost > 0) {
     if (pending < kMost) return AwaitCopyGroups<kMost - 1>(pending);

@@ -2,7 +2,7 @@
 //   1. the router, the shared expert's gate, and that expert's first half;
 //   2. the first half of each token's experts;
 //   3. all second halves, and their weighted sum.
-// Choosing experts takes less than a launch would, so each warp of 2 and 3 does it for itself.
+// Choosing experts takes less than a launch would, so each block of 2 and 3 does it for itself.
 #include <algorithm>
 
 #include "cuda/common/launch.cuh"
@@ -13,7 +13,7 @@
 namespace ortgdn::cuda {
 namespace {
 
-constexpr int kRingBytes = 9 << 10;  // of a warp of DownKernel, at most
+constexpr int kDownRows = 2 * kStripRows;  // of a block
 
 // `g` describes one token with expert 0.
 template <DType T>
@@ -21,36 +21,38 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
     UpKernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Gemv g,
              const float* logits) {
   extern __shared__ __align__(128) char shared[];
-  const Panel& panel = g.panels.of[0];
   const int pair = blockIdx.x / g.blocks, token = pair / p.active;
-  const int begin = blockIdx.x % g.blocks * panel.block_rows;
   TakeTurn();
-  const Choice choice = Choose(p, logits + token * p.experts);
-  const int expert = __shfl_sync(kWholeWarp, choice.expert, pair % p.active);
-  MultiplyShare<T>(
-      g, panel,
-      {begin, min(begin + panel.block_rows, panel.rows), expert * panel.rows, token, pair}, shared);
+  __shared__ int expert;
+  if (threadIdx.x < 32) {
+    const Choice choice = Choose(p, logits + token * p.experts);
+    if (Lane() == pair % p.active) expert = choice.expert;
+  }
+  __syncthreads();
+  MultiplyShare<T>(g, {0, static_cast<int>(blockIdx.x % g.blocks), expert * p.Width(), token, pair},
+                   shared);
 }
 
 struct Down {
   Panel panels[2];  // routed, shared
   int widths[2];
+
   const void* inputs[2];
   const float *logits, *shared_logits;
-  int ring_bytes, warp_bytes;  // a warp has its ring, then its input
+  int warp_bytes;  // a warp has its ring, then its input
 };
 
-// A block takes one slab of one token's output, with a warp for each expert. It starts only after
+// A block takes kDownRows of one token's output, with a warp for each expert. It starts only after
 // UpKernel has seen the logits finished, so it can fetch its weights while that kernel runs.
 template <DType T>
 __global__ void __launch_bounds__(32 * (kMaxActiveExperts + 1))
     DownKernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Down d) {
   extern __shared__ __align__(128) char shared[];
   const int warp = Warp(), warps = blockDim.x / 32, is_shared = warp == p.active;
-  const int token = blockIdx.x % p.tokens, begin = blockIdx.x / p.tokens * kSlabRows;
+  const int token = blockIdx.x % p.tokens, begin = blockIdx.x / p.tokens * kDownRows;
   const int width = d.widths[is_shared], input_row = is_shared ? token : token * p.active + warp;
   const int64_t at = int64_t{token} * p.hidden + begin + threadIdx.x;
-  char *const ring = shared + warp * d.warp_bytes, *const input = ring + d.ring_bytes;
+  char *const ring = shared + warp * d.warp_bytes, *const input = ring + kStripSlots * kStripBytes;
   float* const sums = reinterpret_cast<float*>(shared + warps * d.warp_bytes);
   const Choice choice = Choose(p, d.logits + token * p.experts);
   const int first = begin + __shfl_sync(kWholeWarp, choice.expert, warp) * p.hidden;
@@ -59,27 +61,38 @@ __global__ void __launch_bounds__(32 * (kMaxActiveExperts + 1))
   uint32_t residual;
 
   const Panel& panel = d.panels[is_shared];
-  SwitchSlab<T, kGemvDenseColumns>(panel, [&](auto tag) {
-    SlabStream<T, typename decltype(tag)::Type> stream(panel, first, first + kSlabRows, width, 0, 1,
-                                                       ring, d.ring_bytes);
+  SwitchStrip<T>(panel, [&](auto tag) {
+    using Kind = typename decltype(tag)::Type;
+    const int steps = width / Kind::kColumns;
+    StripStream<Kind, 1> stream(panel, {first, kDownRows, kStripRows, steps},
+                                {0, 0, kDownRows / kStripRows * steps}, ring);
+    uint4* const pieces = reinterpret_cast<uint4*>(input);
+    float2* const factors = reinterpret_cast<float2*>(input + 2 * width);
     TakeTurn();
-    for (int column = 8 * Lane(); column < width; column += 8 * 32) {
-      CopyPiece(input + 2 * column, Advance(d.inputs[is_shared], T, input_row * width + column));
+#pragma unroll 1
+    for (int i = Lane(); i < width / 8; i += 32) {
+      CopyPiece(pieces + i, Advance(d.inputs[is_shared], T, input_row * width + 8 * i));
     }
     CommitCopies();
-    residual = LoadBitsIf<T>(p.residual && threadIdx.x < kSlabRows,
+    residual = LoadBitsIf<T>(p.residual && threadIdx.x < kDownRows,
                              static_cast<const Bits<T>*>(p.residual) + at);
     AwaitCopyGroups<0>(0);
-    stream.Multiply(input + Lane() % 4 * 16, false, [&](int, const float (&total)[4]) {
-      if (Lane() % 4) return;
-      sums[warp * kSlabRows + PairRow(0)] = weight * total[0];
-      sums[warp * kSlabRows + PairRow(1)] = weight * total[2];
-    });
+#pragma unroll 1
+    for (int i = Lane(); i < width / 8; i += 32) {
+      float x[8];
+      UnpackBlock<T>(pieces[i], x);
+      StagePiece<T, Kind>(x, pieces + i, factors + i / 4);
+    }
+    stream.Multiply(pieces + Kind::PieceOfLane(), reinterpret_cast<const float4*>(factors),
+                    [&](int strip, float sum) {
+                      if (Lane() % 4 == 0)
+                        sums[warp * kDownRows + strip * kStripRows + Lane() / 4] = weight * sum;
+                    });
   });
   __syncthreads();
-  if (threadIdx.x >= kSlabRows) return;
+  if (threadIdx.x >= kDownRows) return;
   float y = Decode(residual, T);
-  for (int i = 0; i < warps; ++i) y += sums[i * kSlabRows + threadIdx.x];
+  for (int i = 0; i < warps; ++i) y += sums[i * kDownRows + threadIdx.x];
   Store(p.output, T, at, y);
 }
 
@@ -116,13 +129,11 @@ bool TryFewTokens(const ExpertsParams& p, const Queue& queue) {
     down.panels[1] = Panel::Of(p.shared.down, nullptr, nullptr, p.type);
   }
   for (int i = 0; i < (shared_width ? 2 : 1); ++i) {
-    const int step = GemvStep(down.panels[i]), bytes = down.panels[i].BytesOfSlab(step);
-    const int depth = std::min(down.widths[i] / step, kRingBytes / bytes);
-    down.ring_bytes = std::max(down.ring_bytes, depth * bytes);
+    if (down.widths[i] % StripColumns(down.panels[i].bits)) return false;
   }
-  down.warp_bytes = down.ring_bytes + 2 * std::max(p.Width(), shared_width);
+  down.warp_bytes = kStripSlots * kStripBytes + StagedBytes(std::max(p.Width(), shared_width));
   const int warps = p.active + (shared_width > 0);
-  const int down_bytes = warps * (down.warp_bytes + kSlabRows * sizeof(float));
+  const int down_bytes = warps * (down.warp_bytes + kDownRows * sizeof(float));
   if (down_bytes > queue.shared_bytes || !PlanGemv(first, queue.multiprocessors, queue) ||
       !PlanGemv(second, std::max(queue.multiprocessors / pairs, 1), queue)) {
     return false;
@@ -131,10 +142,10 @@ bool TryFewTokens(const ExpertsParams& p, const Queue& queue) {
   RunGemv(first, queue);
   WithHalfType(p.type, [&](auto type) {
     Launch(UpKernel<type()>,
-           {pairs * second.blocks, 32 * second.warps, static_cast<size_t>(second.shared_bytes)},
-           queue, p, second, static_cast<const float*>(logits));
+           {pairs * second.blocks, kGemvThreads, static_cast<size_t>(second.shared_bytes)}, queue,
+           p, second, static_cast<const float*>(logits));
     Launch(DownKernel<type()>,
-           {p.tokens * p.hidden / kSlabRows, 32 * warps, static_cast<size_t>(down_bytes)}, queue, p,
+           {p.tokens * p.hidden / kDownRows, 32 * warps, static_cast<size_t>(down_bytes)}, queue, p,
            down);
   });
   return true;

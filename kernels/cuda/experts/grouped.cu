@@ -9,7 +9,6 @@
 
 namespace ortgdn::cuda {
 
-int moe_group = 0;  // TUNE
 namespace {
 
 constexpr int kThreads = 256;
@@ -45,7 +44,7 @@ ORTGDN_DEVICE int SumBefore(int value) {
 // One block, with a thread for each expert. The order within an expert varies from run to run, but
 // no pair's result depends on its place.
 __global__ void __launch_bounds__(kMaxExperts)
-    SortKernel(const Routing routing, int pairs, int* order, TokenGroup* groups) {
+    SortKernel(const Routing routing, int pairs, int* order, TokenGroup* groups, int* used_groups) {
   __shared__ int counts[kMaxExperts];
   const int expert = threadIdx.x, size = routing.group_size;
   counts[expert] = 0;
@@ -59,6 +58,7 @@ __global__ void __launch_bounds__(kMaxExperts)
   TokenGroup* group = groups + SumBefore((count + size - 1) / size);
   for (int i = 0; i < count; i += size) *group++ = {expert, first + i, min(size, count - i)};
   counts[expert] = first;
+  if (expert == kMaxExperts - 1) *used_groups = group - groups;
   __syncthreads();
 #pragma unroll 8
   for (int i = threadIdx.x; i < pairs; i += kMaxExperts) {
@@ -122,12 +122,12 @@ const void* Feed(const ExpertsParams& p, const FeedForward& f, int rows, const v
 
 Routing Sort(const ExpertsParams& p, const int* experts, int pairs, const Queue& queue) {
   const int mean = pairs / p.experts;
-  const int size = moe_group ? moe_group : mean < 4 ? 8 : mean < 12 ? 16 : 32;
+  const int size = mean < 4 ? 8 : mean < 12 ? 16 : mean < 28 || !queue.wgmma ? 32 : 64;
   const int most = std::min(pairs, pairs / size + p.experts);
-  int* const order = Allocate<int>(pairs, queue);
+  int* const order = Allocate<int>(pairs + 1, queue);
   TokenGroup* const groups = Allocate<TokenGroup>(most, queue);
-  const Routing routing{experts, p.active, order, groups, most, size};
-  Launch(SortKernel, {1, kMaxExperts}, queue, routing, pairs, order, groups);
+  const Routing routing{experts, p.active, order, groups, most, size, order + pairs};
+  Launch(SortKernel, {1, kMaxExperts}, queue, routing, pairs, order, groups, order + pairs);
   return routing;
 }
 

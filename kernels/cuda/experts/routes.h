@@ -11,7 +11,7 @@ T* Allocate(int64_t count, const Queue& queue) {
   return static_cast<T*>(queue.scratch.Allocate(count * sizeof(T)));
 }
 
-// Up to eight tokens in three launches. False, with nothing launched, if it cannot take them.
+// Up to four tokens in three launches. False, with nothing launched, if it cannot take them.
 bool TryFewTokens(const ExpertsParams& p, const Queue& queue);
 
 // Any shape.

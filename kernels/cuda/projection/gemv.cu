@@ -6,73 +6,74 @@
 namespace ortgdn::cuda {
 namespace {
 
+constexpr int kMostSumBytes = 36 << 10;
+
 template <DType T>
 __global__ void __launch_bounds__(kGemvThreads, 2) GemvKernel(const __grid_constant__ Gemv g) {
   extern __shared__ __align__(128) char shared[];
-  const Panel& panel = g.panels.OfBlock(blockIdx.x);
-  const int begin = (blockIdx.x - panel.first_block) * panel.block_rows;
+  const int panel = g.panels.IndexOfBlock(blockIdx.x);
   if (!g.constant_weights) AwaitPredecessor();
-  MultiplyShare<T>(g, panel, {begin, min(begin + panel.block_rows, panel.rows), 0, 0, 0}, shared);
+  MultiplyShare<T>(g, {panel, static_cast<int>(blockIdx.x) - g.panels.of[panel].first_block},
+                   shared);
 }
 
-// Gives every block about the same bytes to read. Returns the most slabs that a block has.
-int Divide(Panels& panels, int blocks) {
-  int64_t bytes = 0;
-  for (const Panel& panel : panels) bytes += panel.StepBytes();
-  Panel& largest = panels.of[&panels.Largest() - panels.of];
-  int left = blocks, slabs = 0;
-  const auto give = [&](Panel& panel, int64_t share) {
-    panel.block_rows = CeilDiv(panel.rows, std::max<int64_t>(share, 1));
-    left -= panel.Blocks();
-    slabs = std::max(slabs, panel.Slabs(panel.block_rows));
-  };
-  for (Panel& panel : panels) {
-    if (&panel != &largest) give(panel, CeilDiv(panel.StepBytes() * blocks, bytes));
+// Gives every block about the same bytes to read. Returns the bytes that its sums need.
+int64_t Divide(Gemv& g, int blocks) {
+  g.panels.Divide(blocks, [](const Panel& panel) { return panel.StepBytes(); });
+  int64_t most = 0;
+  Gemv::Strips* strips = g.strips;
+  for (Panel& panel : g.panels) {
+    panel.blocks = std::min(panel.blocks, panel.rows);
+    panel.share = panel.rows / panel.blocks;
+    const int outputs = CeilDiv(panel.rows, panel.blocks), bands = CeilDiv(outputs, kStripRows);
+    const int count = bands << panel.swiglu, steps = g.columns / StripColumns(panel.bits);
+    *strips++ = {count, static_cast<int>(CeilDiv(int64_t{count} * steps, kGemvTeams)),
+                 Divisor::Of(CeilDiv(outputs, bands)), Divisor::Of(steps)};
+    most = std::max<int64_t>(most, count);
   }
-  give(largest, left);
-  return slabs;
+  return (most + kGemvTeams - 1) * g.tokens * kStripRows * sizeof(float4);
 }
 
 }  // namespace
 
 bool PlanGemv(Gemv& g, int blocks, const Queue& queue) {
-  const GemvTuning& t = gemv_tuning;
   if (g.tokens > kGemvTokens || !Aligned(g.input, 16) || !Aligned(g.norm.gain, 16)) return false;
-  g.warps = t.warps, g.release = t.release, g.ahead = t.ahead;
-  blocks *= t.per_sm                                                                 ? t.per_sm
-            : g.panels.Largest().StepBytes() * (g.columns / kStepColumns) > 10 << 20 ? 2
-                                                                                     : 1;
-  int slabs = Divide(g.panels, blocks);
-  for (int waves = 2; slabs * g.tokens > t.most_slabs; ++waves)
-    slabs = Divide(g.panels, waves * blocks);
-  g.blocks = g.panels.Number();
-  int slab_bytes = 0, needed = 0;
   for (const Panel& panel : g.panels) {
-    const int step = GemvStep(panel);
-    const int steps = CeilDiv(panel.Slabs(panel.block_rows) * (g.columns / step), g.warps);
-    slab_bytes = std::max(slab_bytes, panel.BytesOfSlab(step));
-    needed = std::max(needed, steps * panel.BytesOfSlab(step));
+    if (g.columns % StripColumns(panel.bits) || panel.rows > 1 << 24) return false;
   }
-  const int token_bytes = g.tokens * TokenPitch(g.columns);
+  int64_t sum_bytes = Divide(g, blocks);
+  for (int waves = 2; sum_bytes > kMostSumBytes; ++waves) sum_bytes = Divide(g, waves * blocks);
+  g.blocks = g.panels.Number();
+
+  const int token_bytes = g.tokens * StagedBytes(g.columns);
   const int gain_bytes = g.norm.gain ? g.columns * SizeOf(g.norm.gain_type) : 0;
-  const int square_bytes = g.tokens * g.warps * sizeof(float);
-  const int sum_bytes = slabs * kSlabRows * square_bytes;
-  const int room = std::min(t.most_shared, queue.shared_bytes) - token_bytes - gain_bytes -
-                   square_bytes - sum_bytes;
-  g.ring_bytes = std::min({needed, std::max(t.ring, slab_bytes), room / g.warps / 16 * 16});
-  g.tokens_at = g.warps * g.ring_bytes;
+  const int square_bytes = (1 + g.columns / 256) * kGemvTokens * sizeof(float);
+
+  int steps = 0;  // of a warp
+  for (int i = 0; i < g.panels.count; ++i)
+    steps = std::max<int>(steps, CeilDiv(g.strips[i].quarter, kTeamWarps));
+  g.slots = std::min(steps, kStripSlots);
+  g.tokens_at = kGemvWarps * g.slots * kStripBytes;
   g.gain_at = g.tokens_at + token_bytes;
   g.squares_at = g.gain_at + gain_bytes;
   g.sums_at = g.squares_at + square_bytes;
   g.shared_bytes = g.sums_at + sum_bytes;
-  return g.ring_bytes >= slab_bytes;
+  // A launch that starts early would put two blocks on some multiprocessors and none on others.
+  // Every second one of a layer has no norm: if only one of its blocks fits, only one of the next
+  // fits beside.
+  if (!g.norm.gain && queue.overlap)
+    g.shared_bytes = std::max(g.shared_bytes, queue.shared_bytes / 2 + 2048);
+  return g.shared_bytes <= queue.shared_bytes;
 }
 
 void RunGemv(const Gemv& g, const Queue& queue) {
-  WithHalfType(g.type, [&](auto type) {
-    Launch(GemvKernel<type()>, {g.blocks, 32 * g.warps, static_cast<size_t>(g.shared_bytes)}, queue,
-           g);
-  });
+  Grid grid{g.blocks, kGemvThreads, static_cast<size_t>(g.shared_bytes)};
+  // This gains 2% with quantised weights, and loses as much with dense ones.
+  if (const Panel& w = g.panels.Largest(); w.bits) {
+    grid.streamed = w.halves[0].data;
+    grid.streamed_bytes = (size_t{1} << w.swiglu) * w.rows * w.data_stride;
+  }
+  WithHalfType(g.type, [&](auto type) { Launch(GemvKernel<type()>, grid, queue, g); });
 }
 
 }  // namespace ortgdn::cuda

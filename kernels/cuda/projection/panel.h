@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "params/projection.h"
 
@@ -10,12 +11,15 @@ namespace ortgdn::cuda {
 inline constexpr int kSlabRows = 16;
 inline constexpr int kStepColumns = 256;
 
+// The columns in which each row of a slab has one 128-byte line.
+ORTGDN_ANYWHERE constexpr int LineColumns(int bits) { return 1024 / (bits ? bits : 16); }
+
 // The bytes of a slab in shared memory (see slab.cuh).
 ORTGDN_ANYWHERE constexpr int SlabPitch(int bits, int columns) {
   return columns * (bits ? bits : 16) / 8 + 16;
 }
 ORTGDN_ANYWHERE constexpr int SlabBytes(int bits, bool zero_points, int columns) {
-  return kSlabRows * (SlabPitch(bits, columns) + (zero_points ? 12 : 0));
+  return kSlabRows * (SlabPitch(bits, columns) + (zero_points ? 16 : 0)) + (bits ? 32 : 0);
 }
 
 // A slab has two halves of eight rows. They are consecutive rows of one matrix or, for SwiGLU, the
@@ -31,18 +35,20 @@ struct Panel {
   int rows;  // of the output
   void* output;
   DType output_type;
-  // Its share of a launch, in which each block takes `block_rows` rows of the output.
-  int first_block, block_rows;
+  // Its blocks in a launch, and how much each of them takes, in that kernel's own unit.
+  int first_block, blocks, share;
 
   // Whether a matrix can be read so, with activations of `type`.
   static bool Fits(const WeightMatrix& w, DType type) {
     const auto aligned = [](const void* data, int bytes) {
       return reinterpret_cast<uintptr_t>(data) % bytes == 0;
     };
+    // So no step of a row crosses an aligned 16 bytes that it does not fill.
+    const auto piece = [](int64_t row_bytes) { return std::gcd<int64_t>(row_bytes, 16); };
     return type != DType::kFloat32 && w.columns > 0 && w.columns % kStepColumns == 0 &&
            w.columns <= 1 << 20 && aligned(w.data, 16) &&
-           (!w.bits || (aligned(w.scales, 2 * kStepColumns / w.block_size) &&
-                        aligned(w.zero_points, kStepColumns / w.block_size * w.bits / 8)));
+           (!w.bits || (aligned(w.scales, piece(w.ScaleBytes())) &&
+                        aligned(w.zero_points, piece(w.ZeroPointBytes()))));
   }
 
   // `up` is null without SwiGLU.
@@ -63,6 +69,7 @@ struct Panel {
             output,
             output_type,
             0,
+            0,
             0};
   }
 
@@ -74,7 +81,7 @@ struct Panel {
   ORTGDN_ANYWHERE int BytesOfSlab(int columns) const {
     return SlabBytes(bits, halves[0].zero_points, columns);
   }
-  int Blocks() const { return (rows + block_rows - 1) / block_rows; }
+
   // Its weights' bytes for each step of kStepColumns, near enough.
   int64_t StepBytes() const { return (int64_t{rows} << swiglu) * SlabPitch(bits, kStepColumns); }
 };
@@ -94,17 +101,31 @@ struct Panels {
       return a.StepBytes() < b.StepBytes();
     });
   }
-  // Numbers the blocks, once each panel has its `block_rows`, and returns how many there are.
+  // Divides about `blocks` blocks among the panels in proportion to cost(panel).
+  template <typename Cost>
+  void Divide(int blocks, Cost cost) {
+    int64_t total = 0;
+    for (const Panel& panel : *this) total += cost(panel);
+    Panel& largest = of[&Largest() - of];
+    int left = blocks;
+    for (Panel& panel : *this) {
+      panel.blocks = (cost(panel) * blocks + total - 1) / total;
+      if (&panel != &largest) left -= panel.blocks;
+    }
+    largest.blocks = std::max(left, 1);
+  }
+  // Numbers the blocks, once each panel has its count, and returns how many there are.
   int Number() {
     int blocks = 0;
-    for (Panel& panel : *this) panel.first_block = blocks, blocks += panel.Blocks();
+    for (Panel& panel : *this) panel.first_block = blocks, blocks += panel.blocks;
     return blocks;
   }
-  ORTGDN_ANYWHERE const Panel& OfBlock(int block) const {
+  ORTGDN_ANYWHERE int IndexOfBlock(int block) const {
     int index = 0;
     for (int i = 1; i < kMaxMatrices; ++i) index += i < count && block >= of[i].first_block;
-    return of[index];
+    return index;
   }
+  ORTGDN_ANYWHERE const Panel& OfBlock(int block) const { return of[IndexOfBlock(block)]; }
 };
 
 }  // namespace ortgdn::cuda

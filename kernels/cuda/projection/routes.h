@@ -18,7 +18,8 @@ struct Routing {
   int fan_out = 1;               // token t reads row t / fan_out of the input
   const int* order = nullptr;    // [tokens], sorted by expert
   const TokenGroup* groups = nullptr;
-  int group_count = 0, group_size = 0;  // the last groups may be empty
+  int group_count = 0, group_size = 0;
+  const int* used_groups = nullptr;  // how many come before the empty ones
 };
 
 // A projection, with what only the mixture of experts asks of it.
@@ -35,13 +36,15 @@ void Run(const Product& p, const Queue& queue);
 const void* Normalize(const void* input, DType type, int tokens, int columns, const InputNorm& norm,
                       const Queue& queue);
 
+// On tensor cores, without a norm. The first takes groups of up to 32; the second needs
+// queue.wgmma.
+void RunTiled(const Product& p, const Panels& panels, const Queue& queue);
+void RunSweep(const Product& p, const Panels& panels, const Queue& queue);
+
 // Any shape, type and alignment, without a norm.
 void RunGeneric(const Product& p, const Queue& queue);
 
 // The same by cuBLASLt, without routing.
 void RunPrefill(const Product& p, const Queue& queue);
-
-// False if the tensor-core kernels (gemv.h, tiled.h) cannot take the product.
-bool AddPanels(const Product& p, Panels& panels);
 
 }  // namespace ortgdn::cuda

@@ -16,8 +16,13 @@ inline constexpr int kRunColumns = 32;
 ORTGDN_ANYWHERE constexpr int TokenPitch(int columns) { return 2 * columns + 64; }
 
 // The weights of one run, for two products.
-struct Run16x32 {
+struct Operands {
   uint4 first, second;
+
+  // From this lane's four pairs in each half.
+  static ORTGDN_DEVICE Operands Of(const uint4& a, const uint4& b) {
+    return {{a.x, b.x, a.y, b.y}, {a.z, b.z, a.w, b.w}};
+  }
 };
 
 template <DType T>
@@ -87,119 +92,231 @@ struct Codes {
   }
 };
 
-// One step of a slab in shared memory. Each row has its weights or codes, then 16 bytes for its
-// scales. Zero points follow the rows: two aligned words that hold them, and where they begin.
-template <DType T, int kBits, bool kZeroPoints, int kStep>
+// Keeps a value in a register, where the compiler would compute it again in every round of a loop.
+template <typename Value>
+ORTGDN_DEVICE Value Held(Value value) {
+  if constexpr (sizeof(Value) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+// Copies the aligned 16 bytes that hold `from`, and notes in `skipped` how many come before it.
+// Smaller copies would pass through L1, which has room for few at a time.
+ORTGDN_DEVICE void CopyAround(bool wanted, char* to, const char* from, char& skipped) {
+  skipped = reinterpret_cast<uintptr_t>(from) % 16;
+  CopyPieceIf(wanted, to, from - reinterpret_cast<uintptr_t>(from) % 16);
+}
+
+// One step of a slab in shared memory. Each row has its weights or codes, then the piece with the
+// scales of the kStepColumns that they lie in. After the rows come the pieces with those columns'
+// zero points, and the bytes skipped in each piece (see CopyAround).
+template <DType T, int kCodeBits, bool kZeros, int kStep>
 class Slab {
  public:
-  static constexpr int kColumns = kStep;
-  static constexpr int kRuns = kColumns / kRunColumns;
+  static constexpr int kBits = kCodeBits, kColumns = kStep, kRuns = kColumns / kRunColumns;
+  static constexpr bool kZeroPoints = kZeros;
   static constexpr int kBytes = SlabBytes(kBits, kZeroPoints, kColumns);
   static constexpr float kSumScale = kBits ? Codes<T, kBits>::kSumScale : 1;
 
-  // A warp starts to copy the slab that gives the outputs from `row` on. Rows from `end` on are
-  // left as they were, which can spoil only their own sums.
-  static ORTGDN_DEVICE void Copy(char* to, const Panel& panel, int row, int end, int step) {
-    constexpr int kPieces = kDataBytes / 16, kRowsAtOnce = 32 / kPieces;
-    const int second = panel.swiglu ? 0 : 8, piece = Lane() % kPieces * 16;
-#pragma unroll
-    for (int i = 0; i < kSlabRows; i += kRowsAtOnce) {
-      const int from = row + i / 8 * second + i % 8 + Lane() / kPieces;
-      const char* data = panel.halves[i / 8].data + (step * kDataBytes + piece);
-      if (from < end) {
-        CopyPiece(to + (i + Lane() / kPieces) * kPitch + piece,
-                  data + int64_t{from} * panel.data_stride);
+  // One lane's part in copying a panel's slabs.
+  class Source {
+   public:
+    ORTGDN_DEVICE explicit Source(const Panel& panel)
+        : second_row_(Held(panel.swiglu ? 0 : 8)),
+          data_stride_(Held(panel.data_stride)),
+          shift_(Held(panel.shift)) {
+      for (int half = 0; half < 2; ++half) {
+        const int row = half * second_row_ + Lane() / kPieces;
+        data_[half] = Held(panel.halves[half].data + (row * data_stride_ + Lane() % kPieces * 16));
+      }
+      if constexpr (kBits != 0) {
+        // The first 16 lanes copy scales, and the others zero points.
+        const Panel::Half& half = panel.halves[Lane() / 8 % 2];
+        const bool scales = Lane() < 16;
+        own_row_ =
+            Held(scales || kZeroPoints ? Lane() / 8 % 2 * second_row_ + Lane() % 8 : INT32_MAX);
+        block_stride_ = Held(scales ? panel.scale_stride : panel.zero_stride);
+        block_step_ = Held((scales ? 16 : kBits) >> shift_);
+        blocks_ = Held((scales ? half.scales : half.zero_points) + own_row_ * block_stride_);
       }
     }
-    if constexpr (kBits != 0) {
-      const int i = Lane() % 16, word = Lane() / 16 * 4, from = row + i / 8 * second + i % 8;
-      if (from >= end) return;
-      const int bytes = 16 >> panel.shift;
-      const char* scales = (i < 8 ? panel.halves[0].scales : panel.halves[1].scales) +
-                           int64_t{from} * panel.scale_stride + step * bytes;
-      char* place = to + i * kPitch + kDataBytes;
-      if (bytes == 16 && word == 0) CopyPiece(place, scales);
-      if (bytes < 16 && word < bytes) CopyWord(place + word, scales + word);
-      if constexpr (kZeroPoints) {
-        const int zero_bytes = kBits >> panel.shift;
-        const char* zeros = (i < 8 ? panel.halves[0].zero_points : panel.halves[1].zero_points) +
-                            int64_t{from} * panel.zero_stride + step * zero_bytes;
-        const int skipped = reinterpret_cast<uintptr_t>(zeros) % 4;
-        place = to + kZerosAt + 12 * i;
-        if (word < zero_bytes) CopyWord(place + word, zeros - skipped + word);
-        if (word == 0) *reinterpret_cast<int*>(place + 8) = skipped;
+
+    ORTGDN_DEVICE int shift() const { return shift_; }
+
+    // A warp starts to copy the slab that gives the outputs from `row` on, of which `count` exist.
+    // The others' rows are left as they were, which can spoil only their own sums.
+    ORTGDN_DEVICE void Copy(char* to, unsigned row, int count, unsigned step) const {
+      const uint64_t offset = uint64_t{row} * data_stride_ + step * kDataBytes;
+      const int left = count - static_cast<int>(Lane() / kPieces);
+      char* const place = to + Lane() / kPieces * kPitch + Lane() % kPieces * 16;
+#pragma unroll
+      for (int i = 0; i < kSlabRows; i += 32 / kPieces) {
+        CopyPieceIf<256>(i / 8 * second_row_ + i % 8 < left, place + i * kPitch,
+                         data_[i / 8] + offset + i % 8 * data_stride_);
       }
+      if constexpr (kBits != 0) {
+        char* const piece =
+            to + (Lane() < 16 ? Lane() * kPitch + kDataBytes : kZerosAt + Lane() % 16 * 16);
+        const char* const from =
+            blocks_ + uint64_t{row} * block_stride_ + step / kParts * block_step_;
+        if (kZeroPoints || shift_) {
+          CopyAround(own_row_ < count, piece, from, to[kSkippedAt + Lane()]);
+        } else {
+          CopyPieceIf(own_row_ < count, piece, from);
+        }
+      }
+    }
+
+   private:
+    const char *data_[2], *blocks_;
+    int second_row_, own_row_, shift_;
+    unsigned data_stride_, block_stride_, block_step_;
+  };
+
+  // A slab whose copies are done. It spreads its blocks' scales and zero points over the runs.
+  ORTGDN_DEVICE Slab(const char* data, int shift, int step) : data_(data) {
+    if constexpr (kBits != 0) {
+      const int first = step % kParts * kRuns;
+      if (shift == 0) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          scales_[half] = reinterpret_cast<const Scales*>(Row(half) + kDataBytes)[step % kParts];
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRuns; ++i) {
+          const uint16_t* row =
+              reinterpret_cast<const uint16_t*>(Row(i % 2) + kDataBytes + Skipped(8 * (i % 2)));
+          scales_[i % 2].pairs[i / 2] = Twice(row[(first + i / 2 * 2) >> shift]);
+        }
+      }
+      if constexpr (kZeroPoints)
+        SpreadZeroPoints(0, shift, first), SpreadZeroPoints(1, shift, first);
     }
   }
 
-  // A slab whose copies are done.
-  ORTGDN_DEVICE Slab(const char* data, int shift) : data_(data), shift_(shift) {
-    if constexpr (kZeroPoints) {
+  // These give what belongs to this lane's row in one half. `run` must be a constant.
+  ORTGDN_DEVICE uint16_t Scale(int half, int run) const {
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;"
+        : "=h"(halves[0]), "=h"(halves[1])
+        : "r"(scales_[half].pairs[run / 2]));
+    return halves[run % 2];
+  }
+  // In the low byte of `fill`.
+  ORTGDN_DEVICE uint32_t ZeroPoint(int half, int run, uint32_t fill) const {
+    return Permute(zeros_[half][kBits == 4 ? run % 2 : run / 4], fill,
+                   0x7650 + (kBits == 4 ? run / 2 : run % 4));
+  }
+
+  // This lane's eight codes or weights of the run in each half, in as many words as they fill.
+  struct Stored {
+    uint4 halves[2];
+  };
+  ORTGDN_DEVICE Stored ReadStored(int run) const {
+    if constexpr (kBits == 4) {
+      const uint2 words = LoadHalfBlock(data_ + Lane() % 16 * kPitch + 16 * run);
+      return {{{words.x}, {words.y}}};
+    } else {
+      using Piece = std::conditional_t<kBits == 8, uint2, uint4>;
+      Stored stored;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int at = kZerosAt + 12 * (Lane() / 4 + 8 * half);
-        const uint32_t* words = reinterpret_cast<const uint32_t*>(data + at);
-        zeros_[half] = kBits == 4 ? words[0] >> words[2] % 4 * 8 : at + words[2] % 4;
+        reinterpret_cast<Piece&>(stored.halves[half]) =
+            reinterpret_cast<const Piece*>(Row(half))[4 * run + Lane() % 4];
       }
+      return stored;
     }
   }
 
-  ORTGDN_DEVICE Run16x32 Read(int run) const {
-    uint2 nibbles{};
-    if (kBits == 4) nibbles = LoadHalfBlock(data_ + Lane() % 16 * kPitch + 16 * run);
-    const uint4 a = ReadRow(0, run, nibbles.x), b = ReadRow(1, run, nibbles.y);
-    return {{a.x, b.x, a.y, b.y}, {a.z, b.z, a.w, b.w}};
+  // The weights, over kSumScale.
+  ORTGDN_DEVICE Operands Read(int run) const {
+    Stored w = ReadStored(run);
+    if constexpr (kBits != 0) {
+      using Code = Codes<T, kBits>;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t offset =
+            kZeroPoints ? Code::Offset(ZeroPoint(half, run, 0)) : Code::MiddleOffset();
+        w.halves[half] =
+            Code::Weights(w.halves[half].x, w.halves[half].y, offset, Twice(Scale(half, run)));
+      }
+    }
+    return Operands::Of(w.halves[0], w.halves[1]);
   }
 
  private:
-  static_assert(kBits == 0 || kStep == kStepColumns);
   static constexpr int kPitch = SlabPitch(kBits, kColumns), kDataBytes = kPitch - 16;
-  static constexpr int kZerosAt = kSlabRows * kPitch;
+  static constexpr int kPieces = kDataBytes / 16, kZerosAt = kSlabRows * kPitch,
+                       kSkippedAt = kBytes - 32;
+  static constexpr unsigned kParts = kStepColumns / kColumns;
 
-  ORTGDN_DEVICE uint4 ReadRow(int half, int run, uint32_t nibbles) const {
-    const char* row = data_ + (Lane() / 4 + 8 * half) * kPitch;
-    if constexpr (kBits == 0) {
-      return reinterpret_cast<const uint4*>(row)[4 * run + Lane() % 4];
+  struct alignas(2 * kRuns) Scales {
+    uint32_t pairs[kRuns / 2];
+  };
+
+  ORTGDN_DEVICE const char* Row(int half) const { return data_ + (Lane() / 4 + 8 * half) * kPitch; }
+
+  ORTGDN_DEVICE unsigned Skipped(int first) const {
+    return static_cast<uint8_t>(data_[kSkippedAt + first + Lane() / 4]);
+  }
+
+  // A byte for each run: the even runs and the odd ones for four bits, or else four runs a word.
+  ORTGDN_DEVICE void SpreadZeroPoints(int half, int shift, int first) {
+    const unsigned skipped = Skipped(16 + 8 * half);
+    const uint32_t* words =
+        reinterpret_cast<const uint32_t*>(data_ + kZerosAt + 16 * (Lane() / 4 + 8 * half)) +
+        skipped / 4;
+    const uint32_t word = __funnelshift_r(words[0], 0, 8 * skipped);
+    if constexpr (kBits == 4) {
+      const uint32_t even = word & 0x0f0f0f0f, odd = word >> 4 & 0x0f0f0f0f;
+      zeros_[half][0] = Permute(even, odd, shift == 0 ? 0x3210 : shift == 1 ? 0x5140 : 0x4400);
+      zeros_[half][1] = shift == 0 ? odd : zeros_[half][0];
     } else {
-      using Format = Codes<T, kBits>;
-      const int block = run >> shift_;
-      uint2 codes{nibbles, 0};
-      if (kBits == 8) codes = reinterpret_cast<const uint2*>(row)[4 * run + Lane() % 4];
-      uint32_t offset = Format::MiddleOffset();
-      if constexpr (kZeroPoints) {
-        offset = Format::Offset(kBits == 4 ? zeros_[half] >> 4 * block & 15
-                                           : static_cast<uint8_t>(data_[zeros_[half] + block]));
+#pragma unroll
+      for (int i = 0; i < kRuns / 4; ++i) {
+        const int byte = (first + 4 * i) >> shift;
+        const int selectors = shift == 0 ? 0x3210 : shift == 1 ? 0x1100 : 0;
+        zeros_[half][i] = Permute(word, shift ? 0 : words[1], 0x1111 * byte + selectors);
       }
-      const uint16_t scale = reinterpret_cast<const uint16_t*>(row + kDataBytes)[block];
-      return Format::Weights(codes.x, codes.y, offset, Twice(scale));
     }
   }
 
   const char* data_;
-  int shift_;
-  uint32_t zeros_[2];  // four-bit ones themselves, or where eight-bit ones lie
+  Scales scales_[2];
+  uint32_t zeros_[2][2];
 };
 
 template <typename Kind>
-struct SlabTag {
+struct Tag {
   using Type = Kind;
 };
 
-// Calls body(tag) with the kind of slab that a panel needs. Dense steps have kDenseColumns.
-template <DType T, int kDenseColumns, typename Body>
-ORTGDN_DEVICE void SwitchSlab(const Panel& panel, Body body) {
+template <int kCodeBits, bool kZeros>
+struct Format {
+  static constexpr int kBits = kCodeBits;
+  static constexpr bool kZeroPoints = kZeros;
+};
+
+template <typename Body>
+ORTGDN_DEVICE void SwitchFormat(const Panel& panel, Body body) {
   const bool zero_points = panel.halves[0].zero_points;
-  if (panel.bits == 0) {
-    body(SlabTag<Slab<T, 0, false, kDenseColumns>>{});
-  } else if (panel.bits == 4 && !zero_points) {
-    body(SlabTag<Slab<T, 4, false, kStepColumns>>{});
-  } else if (panel.bits == 4) {
-    body(SlabTag<Slab<T, 4, true, kStepColumns>>{});
-  } else if (!zero_points) {
-    body(SlabTag<Slab<T, 8, false, kStepColumns>>{});
-  } else {
-    body(SlabTag<Slab<T, 8, true, kStepColumns>>{});
-  }
+  if (panel.bits == 4) return zero_points ? body(Format<4, true>{}) : body(Format<4, false>{});
+  if (panel.bits == 8) return zero_points ? body(Format<8, true>{}) : body(Format<8, false>{});
+  body(Format<0, false>{});
+}
+
+// Calls body(tag) with the kind of slab that a panel needs. A step is a line of each row if kLines,
+// or else kStepColumns.
+template <DType T, bool kLines, typename Body>
+ORTGDN_DEVICE void SwitchSlab(const Panel& panel, Body body) {
+  SwitchFormat(panel, [&](auto format) {
+    using F = decltype(format);
+    body(Tag<Slab<T, F::kBits, F::kZeroPoints, kLines ? LineColumns(F::kBits) : kStepColumns>>{});
+  });
 }
 
 }  // namespace ortgdn::cuda

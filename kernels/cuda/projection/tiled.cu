@@ -8,12 +8,12 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/projection/scalar.cuh"
 #include "cuda/projection/slab.cuh"
-#include "cuda/projection/tiled.h"
 
 namespace ortgdn::cuda {
+
 namespace {
 
-constexpr int kMostWarps = 20;
+constexpr int kWarps = 8, kStages = 3;
 constexpr int kPitch = TokenPitch(kStepColumns);
 
 struct Tiled {
@@ -23,20 +23,20 @@ struct Tiled {
   bool constant_weights;
   Routing routing;
   Panels panels;
-  int token_teams, token_tiles, split, stages;
+  int token_tiles, split, stages;
   int tokens_at, stage_bytes;  // a stage has its slabs, then its tokens
   int rows_at;                 // the output's row for each token, and then the input's
-  int release;                 // TUNE
 };
+
+// On one multiprocessor.
+constexpr int BlocksAtOnce(int octets) { return octets == 1 ? 3 : 2; }
 
 // The sums of a block in shared memory: [column team][token][row], with this many floats a token.
 ORTGDN_ANYWHERE int SumPitch(int row_teams) { return 2 * kSlabRows * row_teams + 4; }
 
-ORTGDN_ANYWHERE int ColumnTeams(int warps, int others) {
-  return warps >= 4 * others ? 4 : warps >= 2 * others ? 2 : 1;
-}
+ORTGDN_ANYWHERE int ColumnTeams(int row_teams) { return row_teams <= kWarps / 4 ? 4 : 2; }
 
-// kOctets: a warp's tokens, in eights.
+// kOctets: a tile's tokens, in eights.
 template <DType T, int kOctets>
 class Block {
  public:
@@ -46,23 +46,22 @@ class Block {
         rank_(blockIdx.x % t.split),
         tile_(blockIdx.x / t.split % t.token_tiles),
         panel_(t.panels.OfBlock(blockIdx.x / t.split / t.token_tiles)),
-        begin_((blockIdx.x / t.split / t.token_tiles - panel_.first_block) * panel_.block_rows),
-        outputs_(min(panel_.block_rows, panel_.rows - begin_)),
+        begin_((blockIdx.x / t.split / t.token_tiles - panel_.first_block) * panel_.share),
+        outputs_(min(panel_.share, panel_.rows - begin_)),
         slabs_(panel_.Slabs(outputs_)),
         row_teams_((slabs_ + 1) / 2),
-        column_teams_(ColumnTeams(blockDim.x / 32, row_teams_ * t.token_teams)),
-        capacity_(8 * kOctets * t.token_teams),
+        column_teams_(ColumnTeams(row_teams_)),
         rows_(reinterpret_cast<int*>(shared + t.rows_at)) {}
 
   // False if the block has no tokens.
   ORTGDN_DEVICE bool FindTokens() {
-    TokenGroup group{0, tile_ * capacity_, min(capacity_, t_.tokens - tile_ * capacity_)};
+    TokenGroup group{0, tile_ * kTokens, min(kTokens, t_.tokens - tile_ * kTokens)};
     if (t_.routing.experts) group = t_.routing.groups[tile_];
     tokens_ = group.count;
     first_row_ = group.expert * panel_.rows + begin_;
     for (int i = threadIdx.x; i < tokens_; i += blockDim.x) {
       rows_[i] = t_.routing.experts ? t_.routing.order[group.first + i] : group.first + i;
-      rows_[capacity_ + i] = rows_[i] / t_.routing.fan_out;
+      rows_[kTokens + i] = rows_[i] / t_.routing.fan_out;
     }
     __syncthreads();
     return tokens_ > 0;
@@ -70,41 +69,38 @@ class Block {
 
   template <typename Kind>
   ORTGDN_DEVICE void Multiply() {
-    const int warp = Warp(), warps = blockDim.x / 32;
-    const int row_team = warp % row_teams_, token_team = warp / row_teams_ % t_.token_teams;
-    const int column_team = warp / row_teams_ / t_.token_teams;
-    const int first_token = 8 * kOctets * token_team;
-    const bool works = column_team < column_teams_ && first_token < tokens_;
+    const int warp = Warp(), row_team = warp % row_teams_, column_team = warp / row_teams_;
+    const bool works = column_team < column_teams_;
     const int all_steps = t_.columns / kStepColumns;
     const int first = all_steps * rank_ / t_.split, last = all_steps * (rank_ + 1) / t_.split;
 
+    const typename Kind::Source source(panel_);
     const auto copy_weights = [&](int step, int slot) {
 #pragma unroll 1
-      for (int slab = warp; slab < slabs_; slab += warps) {
-        Kind::Copy(Stage(slot) + slab * Kind::kBytes, panel_,
-                   first_row_ + slab * panel_.SlabOutputs(), first_row_ + outputs_, step);
+      for (int slab = warp; slab < 2 * row_teams_; slab += kWarps) {
+        const int row = slab * panel_.SlabOutputs();
+        source.Copy(Stage(slot) + slab * Kind::kBytes, first_row_ + row, outputs_ - row, step);
       }
     };
     const auto copy_tokens = [&](int step, int slot) {
       const void* from = Advance(t_.input, T, step * kStepColumns + 8 * Lane());
 #pragma unroll 1
-      for (int i = warps - 1 - warp; i < tokens_; i += warps) {
+      for (int i = kWarps - 1 - warp; i < tokens_; i += kWarps) {
         CopyPiece(Stage(slot) + t_.tokens_at + i * kPitch + 16 * Lane(),
-                  Advance(from, T, int64_t{rows_[capacity_ + i]} * t_.columns));
+                  Advance(from, T, int64_t{rows_[kTokens + i]} * t_.columns));
       }
     };
 
     // The first round fills the whole ring. Later ones refill the stage of the round before.
 #pragma unroll 1
     for (int i = 0; i < t_.stages && first + i < last; ++i) copy_weights(first + i, i);
-    if (t_.release == 0) ReleaseSuccessor();
     AwaitPredecessor();
 #pragma unroll 1
     for (int i = 0; i < t_.stages; ++i) {
       if (first + i < last) copy_tokens(first + i, i);
       CommitCopies();
     }
-    if (t_.release == 1) ReleaseSuccessor();
+    ReleaseSuccessor();
 
     float sums[2][kOctets][4] = {};
     for (int step = first, slot = 0, free = 0; step < last; ++step) {
@@ -115,26 +111,24 @@ class Block {
         if (next < last) copy_weights(next, free), copy_tokens(next, free);
         CommitCopies();
       }
-      if (t_.release == 2 && step + t_.stages >= last) ReleaseSuccessor();
       if (works) {
         const char* const stage = Stage(slot);
-        const Kind slabs[2] = {{stage + 2 * row_team * Kind::kBytes, panel_.shift},
-                               {stage + (2 * row_team + 1) * Kind::kBytes, panel_.shift}};
-        const char* const tokens =
-            stage + t_.tokens_at + (first_token + Lane() / 4) * kPitch + Lane() % 4 * 16;
-#pragma unroll 1
-        for (int run = 2 * column_team; run < Kind::kRuns; run += 2 * column_teams_) {
+        const Kind slabs[2] = {{stage + 2 * row_team * Kind::kBytes, source.shift(), step},
+                               {stage + (2 * row_team + 1) * Kind::kBytes, source.shift(), step}};
+        const char* const tokens = stage + t_.tokens_at + Lane() / 4 * kPitch + Lane() % 4 * 16;
+#pragma unroll
+        for (int run = 0; run < Kind::kRuns; run += 2) {
+          if ((run / 2 & (column_teams_ - 1)) != column_team) continue;
           MultiplyRun(sums, slabs, tokens, run);
           MultiplyRun(sums, slabs, tokens, run + 1);
         }
       }
       free = slot, slot = slot + 1 < t_.stages ? slot + 1 : 0;
     }
-    ReleaseSuccessor();
     __syncthreads();
     if (!works) return;
     const int pitch = SumPitch(row_teams_);
-    float* const to = Sums(column_team, first_token + PairColumn(0)) + 2 * kSlabRows * row_team;
+    float* const to = Sums(column_team, PairColumn(0)) + 2 * kSlabRows * row_team;
 #pragma unroll
     for (int i = 0; i < 2 * kOctets * 4; ++i) {
       const int slab = i / 4 / kOctets, octet = i / 4 % kOctets;
@@ -183,17 +177,19 @@ class Block {
   ORTGDN_DEVICE const Panel& panel() const { return panel_; }
 
  private:
+  static constexpr int kTokens = 8 * kOctets;
+
   ORTGDN_DEVICE char* Stage(int slot) const { return shared_ + slot * t_.stage_bytes; }
 
   ORTGDN_DEVICE float* Sums(int column_team, int token) const {
     return reinterpret_cast<float*>(shared_) +
-           (column_team * capacity_ + token) * SumPitch(row_teams_);
+           (column_team * kTokens + token) * SumPitch(row_teams_);
   }
 
   template <typename Kind>
   static ORTGDN_DEVICE void MultiplyRun(float (&sums)[2][kOctets][4], const Kind (&slabs)[2],
                                         const char* tokens, int run) {
-    const Run16x32 w[2] = {slabs[0].Read(run), slabs[1].Read(run)};
+    const Operands w[2] = {slabs[0].Read(run), slabs[1].Read(run)};
     uint4 x[kOctets];
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
@@ -233,56 +229,59 @@ class Block {
   char* const shared_;
   const int rank_, tile_;
   const Panel& panel_;
-  const int begin_, outputs_, slabs_, row_teams_, column_teams_, capacity_;
+  const int begin_, outputs_, slabs_, row_teams_, column_teams_;
   int* const rows_;
   int tokens_, first_row_;
 };
 
 template <DType T, int kOctets>
-__global__ void __launch_bounds__(32 * kMostWarps) TiledKernel(const __grid_constant__ Tiled t) {
+__global__ void __launch_bounds__(32 * kWarps, BlocksAtOnce(kOctets))
+    TiledKernel(const __grid_constant__ Tiled t) {
   extern __shared__ __align__(128) char shared[];
   Block<T, kOctets> block(t, shared);
   if (!t.constant_weights || t.routing.experts) AwaitPredecessor();
   if (!block.FindTokens()) return;
-  SwitchSlab<T, kStepColumns>(
-      block.panel(), [&](auto tag) { block.template Multiply<typename decltype(tag)::Type>(); });
+  SwitchSlab<T, false>(block.panel(),
+                       [&](auto tag) { block.template Multiply<typename decltype(tag)::Type>(); });
   block.Finish();
+}
+
+// Gives each panel's blocks up to eight slabs, and no more than `bytes` of them a step.
+int64_t Divide(Tiled& t, int bytes) {
+  t.tokens_at = 0;
+  for (Panel& panel : t.panels) {
+    const int pair_bytes = 2 * panel.BytesOfSlab(kStepColumns);
+    const int pairs = std::clamp(bytes / pair_bytes, 1, kWarps / 2);
+    panel.share = 2 * pairs * panel.SlabOutputs();
+    panel.blocks = CeilDiv(panel.rows, panel.share);
+    t.tokens_at = std::max(t.tokens_at, pairs * pair_bytes);
+  }
+  return int64_t{t.panels.Number()} * t.token_tiles;
 }
 
 }  // namespace
 
-int tiled_release = 1;  // TUNE
-
-void RunTiled(const Product& p, const Panels& panels, const Tiling& tiling, const Queue& queue) {
+void RunTiled(const Product& p, const Panels& panels, const Queue& queue) {
   const int tokens = p.routing.experts ? p.routing.group_size : p.tokens;
-  const int octets = tokens <= 8 ? 1 : tokens <= 16 ? 2 : 4;
-  const int capacity = 8 * octets * tiling.token_teams;
-  const int warps = CeilDiv(tiling.slabs, 2) * tiling.token_teams * tiling.column_teams;
-  Tiled t{p.tokens,           p.columns, p.input, p.residual,
-          p.constant_weights, p.routing, panels,  tiling.token_teams};
+  const int octets = tokens <= 8 ? 1 : tokens <= 16 ? 2 : 4, capacity = 8 * octets;
+  Tiled t{p.tokens, p.columns, p.input, p.residual, p.constant_weights, p.routing, panels};
   t.token_tiles = p.routing.experts ? p.routing.group_count : CeilDiv(p.tokens, capacity);
-  t.split = tiling.split, t.stages = tiling.stages, t.release = tiled_release;
-  // Every panel's blocks get about the bytes of the largest's.
-  const int bytes = CeilDiv(tiling.slabs, 2) * 2 * panels.Largest().BytesOfSlab(kStepColumns);
-  int sum_bytes = 0;
-  for (Panel& panel : t.panels) {
-    const int pair_bytes = 2 * panel.BytesOfSlab(kStepColumns);
-    const int slabs = std::min(std::max(bytes / pair_bytes, 1) * 2, tiling.slabs);
-    panel.block_rows = slabs * panel.SlabOutputs();
-    t.tokens_at = std::max<int>(t.tokens_at, CeilDiv(slabs, 2) * pair_bytes);
-    for (const int rows : {panel.block_rows, (panel.rows - 1) % panel.block_rows + 1}) {
-      const int row_teams = CeilDiv(panel.Slabs(rows), 2);
-      const int column_teams = ColumnTeams(warps, row_teams * t.token_teams);
-      sum_bytes = std::max(sum_bytes, column_teams * capacity * SumPitch(row_teams) * 4);
-    }
+  // Without clusters, only lower tiles can make more.
+  int bytes = kWarps * SlabBytes(4, true, kStepColumns);
+  int64_t tiles = Divide(t, bytes);
+  for (int i = 0; i < 2 && !queue.clusters && tiles < queue.multiprocessors; ++i) {
+    tiles = Divide(t, bytes /= 2);
   }
+  const int most_split = queue.clusters ? std::min(8, p.columns / kStepColumns) : 1;
+  t.split =
+      std::clamp<int64_t>(BlocksAtOnce(octets) * queue.multiprocessors / tiles, 1, most_split);
   t.stage_bytes = t.tokens_at + capacity * kPitch;
   const int table_bytes = 2 * capacity * sizeof(int);
-  t.stages = std::min(t.stages, (queue.shared_bytes - table_bytes) / t.stage_bytes);
-  if (t.stages < 2 || warps > kMostWarps) throw std::logic_error("a tile does not fit the GPU");
+  t.stages = std::min(kStages, (queue.shared_bytes - table_bytes) / t.stage_bytes);
+  const int sum_bytes = ColumnTeams(2) * capacity * SumPitch(2) * sizeof(float);  // the most
   t.rows_at = std::max(t.stages * t.stage_bytes, sum_bytes);
-  const Grid grid{int64_t{t.panels.Number()} * t.token_tiles * t.split, 32 * warps,
-                  static_cast<size_t>(t.rows_at + table_bytes), t.split};
+  const Grid grid{tiles * t.split, 32 * kWarps, static_cast<size_t>(t.rows_at + table_bytes),
+                  t.split};
   WithHalfType(p.type, [&](auto type) {
     Launch(octets == 1   ? TiledKernel<type(), 1>
            : octets == 2 ? TiledKernel<type(), 2>
