@@ -1,21 +1,26 @@
 """Whole-model timings of a decoder folder in onnxruntime-genai's layout."""
 
+import dataclasses
+import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from ortgdn.bench.plain import PlainDecoder
+from ortgdn.bench.traffic import Traffic, bandwidth
+from ortgdn.engine.engine import Engine
+from ortgdn.engine.request import Request
+from ortgdn.engine.sampling import Draft
+from ortgdn.errors import OrtgdnError
 from ortgdn.export import export
 from ortgdn.export.options import Dtype, Quantize
-from ortgdn.export.synthetic import write_random_checkpoint
+from ortgdn.export.synthetic import GEOMETRIES, write_random_checkpoint
 from ortgdn.folder import MOST_DRAFT_TOKENS, ModelFolder
-from ortgdn.generate.decoder import Decoder
-from ortgdn.generate.device import Execution
 from ortgdn.generate.generator import Generator
-from ortgdn.generate.lanes import Lanes
 from ortgdn.runtime import Device
 
 PROMPTS = (
@@ -29,7 +34,8 @@ PROMPTS = (
     "def test_empty_input():\n",
 )
 _PREFILLS: dict[Device, tuple[int, ...]] = {"cuda": (2048, 8192), "cpu": (512,)}
-_WARM_UPS = 2
+_PAST_OF_A_BATCH = 128
+_WARM_UPS = 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,9 @@ class StepTime:
     tokens: int
     past: int
     milliseconds: float
+    lanes: int = 1
+    bandwidth_share: float | None = None
+    """How long a copy would take over the step's weights, states and cache, over its own time."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +60,30 @@ class Throughput:
 
 
 def export_random_model(
-    folder: Path, device: Device, dtype: Dtype | None = None, quantize: Quantize | None = None
+    folder: Path,
+    device: Device,
+    dtype: Dtype | None = None,
+    quantize: Quantize | None = None,
+    *,
+    geometry: str = "0.8b",
+    layers: int | None = None,
 ) -> Path:
-    """Export random weights of Qwen3.5-0.8B's geometry, able to verify 8 tokens, under `folder`."""
-    checkpoint = folder / "checkpoint"
+    """Export random weights of a published geometry, able to verify 8 tokens, under `folder`.
+
+    Quantised weights are symmetric blocks of 32, which have the bytes of llama.cpp's Q4_0 and Q8_0.
+    """
+    name = geometry + (f"-{layers}-layers" if layers else "")
+    checkpoint = folder / f"checkpoint-{name}"
     if not checkpoint.exists():
-        write_random_checkpoint(checkpoint)
+        changes = GEOMETRIES[geometry] | ({"num_hidden_layers": layers} if layers else {})
+        write_random_checkpoint(checkpoint, **changes)
     return export(
         checkpoint,
-        folder / "-".join(filter(None, (device, dtype, quantize))),
+        folder / "-".join(filter(None, (name, device, dtype, quantize))),
         device=device,
         dtype=dtype,
         quantize=quantize,
+        recipe="plain" if quantize else None,
         draft_tokens=MOST_DRAFT_TOKENS,
         check=False,
     ).folder
@@ -74,42 +95,143 @@ def time_steps(
     *,
     library: bool = True,
     prompts: Sequence[int] = (),
+    lanes: Sequence[int] = (1,),
     prefills: int = 5,
     steps: int = 50,
 ) -> list[StepTime]:
-    """Median times of one sequence's steps, uploading their token ids and mask included.
+    """Median times of the engine's steps, the host's work and greedy sampling included.
 
-    Each prompt runs in one piece, cut to the context length. The other steps follow the shortest,
-    and on CUDA they replay graphs. Verifying is timed if the model captures updates and `library`
-    is there to commit them.
+    Each prompt runs in one piece, cut to the context length. One lane decodes after the shortest,
+    and several after 128 tokens each. Verifying is timed if the export names its draft tokens.
+    Without `library` there is no engine, so the folder's own graph runs, for one lane.
     """
-    decoder = Decoder(ModelFolder.open(folder), device, Execution(library=library))
-    width, context = decoder.verify_tokens, decoder.folder.context_length
-    growth = (_WARM_UPS + steps) * width
-    prompts = sorted({min(length, context) for length in prompts or _PREFILLS[device]})
-    past = min(prompts[0], max(context - growth, 1))
-    lanes = Lanes(decoder, 1, max(*prompts, past + growth))
-    ids = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=lanes.capacity).tolist()
+    model = ModelFolder.open(folder)
+    context, width = model.context_length, model.draft_tokens + 1
+    prompts = sorted({min(length, context - 1) for length in prompts or _PREFILLS[device]})
+    past = min(prompts[0], context - _growth(steps, width))
+    if past < 1:
+        raise OrtgdnError(f"a context of {context} tokens is too short to time {steps} steps")
+    if not library:
+        if set(lanes) != {1}:
+            raise OrtgdnError("several lanes need the engine, and so the library")
+        return _time_plain(model, device, prompts, past, prefills, steps)
+    rows = [*_time_engine(model, device, prompts, past, lanes, prefills, steps)]
+    if width > 1:
+        rows.append(_time_verifying(model, device, past, steps))
+    traffic = Traffic.of(model, device)
+    floors = (traffic.step(r.lanes, r.tokens, r.past) / bandwidth(device) * 1e3 for r in rows)
+    return [
+        dataclasses.replace(row, bandwidth_share=floor / row.milliseconds)
+        for row, floor in zip(rows, floors, strict=True)
+    ]
 
-    def timed(step: str, tokens: int, start: int, run: Callable[[list[int]], object]) -> StepTime:
-        if start:
-            lanes.prefill(0, ids[:start])
-        times = []
-        for _ in range(_WARM_UPS + (steps if start else prefills)):
-            began = time.perf_counter()
-            run(ids[:tokens])
-            times.append((time.perf_counter() - began) * 1e3)
-        return StepTime(step, tokens, start, statistics.median(times[_WARM_UPS:]))
 
-    def verify(tokens: list[int]) -> None:
-        lanes.peek({0: tokens})
-        lanes.commit({0: len(tokens)})
+def _growth(steps: int, width: int) -> int:
+    """More tokens than a request gains while its steps are timed."""
+    return (_WARM_UPS + steps + 2) * width
 
-    rows = [timed("prefill", n, 0, lambda new: lanes.prefill(0, new, len(new))) for n in prompts]
-    rows.append(timed("decode", 1, past, lambda new: lanes.advance({0: new})))
-    if width > 1 and library:
-        rows.append(timed("verify and commit", width, past, verify))
-    return rows
+
+def _tokens(model: ModelFolder, count: int, seed: int = 0) -> list[int]:
+    return [*map(int, np.random.default_rng(seed).integers(model.vocab_size, size=count))]
+
+
+def _median_ms(run: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(_WARM_UPS + repeats):
+        began = time.perf_counter()
+        run()
+        times.append((time.perf_counter() - began) * 1e3)
+    return statistics.median(times[_WARM_UPS:])
+
+
+def _time_decoding(engine: Engine, lanes: int, past: int, steps: int) -> float:
+    requests = [
+        engine.add(
+            _tokens(engine.folder, past, lane),
+            max_new_tokens=engine.context_length - past,
+            stop_tokens=(),
+        )
+        for lane in range(lanes)
+    ]
+    while not all(request.new_tokens or request.finish_reason for request in requests):
+        engine.step()
+    milliseconds = _median_ms(engine.step, steps)
+    for request in requests:
+        if request.finish_reason:
+            reason = request.error or "it ran out of room"
+            raise OrtgdnError(f"a request ended while its steps were timed: {reason}")
+        engine.abort(request)
+    while engine.busy:
+        engine.step()
+    return milliseconds
+
+
+def _time_engine(
+    model: ModelFolder,
+    device: Device,
+    prompts: Sequence[int],
+    past: int,
+    lanes: Sequence[int],
+    prefills: int,
+    steps: int,
+) -> Iterator[StepTime]:
+    engine = Engine(
+        model.path,
+        device=device,
+        lanes=max(lanes),
+        prefill_chunk=max(*prompts, max(lanes) * _PAST_OF_A_BATCH),
+        prefix_cache=False,
+    )
+
+    def prefill(tokens: list[int]) -> None:
+        engine.add(tokens, max_new_tokens=1)
+        while engine.busy:
+            engine.step()
+
+    for length in prompts:
+        run = functools.partial(prefill, _tokens(model, length))
+        yield StepTime("prefill", length, 0, _median_ms(run, prefills))
+    for count in lanes:
+        start = past if count == 1 else min(past, _PAST_OF_A_BATCH)
+        yield StepTime("decode", 1, start, _time_decoding(engine, count, start, steps), count)
+
+
+class _BlindDrafter:
+    """Guesses at no cost. A step takes as long however many guesses stand, but for their commit."""
+
+    def prepare(self, lanes: int, capacity: int) -> None:
+        """There is nothing to allocate."""
+
+    def propose(
+        self, requests: Mapping[int, Request], counts: Mapping[int, int]
+    ) -> dict[int, Draft]:
+        return {lane: Draft([*range(counts[lane])]) for lane in requests}
+
+
+def _time_verifying(model: ModelFolder, device: Device, past: int, steps: int) -> StepTime:
+    engine = Engine(model.path, device=device, draft=_BlindDrafter(), lanes=1, prefix_cache=False)
+    milliseconds = _time_decoding(engine, 1, past, steps)
+    return StepTime("verify and commit", model.draft_tokens + 1, past, milliseconds)
+
+
+def _time_plain(
+    model: ModelFolder,
+    device: Device,
+    prompts: Sequence[int],
+    past: int,
+    prefills: int,
+    steps: int,
+) -> list[StepTime]:
+    decoder = PlainDecoder(model, device, library=False)
+
+    def prefill(tokens: list[int]) -> None:
+        decoder.restart()
+        decoder.advance(tokens)
+
+    runs = {length: functools.partial(prefill, _tokens(model, length)) for length in prompts}
+    rows = [StepTime("prefill", n, 0, _median_ms(run, prefills)) for n, run in runs.items()]
+    prefill(_tokens(model, past))
+    return [*rows, StepTime("decode", 1, past, _median_ms(lambda: decoder.advance([0]), steps))]
 
 
 def time_lanes(

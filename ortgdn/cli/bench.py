@@ -18,6 +18,7 @@ from ortgdn.bench.workloads import KEY_HEADS, Size
 from ortgdn.cli.output import JsonFlag, err, out, print_json
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.options import Dtype, Quantize
+from ortgdn.export.synthetic import GEOMETRIES
 from ortgdn.runtime import Device, default_device
 
 _TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -56,7 +57,8 @@ def _print_records(
     rows = [dataclasses.asdict(record) for record in records]
     table = Table(*(name.replace("_", " ") for name in rows[0]))
     for row in rows:
-        table.add_row(*(format(x, float_format * isinstance(x, float)) for x in row.values()))
+        cells = ("" if x is None else x for x in row.values())
+        table.add_row(*(format(x, float_format * isinstance(x, float)) for x in cells))
     out.print(table)
 
 
@@ -77,9 +79,22 @@ def command(
     ] = False,
     model: Annotated[
         str | None,
-        typer.Option(help="Time a whole model instead: its folder, or 0.8b for random weights."),
+        typer.Option(
+            help="Time a whole model instead: its folder, or for random weights one of "
+            f"{', '.join(GEOMETRIES)}."
+        ),
     ] = None,
-    quantize: Annotated[Quantize | None, typer.Option(help="For --model 0.8b.")] = None,
+    quantize: Annotated[Quantize | None, typer.Option(help="For random weights.")] = None,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="For random weights: only so many layers.")
+    ] = None,
+    lanes: Annotated[
+        list[int] | None, typer.Option(min=1, help="With --model, requests that decode at once.")
+    ] = None,
+    prompt_tokens: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="With --model, prompts to time. Decoding follows the shortest."),
+    ] = None,
     draft: Annotated[
         list[str] | None,
         typer.Option(help="With --model, time generation too: none, ngram or a drafter's folder."),
@@ -94,17 +109,21 @@ def command(
     if model is not None:
         with tempfile.TemporaryDirectory() as scratch, err.status("timing the model"):
             folder = Path(model)
-            if model.lower() == "0.8b":
-                folder = whole_model.export_random_model(Path(scratch), device, dtype, quantize)
-            steps = whole_model.time_steps(folder, device, library=not stock)
+            if (geometry := model.lower()) in GEOMETRIES:
+                folder = whole_model.export_random_model(
+                    Path(scratch), device, dtype, quantize, geometry=geometry, layers=layers
+                )
+            steps = whole_model.time_steps(
+                folder, device, library=not stock, prompts=prompt_tokens or (), lanes=lanes or (1,)
+            )
             drafters = [None if name == "none" else name for name in draft or ()]
-            lanes = whole_model.time_lanes(folder, drafters=drafters)
+            generation = whole_model.time_lanes(folder, drafters=drafters)
         if as_json:
-            print_json({"device": device, "steps": steps, "generation": lanes})
+            print_json({"device": device, "steps": steps, "generation": generation})
         else:
             _print_records(steps)
-            if lanes:
-                _print_records(lanes)
+            if generation:
+                _print_records(generation)
         return
 
     if value_heads % KEY_HEADS:

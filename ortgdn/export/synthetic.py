@@ -1,5 +1,6 @@
-"""Dense Qwen3.5 checkpoints with random weights, for the demo and the benchmark."""
+"""Qwen3.5 checkpoints with random weights, for the demo and the benchmark."""
 
+import itertools
 import json
 import math
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from ortgdn.export.checkpoint.shards import CONFIG_FILE, SINGLE_FILE
+from ortgdn.export.checkpoint.shards import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from ortgdn.export.families import Family, read_family
 from ortgdn.export.matrix import Array
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE
@@ -33,6 +34,36 @@ QWEN3_5_0_8B = {
     "tie_word_embeddings": True,
     "eos_token_id": 256,
 }
+
+
+def _geometry(hidden: int, layers: int, heads: tuple[int, int, int], **rest: Any) -> dict[str, Any]:
+    names = "num_attention_heads", "num_key_value_heads", "linear_num_value_heads"
+    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "tie_word_embeddings": False}
+    return sizes | dict(zip(names, heads, strict=True)) | rest
+
+
+def _experts(count: int, active: int, size: int) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3_5_moe_text",
+        "num_experts": count,
+        "num_experts_per_tok": active,
+        "moe_intermediate_size": size,
+        "shared_expert_intermediate_size": size,
+    }
+
+
+GEOMETRIES = {
+    "0.8b": {},
+    "2b": _geometry(2048, 24, (8, 2, 16), intermediate_size=6144, tie_word_embeddings=True),
+    "4b": _geometry(2560, 32, (16, 4, 32), intermediate_size=9216, tie_word_embeddings=True),
+    "9b": _geometry(4096, 32, (16, 4, 32), intermediate_size=12288),
+    "27b": _geometry(5120, 64, (24, 4, 48), intermediate_size=17408),
+    "35b-a3b": _geometry(2048, 40, (16, 2, 32), **_experts(256, 8, 512)),
+    "122b-a10b": _geometry(3072, 48, (32, 2, 64), **_experts(256, 8, 1024)),
+    "397b-a17b": _geometry(4096, 60, (32, 2, 64), **_experts(512, 10, 1024)),
+}
+"""How each published model differs from the 0.8B."""
+_SHARD_ELEMENTS = 2**30
 _END = "<|endoftext|>"
 _POOL_SIZE = 1_000_003
 """Weights repeat after this prime, so that no two rows line up and a billion take a second."""
@@ -54,23 +85,27 @@ def write_random_checkpoint(folder: Path, *, seed: int = 0, **changes: Any) -> P
         return np.resize(values, shape)
 
     shapes = _shapes(read_family(folder))
-    tensors = {name: draw(name, shape) for name, shape in shapes.items()}
-    safetensors.numpy.save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
+    ends = itertools.accumulate(map(math.prod, shapes.values()))
+    shards = {name: end // _SHARD_ELEMENTS for name, end in zip(shapes, ends, strict=True)}
+    files = dict.fromkeys(shapes, SINGLE_FILE)
+    if any(shards.values()):  # only one is in memory at a time
+        files = {name: f"model-{shard:05}.safetensors" for name, shard in shards.items()}
+        (folder / INDEX_FILE).write_text(json.dumps({"weight_map": files}, indent=2))
+    for file, names in itertools.groupby(shapes, files.__getitem__):
+        tensors = {name: draw(name, shapes[name]) for name in names}
+        safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
     _write_byte_tokenizer(folder)
     return folder
 
 
 def _shapes(family: Family) -> dict[str, tuple[int, ...]]:
-    config, inner = family.config, family.text.integer("intermediate_size")
+    config = family.config
     hidden, geometry = config.hidden_size, config.geometry
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     common = {
         "input_layernorm.weight": (hidden,),
         "post_attention_layernorm.weight": (hidden,),
-        "mlp.gate_proj.weight": (inner, hidden),
-        "mlp.up_proj.weight": (inner, hidden),
-        "mlp.down_proj.weight": (hidden, inner),
-    }
+    } | _feed_forward_shapes(family)
     attention = {
         "self_attn.q_proj.weight": (2 * queries, hidden),
         "self_attn.k_proj.weight": (keys, hidden),
@@ -100,6 +135,27 @@ def _shapes(family: Family) -> dict[str, tuple[int, ...]]:
         layer = common | (attention if index in config.attention_layers else linear)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes
+
+
+def _feed_forward_shapes(family: Family) -> dict[str, tuple[int, ...]]:
+    hidden, text = family.config.hidden_size, family.text
+
+    def dense(name: str, inner: int) -> dict[str, tuple[int, ...]]:
+        return {
+            f"{name}.gate_proj.weight": (inner, hidden),
+            f"{name}.up_proj.weight": (inner, hidden),
+            f"{name}.down_proj.weight": (hidden, inner),
+        }
+
+    if "moe" not in text.text("model_type"):
+        return dense("mlp", text.integer("intermediate_size"))
+    count, inner = text.integer("num_experts"), text.integer("moe_intermediate_size")
+    return dense("mlp.shared_expert", text.integer("shared_expert_intermediate_size")) | {
+        "mlp.gate.weight": (count, hidden),
+        "mlp.shared_expert_gate.weight": (1, hidden),
+        "mlp.experts.gate_up_proj": (count, 2 * inner, hidden),
+        "mlp.experts.down_proj": (count, hidden, inner),
+    }
 
 
 def _write_byte_tokenizer(folder: Path) -> None:

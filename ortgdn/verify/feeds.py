@@ -45,7 +45,7 @@ class Driver:
     def __init__(self, graph: ir.Graph, batch: int, head_size: int) -> None:
         self._inputs = {v.name or "": v for v in graph.inputs if not v.is_initializer()}
         presents = {_TENSE.sub("", value.name or ""): value.name or "" for value in graph.outputs}
-        self._present_of = {
+        self.present_of = {
             name: presents[_TENSE.sub("", name)]
             for name in self._inputs
             if _TENSE.match(name) and _TENSE.sub("", name) in presents
@@ -64,7 +64,7 @@ class Driver:
     @property
     def has_state(self) -> bool:
         """Whether there is a past to decode from, beyond a count of tokens."""
-        return any(self._inputs[name].shape for name in self._present_of)
+        return any(self._inputs[name].shape for name in self.present_of)
 
     def pasts_of(self, presents: Container[str]) -> list[str]:
         return [past for past, present in self._present_of.items() if present in presents]
@@ -86,7 +86,7 @@ class Driver:
 
     def carry(self, outputs: Mapping[str, Array]) -> None:
         """Keep the present states, except those that have outgrown a static past."""
-        for name, present in self._present_of.items():
+        for name, present in self.present_of.items():
             sizes = zip(static_dims(self._inputs[name]) or [], outputs[present].shape, strict=False)
             if all(dim == size for dim, size in sizes if isinstance(dim, int)):
                 self._states[name] = outputs[present]
@@ -109,7 +109,7 @@ class Driver:
         if name == "position_ids":
             sizes = shape(3, batch, length) if len(dims) == 3 else shape(batch, length)
             return np.broadcast_to(self._seen + np.arange(sizes[-1]), sizes)
-        if name in self._present_of:
+        if name in self.present_of:
             if len(dims) == 4 and re.search(r"(key|value)s?$", name):
                 return np.zeros(shape(batch, 1, 0, self._head_size))
             return np.zeros(shape(batch, 1, _CONV_WIDTH))

@@ -118,7 +118,7 @@ def test_benchmark_rows(small):
     steps = time_steps(small / "target", "cpu", prompts=[2048, 10], prefills=1, steps=1)
     assert [(row.step, row.tokens, row.past) for row in steps] == [
         ("prefill", 10, 0),
-        ("prefill", 512, 0),
+        ("prefill", 511, 0),
         ("decode", 1, 10),
         ("verify and commit", 8, 10),
     ]

@@ -1,0 +1,80 @@
+"""The bytes that a step must move, and how fast the device's memory can move them."""
+
+import functools
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortgdn import modelfile, schemas
+from ortgdn.bench.timing import median_seconds
+from ortgdn.engine import loading
+from ortgdn.engine.device import open_device
+from ortgdn.engine.spec import BLOCK_SIZE
+from ortgdn.folder import ModelFolder
+from ortgdn.runtime import Device
+
+_COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """In bytes."""
+
+    weights: int
+    """That every step reads. A table from which tokens only look up rows is not among them."""
+    experts: int
+    """Of all routed experts, of which a token reads the share `active`."""
+    active: float
+    state: int
+    """Of one request's recurrent and conv states."""
+    cached_token: float
+
+    @classmethod
+    def of(cls, folder: ModelFolder, device: Device) -> "Traffic":
+        model = modelfile.load(folder.model)
+        spec = loading.pack(model, folder, device=device, verify_tokens=0, block_size=BLOCK_SIZE)
+        weights, experts, active = 0, 0, 0.0
+        for value in model.graph.initializers.values():
+            assert value.const_value is not None
+            size, readers = value.const_value.nbytes, value.consumers()
+            mixture = next(filter(_is_mixture, readers), None)
+            if mixture and _is_routed(mixture, value):
+                experts += size
+                active = mixture.attributes.get_int("k", 1) / value.const_value.shape.numpy()[0]
+            elif not all("Gather" in n.op_type or "Attention" in n.op_type for n in readers):
+                weights += size
+        cached = spec.row_bytes("blocks") / spec.block_size
+        return cls(weights, experts, active, spec.row_bytes("slots"), cached)
+
+    def step(self, lanes: int, tokens: int, past: int) -> float:
+        """Each lane reads and writes its state. Tokens are taken to choose experts at random."""
+        chosen = 1 - (1 - self.active) ** (lanes * tokens)
+        own = 2 * self.state + (past + tokens) * self.cached_token
+        return self.weights + chosen * self.experts + lanes * own
+
+
+def _is_mixture(node: ir.Node) -> bool:
+    op = schemas.op_of(node.domain, node.op_type)
+    return (op.name if op else node.op_type) in ("Experts", "MoE", "QMoE")
+
+
+def _is_routed(mixture: ir.Node, weight: ir.Value) -> bool:
+    op = schemas.op_of(mixture.domain, mixture.op_type)
+    if op is None:
+        return weight not in mixture.inputs[:2]
+    names = (port.name for port, v in zip(op.inputs, mixture.inputs, strict=False) if v is weight)
+    return any(name.startswith(("gate_up", "down")) for name in names)
+
+
+@functools.cache
+def bandwidth(device: Device) -> float:
+    """Bytes a second that a large copy reads and writes; on the CPU, with one thread."""
+    memory, size = open_device(device), _COPY_BYTES[device]
+    first, second = memory.zeros(size), memory.zeros(size)
+
+    def there_and_back() -> None:
+        memory.copy(second.address, first.address, size)
+        memory.copy(first.address, second.address, size)
+        memory.wait()
+
+    return 4 * size / median_seconds({"copy": there_and_back})["copy"]
