@@ -16,7 +16,6 @@ from onnx.reference import ReferenceEvaluator
 import ortgdn
 from ortgdn import passes, reference
 from ortgdn.schemas import onnx_defs
-from ortgdn.verify import compare
 from support.fusing import assert_close, assert_same_results, census, fused, outputs
 from support.source_graphs import Source
 
@@ -147,7 +146,10 @@ def test_fuse_takes_a_path(tmp_path):
     source = Source()
     ir.save(source.model(), tmp_path / "a.onnx", external_data="a.data")
     model = ortgdn.fuse(tmp_path / "a.onnx")
-    assert compare(source.proto(), model).passed
+    assert ortgdn.compare(source.proto(), model).passed
     report = ortgdn.fuse(str(tmp_path / "a.onnx"), tmp_path / "b.onnx", ops="contrib")
     assert report.written == tmp_path / "b.onnx"
-    assert np.max([x.error for x in compare(tmp_path / "a.onnx", report.written).outputs]) < 1e-4
+    assert (
+        np.max([x.error for x in ortgdn.compare(tmp_path / "a.onnx", report.written).outputs])
+        < 1e-4
+    )

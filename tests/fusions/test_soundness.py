@@ -114,6 +114,18 @@ def test_branch_on_a_remainder_that_grows_with_the_sampled_lengths():
     assert "at sizes beyond those checked" in fused(ir.to_proto(model))[1].layers[0].reason
 
 
+@pytest.mark.parametrize("limit", [71, 1000])
+@pytest.mark.parametrize("tokens", [("batch", 1), (1, 1)])
+def test_branch_on_the_length_of_the_past(tokens, limit):
+    model = Source("step", tokens=tokens, masked=True).model()
+    mask = model.graph.inputs[1]
+    insert(
+        nodes(model, "Softplus")[0].outputs[0],
+        lambda b, x: negated_if(b, above(b, mask, 1, limit), x),
+    )
+    assert "at sizes beyond those checked" in fused(ir.to_proto(model))[1].layers[0].reason
+
+
 def test_branch_on_a_loop_counter():
     model = Source("loop").model()
     (loop,) = nodes(model, "Loop")

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit.formula import MOVEMENTS
 from ortgdn.fusions.gated_delta_mixer.audit.trace import Trace, Watch, describe
-from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size
+from ortgdn.fusions.gated_delta_mixer.identify.sizes import LONGEST_PAST, Size
 from ortgdn.graph.flow import SHAPE_OPS, input_at
 from ortgdn.reference.elementwise import Array
 
@@ -193,7 +193,9 @@ def _is_settled(series: dict[Size, Array], attempted: Sequence[Size]) -> bool:
     if distances[smallest] == min(distances.values()) and _never_shrinks(distances):
         return True
     # It came to zero, and larger sizes kept it there, turned it back or broke the source.
-    zeros = [size for size, distance in distances.items() if not distance]
+    zeros = [
+        size for size, distance in distances.items() if not distance and size.past < LONGEST_PAST
+    ]
     lengths = {size.length for size in zeros}
     longer = len(lengths) > 1 or any(size.length - 1 in lengths for size in attempted)
     widest = max(size.batch for size in attempted)

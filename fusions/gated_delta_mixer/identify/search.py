@@ -24,7 +24,7 @@ from ortgdn.fusions.gated_delta_mixer.identify import cutout, trials
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import Taps
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.probe import Probe, Results
-from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size
+from ortgdn.fusions.gated_delta_mixer.identify.sizes import LONGEST_PAST, Size
 from ortgdn.fusions.gated_delta_mixer.identify.trials import Regime, Trial
 from ortgdn.fusions.gated_delta_mixer.region import CAPTURE_SWITCH, Region
 from ortgdn.fusions.layer import Formula
@@ -173,11 +173,14 @@ def _check_sizes(proto: onnx.ModelProto, probe: Probe, hypothesis: Hypothesis) -
             raise DeclinedError(problem)
         return trial
 
-    pasts = itertools.cycle((5, 0, 70))
+    pasts = itertools.cycle((5, 0))
     sizes = [probe.sized(*size, past=next(pasts)) for size in probe.sizes.around(probe.start)]
+    if probe.region.outer_shapes:
+        smallest = min(sizes, key=Size.order)
+        sizes += [dataclasses.replace(smallest, past=past) for past in (0, LONGEST_PAST)]
     if CAPTURE_SWITCH in probe.region.inputs:
         sizes.append(dataclasses.replace(min(sizes, key=Size.order), captures=False))
-    checked = {size: check(size) for size in sizes}
+    checked = {size: check(size) for size in dict.fromkeys(sizes)}
     passed = [trial for trial in checked.values() if trial]
     for size in audit(proto, probe, hypothesis, passed, sizes):
         check(size)

@@ -11,6 +11,7 @@ from ortgdn.graph.flow import Flow, Kind, static_dims
 
 Declared = int | str | None
 
+LONGEST_PAST = 70
 _BATCH, _TOKENS = "<batch>", "<tokens>"
 _CHUNK = 64
 _SMALL_BATCH, _SMALL_LENGTH = 4, 130
