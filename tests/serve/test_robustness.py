@@ -86,10 +86,10 @@ def test_a_failed_step_costs_only_its_cause(folder, caplog):
     with serve(folder) as server:
         run = server.engine.runner.run
 
-        def failing(copies, pieces):
+        def failing(copies, pieces, *rest):
             if any(piece.seat.request.prompt_length == len("secret") for piece in pieces):
                 raise MemoryError
-            return run(copies, pieces)
+            return run(copies, pieces, *rest)
 
         server.engine.runner.run = failing
         with server.complete("a", stream=True, extra_body=ENDLESS) as other:
