@@ -67,7 +67,7 @@ class Driver:
         return any(self._inputs[name].shape for name in self.present_of)
 
     def pasts_of(self, presents: Container[str]) -> list[str]:
-        return [past for past, present in self._present_of.items() if present in presents]
+        return [past for past, present in self.present_of.items() if present in presents]
 
     def feed(self, step: int, length: int, given: Mapping[str, Array]) -> Feed:
         """`given`, the carried states, and made-up values for the other inputs."""
