@@ -8,7 +8,9 @@ import sys
 import ortgdn
 
 engine = ortgdn.Engine(sys.argv[1])
-opening = "These requests begin alike, so that the later ones skip what the first has computed. " * 2
+opening = (
+    "These requests begin alike, so that the later ones skip what the first has computed. " * 2
+)
 first = engine.add(opening + "One", max_new_tokens=200, stop_tokens=())
 late = [opening + word for word in ("Two", "Three")]
 

@@ -9,17 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 
 import ortgdn
 from ortgdn import modelfile
+from ortgdn.bench.plain import PlainDecoder
 from ortgdn.export.decoder import count_operations
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.synthetic import write_random_checkpoint
 from ortgdn.export.unfused import export_unfused
 from ortgdn.folder import ModelFolder
-from ortgdn.generate.decoder import Decoder
-from ortgdn.generate.device import Execution
-from ortgdn.generate.lanes import Lanes, Logits
 from ortgdn.runtime import Device
 
 _SMALL = {
@@ -59,10 +58,8 @@ def run_demo(device: Device) -> DemoReport:
     with tempfile.TemporaryDirectory(prefix="ortgdn-demo-") as name:
         source = write_random_checkpoint(Path(name) / "checkpoint", **_SMALL)
 
-        def load(folder: Path, library: bool) -> Lanes:
-            execution = Execution(library=library, cuda_graphs=False)
-            decoder = Decoder(ModelFolder.open(folder), device, execution)
-            return Lanes(decoder, 1, _PROMPT_TOKENS + _DECODE_RUNS)
+        def load(folder: Path, library: bool) -> PlainDecoder:
+            return PlainDecoder(ModelFolder.open(folder), device, library=library)
 
         plain = Path(name) / "unfused"
         before = export_unfused(source, plain, options)
@@ -74,11 +71,14 @@ def run_demo(device: Device) -> DemoReport:
         prompt = (
             np.random.default_rng(0).integers(_SMALL["vocab_size"], size=_PROMPT_TOKENS).tolist()
         )
+
+        def start(decoder: PlainDecoder) -> ort.OrtValue:
+            decoder.restart()
+            return decoder.advance(prompt)
+
         pair = unfused, fused
-        prefill, first = _compare(
-            f"prefill, {_PROMPT_TOKENS} tokens", pair, _PREFILL_RUNS, lambda m: m.prefill(0, prompt)
-        )
-        step, later = _compare("decode, 1 token", pair, _DECODE_RUNS, lambda m: m.advance({0: [1]}))
+        prefill, first = _compare(f"prefill, {_PROMPT_TOKENS} tokens", pair, _PREFILL_RUNS, start)
+        step, later = _compare("decode, 1 token", pair, _DECODE_RUNS, lambda m: m.advance([1]))
     expected, actual = np.concatenate([first, later], axis=1)
     return DemoReport(
         device=device,
@@ -93,16 +93,16 @@ def run_demo(device: Device) -> DemoReport:
 
 
 def _compare(
-    step: str, pair: Sequence[Lanes], runs: int, run: Callable[[Lanes], Logits]
+    step: str, pair: Sequence[PlainDecoder], runs: int, run: Callable[[PlainDecoder], ort.OrtValue]
 ) -> tuple[Timing, list[list[np.ndarray]]]:
     """Median times of the two models, taking turns, and the logits of all their runs."""
     times: list[list[float]] = [[], []]
     logits: list[list[np.ndarray]] = [[], []]
     for _ in range(runs):
-        for which, lanes in enumerate(pair):
+        for which, decoder in enumerate(pair):
             start = time.perf_counter()
-            result = run(lanes)
+            result = run(decoder)
             times[which].append((time.perf_counter() - start) * 1e3)
-            logits[which].append(result.values()[0])
+            logits[which].append(result.numpy()[0].astype(np.float32))
     unfused, fused = map(statistics.median, times)
     return Timing(step, unfused, fused, unfused / fused), logits

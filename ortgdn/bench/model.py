@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ortgdn.bench.generation import PROMPTS, Throughput, time_lanes
 from ortgdn.bench.plain import PlainDecoder
 from ortgdn.bench.traffic import Traffic, bandwidth
 from ortgdn.engine.engine import Engine
@@ -19,20 +21,20 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export import export
 from ortgdn.export.options import Dtype, Quantize
 from ortgdn.export.synthetic import GEOMETRIES, write_random_checkpoint
+from ortgdn.export.synthetic_drafters import write_random_dflash
 from ortgdn.folder import MOST_DRAFT_TOKENS, ModelFolder
-from ortgdn.generate.generator import Generator
 from ortgdn.runtime import Device
 
-PROMPTS = (
-    "import os\n\ndef read_config(path):\n",
-    "class Stack:\n    def __init__(self):\n",
-    "def add(a, b):\n    return a + b\n\ndef sub(a, b):\n",
-    "def parse(text):\n",
-    "import sys\n\n\ndef main(argv):\n",
-    "class Reader(Base):\n    def close(self):\n",
-    "for index, line in enumerate(lines):\n",
-    "def test_empty_input():\n",
-)
+__all__ = [
+    "PROMPTS",
+    "StepTime",
+    "Throughput",
+    "export_random_model",
+    "time_lanes",
+    "time_rounds",
+    "time_steps",
+]
+
 _PREFILLS: dict[Device, tuple[int, ...]] = {"cuda": (2048, 8192), "cpu": (512,)}
 _PAST_OF_A_BATCH = 128
 _WARM_UPS = 3
@@ -41,22 +43,13 @@ _WARM_UPS = 3
 @dataclass(frozen=True)
 class StepTime:
     step: str
-    """`prefill`, `decode` or `verify and commit`."""
+    """`prefill`, `decode`, `verify and commit`, or `round` and its drafter."""
     tokens: int
     past: int
     milliseconds: float
     lanes: int = 1
     bandwidth_share: float | None = None
     """How long a copy would take over the step's weights, states and cache, over its own time."""
-
-
-@dataclass(frozen=True)
-class Throughput:
-    lanes: int
-    drafter: str
-    tokens_per_second: float
-    target_calls: int
-    mean_accepted_length: float
 
 
 def export_random_model(
@@ -67,19 +60,23 @@ def export_random_model(
     *,
     geometry: str = "0.8b",
     layers: int | None = None,
+    heads: Collection[str | None] = (),
 ) -> Path:
     """Export random weights of a published geometry, able to verify 8 tokens, under `folder`.
 
     Quantised weights are symmetric blocks of 32, which have the bytes of llama.cpp's Q4_0 and Q8_0.
+    `heads` may name mtp and dflash.
     """
     name = geometry + (f"-{layers}-layers" if layers else "")
     checkpoint = folder / f"checkpoint-{name}"
     if not checkpoint.exists():
         changes = GEOMETRIES[geometry] | ({"num_hidden_layers": layers} if layers else {})
-        write_random_checkpoint(checkpoint, **changes)
+        write_random_checkpoint(checkpoint, mtp=True, **changes)
     return export(
         checkpoint,
         folder / "-".join(filter(None, (name, device, dtype, quantize))),
+        mtp="mtp" in heads,
+        drafter=write_random_dflash(folder / "dflash", checkpoint) if "dflash" in heads else None,
         device=device,
         dtype=dtype,
         quantize=quantize,
@@ -214,6 +211,27 @@ def _time_verifying(model: ModelFolder, device: Device, past: int, steps: int) -
     return StepTime("verify and commit", model.draft_tokens + 1, past, milliseconds)
 
 
+def time_rounds(
+    folder: Path,
+    device: Device,
+    drafter: str | None,
+    draft_tokens: int | None = None,
+    *,
+    lanes: Sequence[int] = (1,),
+    steps: int = 20,
+) -> list[StepTime]:
+    """Median times of a round of `draft_tokens`: drafting, verifying and committing."""
+    options: dict[str, Any] = {"draft": drafter, "draft_tokens": draft_tokens, "fixed_drafts": True}
+    engine = Engine(folder, device=device, lanes=max(lanes), prefix_cache=False, **options)
+    width, rows = engine.drafting.most + 1, []
+    for count in lanes:
+        past = _PREFILLS[device][0] if count == 1 else _PAST_OF_A_BATCH
+        past = min(past, engine.context_length - _growth(steps, width))
+        milliseconds = _time_decoding(engine, count, past, steps)
+        rows.append(StepTime(f"round, {drafter}", width, past, milliseconds, count))
+    return rows
+
+
 def _time_plain(
     model: ModelFolder,
     device: Device,
@@ -232,31 +250,3 @@ def _time_plain(
     rows = [StepTime("prefill", n, 0, _median_ms(run, prefills)) for n, run in runs.items()]
     prefill(_tokens(model, past))
     return [*rows, StepTime("decode", 1, past, _median_ms(lambda: decoder.advance([0]), steps))]
-
-
-def time_lanes(
-    folder: Path,
-    *,
-    drafters: Sequence[str | Path | None] = (None, "ngram"),
-    lanes: Sequence[int] = (1, 2, 4, 8),
-    prompts: Sequence[str] = PROMPTS,
-    new_tokens: int = 128,
-    repeats: int = 3,
-) -> list[Throughput]:
-    """The median run's speed at greedy generation from all `prompts`, prefill included."""
-    rows = []
-    for drafter in drafters:
-        for count in lanes:
-            generator = Generator(folder, draft=drafter, lanes=count)
-            _, *runs = (  # the first allocates and records graphs
-                generator.generate(prompts, max_new_tokens=new_tokens, stop_tokens=())
-                for _ in range(1 + repeats)
-            )
-            run = sorted(runs, key=lambda run: run.seconds)[repeats // 2]
-            name = Path(drafter or "none").name
-            rows.append(
-                Throughput(
-                    count, name, run.tokens_per_second, run.target_calls, run.mean_accepted_length
-                )
-            )
-    return rows

@@ -25,7 +25,8 @@ class PlainDecoder:
         self._driver = Driver(self._graph, 1, self._head_size)
         self._states: dict[str, ort.OrtValue] = {}
 
-    def advance(self, tokens: Sequence[int]) -> None:
+    def advance(self, tokens: Sequence[int]) -> ort.OrtValue:
+        """Returns the logits, which stay on the device."""
         given = {name: np.empty(0) for name in self._states} | {"input_ids": np.array([tokens])}
         feed = self._driver.feed(0, len(tokens), given)
         binding = self._session.io_binding()
@@ -41,5 +42,6 @@ class PlainDecoder:
         for name in names:
             binding.bind_output(name, self._device)
         self._session.run_with_iobinding(binding)
-        _, *presents = binding.get_outputs()
+        logits, *presents = binding.get_outputs()
         self._states = dict(zip(self._driver.present_of, presents, strict=True))
+        return logits

@@ -19,6 +19,7 @@ from ortgdn.cli.output import JsonFlag, err, out, print_json
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.options import Dtype, Quantize
 from ortgdn.export.synthetic import GEOMETRIES
+from ortgdn.folder import HEAD_FILES
 from ortgdn.runtime import Device, default_device
 
 _TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -97,8 +98,14 @@ def command(
     ] = None,
     draft: Annotated[
         list[str] | None,
-        typer.Option(help="With --model, time generation too: none, ngram or a drafter's folder."),
+        typer.Option(help="With --model, time generation too: none, or as in `generate`."),
     ] = None,
+    draft_tokens: Annotated[
+        int | None, typer.Option(help="With --draft, the most a round.")
+    ] = None,
+    fixed_drafts: Annotated[
+        bool, typer.Option("--fixed-drafts", help="With --draft, always draft that many.")
+    ] = False,
     stock: Annotated[
         bool, typer.Option("--stock", help="With --model, leave the library out.")
     ] = False,
@@ -111,13 +118,29 @@ def command(
             folder = Path(model)
             if (geometry := model.lower()) in GEOMETRIES:
                 folder = whole_model.export_random_model(
-                    Path(scratch), device, dtype, quantize, geometry=geometry, layers=layers
+                    Path(scratch),
+                    device,
+                    dtype,
+                    quantize,
+                    geometry=geometry,
+                    layers=layers,
+                    heads=draft or (),
                 )
             steps = whole_model.time_steps(
                 folder, device, library=not stock, prompts=prompt_tokens or (), lanes=lanes or (1,)
             )
             drafters = [None if name == "none" else name for name in draft or ()]
-            generation = whole_model.time_lanes(folder, drafters=drafters)
+            for head in filter(HEAD_FILES.__contains__, drafters):
+                steps += whole_model.time_rounds(
+                    folder, device, head, draft_tokens, lanes=lanes or (1,)
+                )
+            generation = whole_model.time_lanes(
+                folder,
+                drafters=drafters,
+                lanes=lanes or (1, 2, 4, 8),
+                draft_tokens=draft_tokens,
+                fixed_drafts=fixed_drafts,
+            )
         if as_json:
             print_json({"device": device, "steps": steps, "generation": generation})
         else:

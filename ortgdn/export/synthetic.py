@@ -16,6 +16,7 @@ from ortgdn.export.families import Family, read_family
 from ortgdn.export.matrix import Array
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE
 
+Shapes = dict[str, tuple[int, ...]]
 QWEN3_5_0_8B = {
     "model_type": "qwen3_5_text",
     "vocab_size": 248320,
@@ -69,10 +70,18 @@ _POOL_SIZE = 1_000_003
 """Weights repeat after this prime, so that no two rows line up and a billion take a second."""
 
 
-def write_random_checkpoint(folder: Path, *, seed: int = 0, **changes: Any) -> Path:
+def write_random_checkpoint(
+    folder: Path, *, seed: int = 0, mtp: bool = False, **changes: Any
+) -> Path:
     """Write a bf16 checkpoint of Qwen3.5-0.8B's geometry, with `changes` to its config."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CONFIG_FILE).write_text(json.dumps(QWEN3_5_0_8B | changes, indent=2))
+    write_random_tensors(folder, _shapes(read_family(folder), mtp), seed=seed)
+    _write_byte_tokenizer(folder)
+    return folder
+
+
+def write_random_tensors(folder: Path, shapes: Shapes, *, seed: int) -> None:
     generator = np.random.default_rng(seed)
     pool = generator.normal(0, 0.02, _POOL_SIZE).astype(ml_dtypes.bfloat16)
 
@@ -84,7 +93,6 @@ def write_random_checkpoint(folder: Path, *, seed: int = 0, **changes: Any) -> P
         values = np.roll(pool, generator.integers(_POOL_SIZE))[: math.prod(shape)]
         return np.resize(values, shape)
 
-    shapes = _shapes(read_family(folder))
     ends = itertools.accumulate(map(math.prod, shapes.values()))
     shards = {name: end // _SHARD_ELEMENTS for name, end in zip(shapes, ends, strict=True)}
     files = dict.fromkeys(shapes, SINGLE_FILE)
@@ -94,11 +102,9 @@ def write_random_checkpoint(folder: Path, *, seed: int = 0, **changes: Any) -> P
     for file, names in itertools.groupby(shapes, files.__getitem__):
         tensors = {name: draw(name, shapes[name]) for name in names}
         safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
-    _write_byte_tokenizer(folder)
-    return folder
 
 
-def _shapes(family: Family) -> dict[str, tuple[int, ...]]:
+def _shapes(family: Family, mtp: bool) -> Shapes:
     config = family.config
     hidden, geometry = config.hidden_size, config.geometry
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
@@ -134,23 +140,31 @@ def _shapes(family: Family) -> dict[str, tuple[int, ...]]:
     for index in range(config.layers):
         layer = common | (attention if index in config.attention_layers else linear)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    if mtp:
+        shapes |= {f"mtp.layers.0.{name}": shape for name, shape in (common | attention).items()}
+        norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        shapes |= {f"mtp.{name}.weight": (hidden,) for name in norms}
+        shapes["mtp.fc.weight"] = (hidden, 2 * hidden)
     return shapes
 
 
-def _feed_forward_shapes(family: Family) -> dict[str, tuple[int, ...]]:
+def mlp_shapes(name: str, hidden: int, inner: int) -> Shapes:
+    return {
+        f"{name}.gate_proj.weight": (inner, hidden),
+        f"{name}.up_proj.weight": (inner, hidden),
+        f"{name}.down_proj.weight": (hidden, inner),
+    }
+
+
+def _feed_forward_shapes(family: Family) -> Shapes:
     hidden, text = family.config.hidden_size, family.text
 
-    def dense(name: str, inner: int) -> dict[str, tuple[int, ...]]:
-        return {
-            f"{name}.gate_proj.weight": (inner, hidden),
-            f"{name}.up_proj.weight": (inner, hidden),
-            f"{name}.down_proj.weight": (hidden, inner),
-        }
-
     if "moe" not in text.text("model_type"):
-        return dense("mlp", text.integer("intermediate_size"))
+        return mlp_shapes("mlp", hidden, text.integer("intermediate_size"))
     count, inner = text.integer("num_experts"), text.integer("moe_intermediate_size")
-    return dense("mlp.shared_expert", text.integer("shared_expert_intermediate_size")) | {
+    return mlp_shapes(
+        "mlp.shared_expert", hidden, text.integer("shared_expert_intermediate_size")
+    ) | {
         "mlp.gate.weight": (count, hidden),
         "mlp.shared_expert_gate.weight": (1, hidden),
         "mlp.experts.gate_up_proj": (count, 2 * inner, hidden),

@@ -41,7 +41,7 @@ def folders(tmp_path_factory, device):
     """A float model on CUDA has a float16 cache, so its heads are too small for tensor cores."""
     root = tmp_path_factory.mktemp("any_order")
     source = add_random_mtp(random_checkpoint(root / "checkpoint"))
-    dflash = random_dflash(root / "dflash", second=True)
+    dflash = random_dflash(root / "dflash", source, second=True)
     ortgdn.export(source, root / "target", device=device, dtype="fp32", drafter=dflash, check=False)
     ortgdn.export(source, root / "drafter", device=device, quantize="int8", check=False)
     return root

@@ -130,21 +130,22 @@ def test_random_heads_match_transformers(family, tmp_path):
         ({"vocab_size": 300}, "vocab_size is 300"),
         ({"num_target_layers": 32}, "num_target_layers is 32"),
         ({"architectures": ["Qwen3ForCausalLM"]}, "no DFlash drafter"),
-        ({"dflash_config": {"target_layer_ids": [4], "mask_token_id": 1}}, "layers below 4"),
-        ({"dflash_config": {"target_layer_ids": [0, 1]}}, "mask_token_id"),
+        ({"dflash_config": {"target_layer_ids": [4]}}, "layers below 4"),
+        ({"dflash_config": {"mask_token_id": 264}}, "mask_token_id"),
         ({"intermediate_size": 64}, "disagrees with the weights"),
         ({"layer_types": ["linear_attention"]}, "layer_types"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused(small, tmp_path, changes, message):
-    drafter = random_dflash(tmp_path / "drafter", False, **changes)
+    drafter = random_dflash(tmp_path / "drafter", small / "checkpoint", second=False)
+    edit_json(drafter / "config.json", **changes)
     with pytest.raises(ortgdn.OrtgdnError, match=message):
         ortgdn.export(small / "checkpoint", tmp_path / "model", device="cpu", drafter=drafter)
 
 
 def test_a_new_export_keeps_no_drafter_of_the_old(tmp_path):
     source, folder = add_random_mtp(random_checkpoint(tmp_path / "checkpoint")), tmp_path / "model"
-    drafter = random_dflash(tmp_path / "drafter", True)
+    drafter = random_dflash(tmp_path / "drafter", source, second=True)
     report = ortgdn.export(source, folder, device="cpu", drafter=drafter, check=False)
     assert "kept the multi-token prediction head, for --draft mtp" in report.notes
     assert (folder / "mtp.onnx.data").stat().st_size < 0.4 * (

@@ -1,10 +1,9 @@
 """Checkpoints with an MTP head, DFlash drafters, and the drafts that an engine verifies."""
 
-import json
-
 import numpy as np
 import safetensors.numpy
 
+from ortgdn.export.synthetic_drafters import write_random_dflash
 from support.engines import finish
 
 
@@ -29,45 +28,12 @@ def add_random_mtp(folder):
     return add_tensors(folder, {n: rng.normal(0, 0.1, s).astype("f") for n, s in shapes.items()})
 
 
-def random_dflash(folder, second, **changes):
-    """A drafter for `random_checkpoint`."""
-    own = {"block_size": 6, "mask_token_id": 263, "target_layer_ids": [2, 0]}
-    own |= {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
-    config = {
-        "architectures": ["DFlash2DraftModel" if second else "DFlashDraftModel"],
-        "dflash_config": own,
-        "hidden_size": 64,
-        "vocab_size": 264,
-        "num_target_layers": 4,
-        "num_hidden_layers": 1,
-        "intermediate_size": 32,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "layer_types": ["sliding_attention"],
-        "sliding_window": 20,
-    }
-    shapes = {"fc": (64, 128), "hidden_norm": 64, "norm": 64}
-    layer = {"input_layernorm": 64, "post_attention_layernorm": 64, "mlp.down_proj": (64, 32)}
-    layer |= {f"mlp.{part}_proj": (32, 64) for part in ("gate", "up")}
-    layer |= {f"self_attn.{part}_proj": (64 if part in "qo" else 32, 64) for part in "qkvo"}
-    layer |= {f"self_attn.{part}_norm": 32 for part in "qk"}
-    shapes = {
-        f"{n}.weight": s
-        for n, s in (shapes | {f"layers.0.{n}": s for n, s in layer.items()}).items()
-    }
-    if second:
-        shapes["candidate_selector.hidden_projection.weight"] = (8, 64)
-        for conv, book in (("attention", "predecessor"), ("mlp", "successor")):
-            shapes[f"layers.0.{conv}_conv.base_kernel"] = (2, 3, 64)
-            shapes[f"layers.0.{conv}_conv.kernel_projection.weight"] = (24, 64)
-            shapes[f"candidate_selector.{book}_codebook"] = (264, 8)
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    rng = np.random.default_rng(2)
-    tensors = {name: rng.normal(0, 0.3, shape).astype("f") for name, shape in shapes.items()}
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    return folder
+def random_dflash(folder, checkpoint, second):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"head_dim": 32, "block_size": 6, "conv_kernel_size": 3, "selector_rank": 8}
+    kind = ["DFlash2DraftModel" if second else "DFlashDraftModel"]
+    layers = {"layer_types": ["sliding_attention"], "sliding_window": 20}
+    return write_random_dflash(folder, checkpoint, architectures=kind, **sizes, **layers)
 
 
 def drafts_of(engine, prompts, **options):
