@@ -1,10 +1,12 @@
 """Fusing whole folders, in place and not."""
 
 import json
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -158,3 +160,11 @@ def test_fused_genai_folder_generates_its_sources_tokens(test_data, tmp_path, na
     model.functions.clear()  # so that only the library can run it
     modelfile.save(model, tmp_path / "out")
     np.testing.assert_array_equal(generate(tmp_path / "out"), generate(source))
+
+
+@needs_genai
+def test_example_fuses_and_runs_a_genai_folder(test_data, tmp_path, monkeypatch, capsys):
+    folders = test_data / "exports/genai018_cpu_fp32", tmp_path / "out"
+    monkeypatch.setattr(sys, "argv", ["fuse_genai_folder.py", *map(str, folders)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/fuse_genai_folder.py"))
+    assert "32 of 32 tokens are the same" in capsys.readouterr().out
