@@ -20,7 +20,8 @@ def run(name, *arguments):
 
 
 def test_every_example_has_a_test():
-    assert all(f"test_{example.stem}" in globals() for example in ROOT.glob("examples/*.py"))
+    tests = "".join(file.read_text() for file in ROOT.glob("tests/*/test_*.py"))
+    assert all(example.stem in tests for example in ROOT.glob("examples/*.py"))
 
 
 def test_ops_in_a_session():
