@@ -1,7 +1,6 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "cuda/common/launch.cuh"
 
@@ -9,6 +8,7 @@ namespace ortgdn::cuda {
 namespace {
 
 constexpr int kPortableSharedBytes = 99 << 10;
+constexpr int kSmallGridWaves = 8;
 
 // Its launch bound tells which code the driver chose. A Hopper GPU runs the plain PTX, which has no
 // wgmma, if the build lacks 90a or CUDA_FORCE_PTX_JIT is set.
@@ -55,18 +55,25 @@ bool IsSet(const char* name, const std::string& value, const std::string& usual)
 
 }  // namespace
 
-void Configure(const void* kernel) {
-  thread_local std::set<std::pair<int, const void*>> done;
+void Configure(const void* kernel, int64_t blocks) {
+  thread_local std::map<std::pair<int, const void*>, int> carveouts;
   int index;
   Check(cudaGetDevice(&index));
-  if (done.count({index, kernel})) return;
-  cudaFuncAttributes code;
-  Check(cudaFuncGetAttributes(&code, kernel));
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             CurrentDevice().shared_bytes - code.sharedSizeBytes));
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared));
-  done.insert({index, kernel});
+  const Device device = CurrentDevice();
+  const int carveout = blocks <= kSmallGridWaves * device.multiprocessors
+                           ? cudaSharedmemCarveoutMaxShared
+                           : cudaSharedmemCarveoutDefault;
+  const auto last = carveouts.find({index, kernel});
+  if (last == carveouts.end()) {
+    cudaFuncAttributes code;
+    Check(cudaFuncGetAttributes(&code, kernel));
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               device.shared_bytes - code.sharedSizeBytes));
+  } else if (last->second == carveout) {
+    return;
+  }
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout));
+  carveouts[{index, kernel}] = carveout;
 }
 
 Switches SwitchesFromEnvironment() {

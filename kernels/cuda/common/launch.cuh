@@ -50,8 +50,9 @@ struct Grid {
 };
 
 // Lets a kernel have all the shared memory that the current device offers. Two kernels can share a
-// multiprocessor only if they divide its memory alike, so all ask for the most.
-void Configure(const void* kernel);
+// multiprocessor only if they divide its memory alike, so small grids all ask for the most. Large
+// ones keep the default, and with it more L1 cache.
+void Configure(const void* kernel, int64_t blocks);
 
 // The kernel may start before its predecessor ends: see AwaitPredecessor.
 template <typename... Parameters, typename... Arguments>
@@ -59,7 +60,7 @@ void Launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the batch is too large for one launch");
-  Configure(reinterpret_cast<const void*>(kernel));
+  Configure(reinterpret_cast<const void*>(kernel), grid.blocks);
   cudaLaunchAttribute attributes[3];
   unsigned count = 0;
   if (queue.overlap) {
