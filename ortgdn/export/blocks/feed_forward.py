@@ -10,6 +10,7 @@ from ortgdn.export.graph import FLOAT, Graph, Quantised
 from ortgdn.export.matrix import Matrix
 
 _CUDA_EXPERT_MULTIPLE = 64
+_LEAST_BLOCK = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,13 +86,28 @@ def _quantised(graph: Graph, name: str, matrices: dict[str, Matrix], count: int)
         up, down = released.values()
         if up.bits == down.bits and up.order is None and down.order is None:
             symmetric, block = up.symmetric and down.symmetric, min(up.block, down.block)
+            if up.bits == 4 and not symmetric:
+                block = _paired_block(graph, block, matrices)
             return [
                 graph.released(part, replace(i.in_blocks_of(block), symmetric=symmetric), count)
                 for part, i in released.items()
             ]
     shapes = [(matrix.rows, matrix.columns) for matrix in matrices.values()]
     scheme = graph.recipe.scheme(f"{name}.experts", "experts", *shapes)
+    if scheme and scheme.bits == 4 and scheme.zero_points:
+        scheme = replace(scheme, block=_paired_block(graph, scheme.block, matrices))
     return [graph.rounded(part, m, scheme, count) for part, m in matrices.items() if scheme]
+
+
+def _paired_block(graph: Graph, block: int, matrices: dict[str, Matrix]) -> int:
+    """CUDA's `QMoE` misreads 4-bit zero points unless each row has an even number of blocks."""
+    if graph.options.device == "cpu" or not any(m.columns // block % 2 for m in matrices.values()):
+        return block
+    if block == _LEAST_BLOCK:
+        graph.notes.add("these experts need the library: CUDA's QMoE cannot take their sizes")
+        return block
+    graph.notes.add(f"the experts have blocks of {block // 2}: CUDA's QMoE needs an even number")
+    return block // 2
 
 
 def refuse_what_cuda_cannot_run(model: ir.Model) -> None:
