@@ -94,7 +94,7 @@ def test_float_gain(runner, dtype):
         (7, 3, DENSE),  # no row is aligned
         (72, 13, DENSE),  # whole vectors of 16 bytes, but no whole tile
         (1030, 131, DENSE),
-        (32, 3, INT4),  # one block
+        (32, 15, INT4),  # one block
         (96, 17, Form(4, zero_points=True)),  # rows of scales and zero points lose their alignment
         (160, 33, INT8),
         (1056, 131, INT4),
