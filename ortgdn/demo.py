@@ -56,7 +56,7 @@ class DemoReport:
 def run_demo(device: Device) -> DemoReport:
     options = ExportOptions(device=device, dtype="fp16" if device == "cuda" else "fp32")
     with tempfile.TemporaryDirectory(prefix="ortgdn-demo-") as name:
-        source = write_random_checkpoint(Path(name) / "checkpoint", **_SMALL)
+        source = write_random_checkpoint(Path(name) / "checkpoint", mtp=False, **_SMALL)
 
         def load(folder: Path, library: bool) -> PlainDecoder:
             return PlainDecoder(ModelFolder.open(folder), device, library=library)

@@ -104,7 +104,7 @@ def _uniform(seed: Array, position: int, count: int) -> Float64:
         x = x + (index.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
         x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
         x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-        return x ^ x >> 31
+        return np.asarray(x ^ x >> 31)
 
     stream = mix(mix(seed, np.zeros(1)), np.array([position]))
     return np.minimum((widen(mix(stream, np.arange(count)) >> 32) + 0.5) / 2**32, 1 - 2.0**-24)
