@@ -1,8 +1,9 @@
-"""Writing `Projection` and `Experts` nodes out as stock ops."""
+"""Writing `Projection`, `Experts` and `GroupQueryAttention` nodes out as stock ops."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from ortgdn.fusions.attention import ATTENTION, make_stock
 from ortgdn.fusions.base import Finding, FusionPass
 from ortgdn.fusions.products.fused import EXPERTS, PROJECTION, op_name
 from ortgdn.fusions.products.matching import is_op, operand
@@ -27,4 +28,7 @@ class StockProductsPass(FusionPass):
                 assert node.graph is not None
                 redirect(node.outputs[0], operand(node))
                 node.graph.remove(node, safe=True)
+        for node in [node for node in model.graph.all_nodes() if op_name(node) == ATTENTION]:
+            findings.append(Finding(rewrite="stock attention", subject=node.outputs[0].name or ""))
+            make_stock(node)
         return findings

@@ -14,6 +14,8 @@ import onnxruntime as ort
 from ortgdn.errors import OrtgdnError
 
 OLDEST_RUNTIME = (1, 22)
+CPU_EXPORTS_RUNTIME = (1, 24)
+"""The first with the stock ops that a CPU export holds beside the library's."""
 STOCK_OPS_RUNTIME = (1, 32)
 """The first with the `com.microsoft` ops as the library has them."""
 CPU_ONLY = "ortgdn.cpu_only"
@@ -74,6 +76,14 @@ def require_runtime(oldest: tuple[int, int], purpose: str) -> None:
             f"ONNX Runtime {ort.__version__} is too old for {purpose}: "
             f"install {oldest[0]}.{oldest[1]} or newer"
         )
+
+
+def require_runtime_for_model(device: str | None, ops: str | None) -> None:
+    """`device` and `ops` are an export's, or None for another builder's model."""
+    if (device, ops) == ("cpu", "mixer"):
+        require_runtime(CPU_EXPORTS_RUNTIME, "CPU exports")
+    else:
+        require_runtime(STOCK_OPS_RUNTIME, "any model but a CPU export with the library's ops")
 
 
 def register(

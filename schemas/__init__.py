@@ -59,6 +59,7 @@ class Op:
     attributes: tuple[Attribute, ...]
     variants: int = 1
     """How many names it has. Tools that drop overloads keep only one fallback for each name."""
+    cpu_only: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -87,6 +88,7 @@ def _read(path: Path) -> Op:
         outputs=tuple(_ports(fields["outputs"])),
         attributes=tuple(Attribute(name, **rest) for name, rest in fields["attributes"].items()),
         variants=fields.get("variants", 1),
+        cpu_only=fields.get("cpu_only", False),
     )
 
 

@@ -66,6 +66,7 @@ def _struct(op: Op) -> Iterator[str]:
         yield f"  enum {kind}Index {{ {', '.join(_constant(port.name) for port in ports)} }};"
     for attribute in op.attributes:
         yield f"  {_ATTRIBUTE_TYPES[attribute.type]} {attribute.name};"
+    yield f"  static constexpr bool kCpuOnly = {str(op.cpu_only).lower()};"
     yield "  std::vector<bool> constant_inputs;"
     yield f"  explicit {op.name}(const Node& node) :"
     for attribute in op.attributes:

@@ -9,9 +9,9 @@ _INTRODUCTION = """\
 <!-- Generated from schemas/*.toml by `python -m ortgdn.schemas.manual > docs/ops.md`. -->
 # The ops
 
-Every op runs on the CPU and CUDA providers, in float, float16 and bfloat16. The `com.microsoft` ops
-have the contracts of ONNX Runtime 1.32, and registering the library takes their nodes over. An
-optional input or output that is named `""` is absent.
+Unless it says otherwise, an op runs on the CPU and CUDA providers, in float, float16 and bfloat16.
+The `com.microsoft` ops have the contracts of ONNX Runtime 1.32, and registering the library takes
+their nodes over. An optional input or output that is named `""` is absent.
 
 `B` is the number of requests, `S` the sequence length, `Hk` and `Hv` the key and value heads, and
 `Dk` and `Dv` their sizes.

@@ -119,6 +119,12 @@ def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     }
 
 
+def _padded_attention(inputs: Inputs, attributes: Attributes) -> Outputs:
+    batch, heads, _, size = inputs["past_key"]
+    cache = [batch, heads, None, size]
+    return {"output": inputs["query"], "present_key": cache, "present_value": cache}
+
+
 def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
     described = inputs.get("settings", [0])[0]
     return {
@@ -136,6 +142,7 @@ RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
     "GatedDeltaMixer": _mixer,
     "GatedDeltaNet": _delta,
     "GatedRMSNorm": _norm,
+    "GroupQueryAttention": _padded_attention,
     "Projection": _projection,
     "Sample": _sample,
     "VarlenCausalConvWithState": _varlen_conv,

@@ -126,6 +126,7 @@ class Registry {
  private:
   template <typename Op>
   void Add(const ProviderKind& provider) {
+    if (Op::kCpuOnly && &provider != &kCpuProvider) return;
     const Schema schema = Op::Describe();
     abi::OrtCustomOpDomain*& domain = domains_[schema.domain];
     if (!domain) Check(ort.CreateCustomOpDomain(schema.domain, &domain));

@@ -20,7 +20,7 @@ from ortgdn.engine.sampling import NOT_FINITE
 from ortgdn.engine.scheduler import Limits, Piece, Scheduler
 from ortgdn.engine.spec import BLOCK_SIZE
 from ortgdn.folder import ModelFolder
-from ortgdn.library import STOCK_OPS_RUNTIME, require_runtime
+from ortgdn.library import require_runtime_for_model
 from ortgdn.runtime import Device
 from ortgdn.tokenizer import Tokenizer
 
@@ -79,8 +79,8 @@ class Engine:
         ):
             if count is not None:
                 require_integer(name, count, 1, most)
-        require_runtime(STOCK_OPS_RUNTIME, "exported models")
         self.folder = ModelFolder.open(folder)
+        require_runtime_for_model(self.folder.device, self.folder.ops)
         self.tokenizer = Tokenizer(self.folder.path)
         self.device = loading.choose_device(self.folder, device)
         memory = open_device(self.device)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Unpack
 
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
-from ortgdn.library import STOCK_OPS_RUNTIME, require_runtime
+from ortgdn.library import require_runtime_for_model
 
 __all__ = ["ExportReport", "export"]
 
@@ -37,8 +37,8 @@ def export(
     from ortgdn.export.pipeline import export_checkpoint
     from ortgdn.export.source import locate_drafter, locate_source
 
-    require_runtime(STOCK_OPS_RUNTIME, "exported models")
-    ExportOptions.resolve(choices)  # refuses bad choices before anything is downloaded
+    options = ExportOptions.resolve(choices)  # refuses bad choices before anything is downloaded
+    require_runtime_for_model(options.device, options.ops)
     drafters = Drafters(
         keep_mtp=mtp, dflash=None if drafter is None else locate_drafter(drafter, cache_dir)
     )

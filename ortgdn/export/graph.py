@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ortgdn.export.config import ModelConfig
@@ -12,6 +13,7 @@ from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.packing import QuantisedMatrix
 from ortgdn.export.quantize.recipe import Recipe, Role
 from ortgdn.export.quantize.rounding import Scheme
+from ortgdn.export.rotary import Rotary
 from ortgdn.graph.builder import Builder, Dim, typed
 from ortgdn.graph.streamed import StreamedTensor
 from ortgdn.schemas import CONTRIB_DOMAIN
@@ -89,6 +91,13 @@ class Graph(Builder):
         shape = shape or (matrix.rows, matrix.columns)
         tensor = StreamedTensor(lambda: matrix.blocks(dtype.numpy()), dtype, shape)
         return self.initializer(name, tensor)
+
+    def tables(self, names: Sequence[str], rotary: Rotary) -> list[ir.Value]:
+        """The cosines and the sines."""
+        return [
+            self.streamed(name, rotary.table(function), self.cache_type)
+            for name, function in zip(names, (np.cos, np.sin), strict=True)
+        ]
 
     def dense(self, name: str, matrix: Matrix, shape: Sequence[int] = ()) -> ir.Value:
         """A matrix in the type that was asked for: in `shape`, or else as `product` takes it."""

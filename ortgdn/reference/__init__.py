@@ -17,6 +17,7 @@ from ortgdn.reference.evaluator import FUNCTIONS, onnx_ops
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
+from ortgdn.reference.padded_attention import group_query_attention
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
 
@@ -28,6 +29,7 @@ __all__ = [
     "gated_delta_mixer",
     "gated_delta_net",
     "gated_rms_norm",
+    "group_query_attention",
     "onnx_ops",
     "projection",
     "replay_capsule",

@@ -18,6 +18,7 @@ from ortgdn.reference.fallbacks import let_fallbacks_load
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
+from ortgdn.reference.padded_attention import group_query_attention
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
 
@@ -28,6 +29,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "GatedDeltaMixer": gated_delta_mixer,
     "GatedDeltaNet": gated_delta_net,
     "GatedRMSNorm": gated_rms_norm,
+    "GroupQueryAttention": group_query_attention,
     "Projection": projection,
     "Sample": sample,
     "StateCommit": state_commit,

@@ -152,8 +152,14 @@ def test_no_silent_change_of_device(small, tmp_path):
 
 
 def test_old_runtime(small, tmp_path, monkeypatch):
+    ortgdn.export(small / "checkpoint", tmp_path, device="cpu", ops="contrib", check=False)
     monkeypatch.setattr(ort, "__version__", "1.24.2")
     with pytest.raises(ortgdn.OrtgdnError, match=r"install 1\.32 or newer"):
-        ortgdn.Generator(small / "target")
+        ortgdn.Generator(tmp_path)
     with pytest.raises(ortgdn.OrtgdnError, match=r"install 1\.32 or newer"):
-        ortgdn.export(small / "checkpoint", tmp_path, check=False)
+        ortgdn.export(small / "checkpoint", tmp_path, device="cuda", check=False)
+    monkeypatch.setattr(ort, "__version__", "1.23.2")
+    with pytest.raises(ortgdn.OrtgdnError, match=r"install 1\.24 or newer"):
+        ortgdn.Generator(small / "target")
+    with pytest.raises(ortgdn.OrtgdnError, match=r"install 1\.24 or newer"):
+        ortgdn.export(small / "checkpoint", tmp_path, device="cpu", check=False)

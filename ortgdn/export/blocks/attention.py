@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm, rms_norm
 from ortgdn.export.blocks.padding import Tokens
-from ortgdn.export.graph import BATCH, TOTAL, Graph
+from ortgdn.export.graph import BATCH, SEQUENCE, TOTAL, Graph
 from ortgdn.export.matrix import Matrix
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
+from ortgdn.fusions.attention import LARGEST_HEAD, write_attention, write_stock_attention
 from ortgdn.graph.builder import typed
-from ortgdn.schemas import CONTRIB_DOMAIN
 
 _CACHES = ("key", "value")
 
@@ -30,12 +30,9 @@ class Attention:
             for index in self.config.attention_layers
         }
         self.any_cache = next((key for key, _ in self.pasts.values()), None)
-        self.tables = [
-            graph.streamed(name, self.config.rotary.table(function), self.dtype)
-            if self.pasts and self.config.rotary.frequencies.size
-            else None
-            for name, function in zip(ROTARY_TABLES, (np.cos, np.sin), strict=True)
-        ]
+        rotary = self.config.rotary
+        rotates = self.pasts and rotary.frequencies.size
+        self.tables = graph.tables(ROTARY_TABLES, rotary) if rotates else []
 
     def project(self, x: ir.Value, name: str, q: Matrix, k: Matrix, v: Matrix) -> ir.Value:
         """Packed q, k and v, with each head's channels in the order that the op rotates."""
@@ -51,39 +48,47 @@ class Attention:
         qkv = graph.cast(qkv, graph.dtype, self.dtype)
         gains = [graph.small(norm.name, norm.gain[order], self.dtype) for norm in head_norms]
         epsilon = head_norms[0].epsilon if head_norms else None
-        # The CPU kernel cannot apply the head norms itself.
-        apart = self._normalised(qkv, gains, epsilon) if epsilon and not self.on_cuda else []
         # Padding is attended like any token and cached past the row's end, where the next real
         # token overwrites it. Rows that the op skipped would be undefined, perhaps NaN.
-        attended, *presents = graph.node(
-            "GroupQueryAttention",
-            *(apart or (qkv, None, None)),
-            *self.pasts[index],
-            tokens.last_position,
-            tokens.mask_width,
-            *self.tables,
-            *[None] * 5,
-            *(gains if gains and not apart else [None, None]),
-            tokens.width,
-            outputs=3,
-            domain=CONTRIB_DOMAIN,
-            num_heads=config.heads,
-            kv_num_heads=config.kv_heads,
-            do_rotary=int(self.tables[0] is not None),
-            qk_norm_epsilon=epsilon,
-        ).outputs
+        rest = [*self.pasts[index], tokens.last_position, tokens.mask_width, *self.tables]
+        attributes = {
+            "num_heads": config.heads,
+            "kv_num_heads": config.kv_heads,
+            "do_rotary": int(bool(self.tables)),
+        }
+        if self.on_cuda:
+            node = write_stock_attention(
+                graph,
+                [qkv, None, None, *rest],
+                tokens.width,
+                gains,
+                **attributes,
+                qk_norm_epsilon=epsilon,
+            )
+        else:  # the CPU kernels cannot apply the head norms themselves
+            inputs = [*self._apart(qkv, gains, epsilon), *rest]
+            if graph.options.ops == "mixer" and config.head_size <= LARGEST_HEAD:
+                node = write_attention(graph, graph.model, inputs, **attributes)
+                typed(
+                    node.outputs[0], self.dtype, [BATCH, SEQUENCE, config.heads * config.head_size]
+                )
+            else:
+                node = write_stock_attention(graph, inputs, tokens.width, **attributes)
+        attended, *presents = node.outputs
         for kind, present in zip(_CACHES, presents, strict=True):
             typed(present, self.dtype, [BATCH, config.kv_heads, TOTAL, config.head_size])
             graph.output(PRESENT_NAMES[kind] % index, present)
         return graph.cast(attended, self.dtype, graph.dtype)
 
-    def _normalised(self, qkv: ir.Value, gains: list[ir.Value], epsilon: float) -> list[ir.Value]:
+    def _apart(self, qkv: ir.Value, gains: list[ir.Value], epsilon: float | None) -> list[ir.Value]:
+        """q and k, normalised if they have `gains`, and v."""
         graph, size = self.graph, self.config.head_size
-
-        def by_head(x: ir.Value, heads: int, gain: ir.Value) -> ir.Value:
-            normalised = rms_norm(graph, graph.reshape(x, [0, 0, heads, size]), gain, epsilon)
-            return graph.reshape(normalised, [0, 0, heads * size])
-
-        heads, kv_heads = self.config.heads, self.config.kv_heads
-        q, k, v = graph.split(qkv, [heads * size, kv_heads * size, kv_heads * size])
-        return [by_head(q, heads, gains[0]), by_head(k, kv_heads, gains[1]), v]
+        counts = self.config.heads, self.config.kv_heads, self.config.kv_heads
+        parts = list(graph.split(qkv, [count * size for count in counts]))
+        for i, gain in enumerate(gains):
+            assert epsilon is not None
+            by_head = rms_norm(
+                graph, graph.reshape(parts[i], [0, 0, counts[i], size]), gain, epsilon
+            )
+            parts[i] = graph.reshape(by_head, [0, 0, counts[i] * size])
+        return parts

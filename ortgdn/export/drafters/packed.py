@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.graph import FLOAT, Graph
-from ortgdn.export.rotary import Rotary
 from ortgdn.folder import CACHE_NAME, LAYER_OUTPUT
 from ortgdn.graph.builder import Dim, typed
 from ortgdn.schemas import DOMAIN
@@ -39,12 +37,6 @@ class PackedGraph(Graph):
     def hidden(self, layer: int) -> ir.Value:
         """The target's residual stream after a layer."""
         return self.given(LAYER_OUTPUT % layer, self.dtype, [1, None, self.config.hidden_size])
-
-    def tables(self, names: Sequence[str], rotary: Rotary) -> list[ir.Value]:
-        return [
-            self.streamed(name, rotary.table(function), self.cache_type)
-            for name, function in zip(names, (np.cos, np.sin), strict=True)
-        ]
 
     def attend(
         self,
