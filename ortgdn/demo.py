@@ -9,16 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
 import ortgdn
 from ortgdn import modelfile
-from ortgdn.bench.plain import PlainDecoder
+from ortgdn.bench.plain import DeviceDecoder
 from ortgdn.export.decoder import count_operations
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.synthetic import write_random_checkpoint
 from ortgdn.export.unfused import export_unfused
-from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device
 
 _SMALL = {
@@ -58,8 +56,8 @@ def run_demo(device: Device) -> DemoReport:
     with tempfile.TemporaryDirectory(prefix="ortgdn-demo-") as name:
         source = write_random_checkpoint(Path(name) / "checkpoint", mtp=False, **_SMALL)
 
-        def load(folder: Path, library: bool) -> PlainDecoder:
-            return PlainDecoder(ModelFolder.open(folder), device, library=library)
+        def load(folder: Path, library: bool) -> DeviceDecoder:
+            return DeviceDecoder(folder, device, library=library)
 
         plain = Path(name) / "unfused"
         before = export_unfused(source, plain, options)
@@ -72,7 +70,7 @@ def run_demo(device: Device) -> DemoReport:
             np.random.default_rng(0).integers(_SMALL["vocab_size"], size=_PROMPT_TOKENS).tolist()
         )
 
-        def start(decoder: PlainDecoder) -> ort.OrtValue:
+        def start(decoder: DeviceDecoder) -> np.ndarray:
             decoder.restart()
             return decoder.advance(prompt)
 
@@ -93,7 +91,7 @@ def run_demo(device: Device) -> DemoReport:
 
 
 def _compare(
-    step: str, pair: Sequence[PlainDecoder], runs: int, run: Callable[[PlainDecoder], ort.OrtValue]
+    step: str, pair: Sequence[DeviceDecoder], runs: int, run: Callable[[DeviceDecoder], np.ndarray]
 ) -> tuple[Timing, list[list[np.ndarray]]]:
     """Median times of the two models, taking turns, and the logits of all their runs."""
     times: list[list[float]] = [[], []]
@@ -103,6 +101,6 @@ def _compare(
             start = time.perf_counter()
             result = run(decoder)
             times[which].append((time.perf_counter() - start) * 1e3)
-            logits[which].append(result.numpy()[0].astype(np.float32))
+            logits[which].append(result)
     unfused, fused = map(statistics.median, times)
     return Timing(step, unfused, fused, unfused / fused), logits

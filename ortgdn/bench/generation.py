@@ -1,10 +1,19 @@
 """Whole generations, by drafter and lanes."""
 
+import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from ortgdn.bench.plain import DeviceDecoder
+from ortgdn.folder import ModelFolder
 from ortgdn.generate.generator import Generator
+from ortgdn.generate.sampling import draw
+from ortgdn.runtime import Device
+from ortgdn.tokenizer import Tokenizer
 
 PROMPTS = (
     "import os\n\ndef read_config(path):\n",
@@ -16,6 +25,7 @@ PROMPTS = (
     "for index, line in enumerate(lines):\n",
     "def test_empty_input():\n",
 )
+_TEMPERATURE, _TOP_K = 0.8, 20
 _RUN = 8
 
 
@@ -40,6 +50,7 @@ def time_lanes(
     repeats: int = 3,
     draft_tokens: int | None = None,
     fixed_drafts: bool = False,
+    threads: int | None = None,
 ) -> list[Throughput]:
     """The median run's speed at generating from all `prompts`, prefill included.
 
@@ -54,14 +65,15 @@ def time_lanes(
                 draft_tokens=draft_tokens,
                 lanes=count,
                 fixed_drafts=fixed_drafts,
+                threads=threads,
                 prefix_cache=False,
             )
             _, *runs = (  # the first allocates and records graphs
                 generator.generate(
                     prompts,
                     max_new_tokens=new_tokens,
-                    temperature=0.8,
-                    top_k=20,
+                    temperature=_TEMPERATURE,
+                    top_k=_TOP_K,
                     seed=0,
                     stop_tokens=(),
                 )
@@ -69,9 +81,35 @@ def time_lanes(
             )
             run = sorted(runs, key=lambda run: run.seconds)[repeats // 2]
             speed = run.tokens_per_second, run.target_calls, run.mean_accepted_length
-            repetition = sum(_repetition(result.tokens) for result in run.results) / len(prompts)
+            repetition = statistics.mean(_repetition(result.tokens) for result in run.results)
             rows.append(Throughput(count, Path(drafter or "none").name, *speed, repetition))
     return rows
+
+
+def time_stock(
+    folder: Path, device: Device, *, new_tokens: int = 128, threads: int | None = None
+) -> Throughput:
+    """As `time_lanes` without the library: one run, in one lane, that samples on the host."""
+    decoder = DeviceDecoder(folder, device, library=False, threads=threads)
+    tokenizer, random = Tokenizer(ModelFolder.open(folder).path), np.random.default_rng(0)
+
+    def reply(prompt: str, length: int) -> list[int]:
+        decoder.restart()
+        tokens: list[int] = []
+        while len(tokens) < length:
+            logits = decoder.advance(tokens[-1:] or tokenizer.encode(prompt))[-1]
+            top = np.argpartition(logits, -_TOP_K)[-_TOP_K:]
+            weights = np.exp((logits[top] - logits[top].max()) / _TEMPERATURE)
+            tokens.append(int(top[draw(weights, random)]))
+        return tokens
+
+    reply(PROMPTS[0], 2)  # to warm up
+    began = time.perf_counter()
+    replies = [reply(prompt, new_tokens) for prompt in PROMPTS]
+    calls, seconds = len(PROMPTS) * new_tokens, time.perf_counter() - began
+    return Throughput(
+        1, "none", calls / seconds, calls, 1.0, statistics.mean(map(_repetition, replies))
+    )
 
 
 def _repetition(tokens: Sequence[int]) -> float:

@@ -1,28 +1,25 @@
-"""Whole-model timings of a decoder folder in onnxruntime-genai's layout."""
+"""The engine's steps, timed on a folder in onnxruntime-genai's layout."""
 
 import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ortgdn.bench.decoders import PREFILLS, StepTime, time_sessions
 from ortgdn.bench.generation import PROMPTS, Throughput, time_lanes
-from ortgdn.bench.plain import PlainDecoder
+from ortgdn.bench.plain import DeviceDecoder
+from ortgdn.bench.random_model import export_random_model
 from ortgdn.bench.traffic import Traffic, bandwidth
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import Request
 from ortgdn.engine.sampling import Draft
 from ortgdn.errors import OrtgdnError
-from ortgdn.export import export
-from ortgdn.export.options import Dtype, Quantize
-from ortgdn.export.synthetic import GEOMETRIES, write_random_checkpoint
-from ortgdn.export.synthetic_drafters import write_random_dflash
-from ortgdn.folder import MOST_DRAFT_TOKENS, ModelFolder
+from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device
 
 __all__ = [
@@ -35,55 +32,8 @@ __all__ = [
     "time_steps",
 ]
 
-_PREFILLS: dict[Device, tuple[int, ...]] = {"cuda": (2048, 8192), "cpu": (512,)}
 _PAST_OF_A_BATCH = 128
 _WARM_UPS = 3
-
-
-@dataclass(frozen=True)
-class StepTime:
-    step: str
-    """`prefill`, `decode`, `verify and commit`, or `round` and its drafter."""
-    tokens: int
-    past: int
-    milliseconds: float
-    lanes: int = 1
-    bandwidth_share: float | None = None
-    """How long a copy would take over the step's weights, states and cache, over its own time."""
-
-
-def export_random_model(
-    folder: Path,
-    device: Device,
-    dtype: Dtype | None = None,
-    quantize: Quantize | None = None,
-    *,
-    geometry: str = "0.8b",
-    layers: int | None = None,
-    heads: Collection[str | None] = (),
-) -> Path:
-    """Export random weights of a published geometry, able to verify 8 tokens, under `folder`.
-
-    Quantised weights are symmetric blocks of 32, which have the bytes of llama.cpp's Q4_0 and Q8_0.
-    `heads` may name mtp and dflash.
-    """
-    name = geometry + (f"-{layers}-layers" if layers else "")
-    checkpoint = folder / f"checkpoint-{name}"
-    if not checkpoint.exists():
-        changes = GEOMETRIES[geometry] | ({"num_hidden_layers": layers} if layers else {})
-        write_random_checkpoint(checkpoint, mtp=True, **changes)
-    return export(
-        checkpoint,
-        folder / "-".join(filter(None, (name, device, dtype, quantize))),
-        mtp="mtp" in heads,
-        drafter=write_random_dflash(folder / "dflash", checkpoint) if "dflash" in heads else None,
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        recipe="plain" if quantize else None,
-        draft_tokens=MOST_DRAFT_TOKENS,
-        check=False,
-    ).folder
 
 
 def time_steps(
@@ -95,26 +45,29 @@ def time_steps(
     lanes: Sequence[int] = (1,),
     prefills: int = 5,
     steps: int = 50,
+    threads: int | None = None,
 ) -> list[StepTime]:
     """Median times of the engine's steps, the host's work and greedy sampling included.
 
-    Each prompt runs in one piece, cut to the context length. One lane decodes after the shortest,
-    and several after 128 tokens each. Verifying is timed if the export names its draft tokens.
-    Without `library` there is no engine, so the folder's own graph runs, for one lane.
+    Prompts are cut to the context length. One lane decodes after the shortest, and several after
+    128 tokens each. Verifying is timed if the export names its draft tokens. Without `library`
+    there is no engine, so any decoder's own graph runs, for one lane.
     """
-    model = ModelFolder.open(folder)
-    context, width = model.context_length, model.draft_tokens + 1
-    prompts = sorted({min(length, context - 1) for length in prompts or _PREFILLS[device]})
-    past = min(prompts[0], context - _growth(steps, width))
-    if past < 1:
-        raise OrtgdnError(f"a context of {context} tokens is too short to time {steps} steps")
     if not library:
         if set(lanes) != {1}:
             raise OrtgdnError("several lanes need the engine, and so the library")
-        return _time_plain(model, device, prompts, past, prefills, steps)
-    rows = [*_time_engine(model, device, prompts, past, lanes, prefills, steps)]
+        decoder = DeviceDecoder(folder, device, library=False, threads=threads)
+        return time_sessions([decoder], prompts or PREFILLS[device])[0]
+    model = ModelFolder.open(folder)
+    context, width = model.context_length, model.draft_tokens + 1
+    prompts = sorted({min(length, context - 1) for length in prompts or PREFILLS[device]})
+    past = _past(prompts[0], context, steps, width)
+    open_engine = functools.partial(_engine, folder, device, lanes, threads)
+    rows = [*_time_plain(open_engine(), prompts, past, lanes, prefills, steps)]
     if width > 1:
-        rows.append(_time_verifying(model, device, past, steps))
+        rows += _time_decoding(
+            open_engine(draft=_BlindDrafter()), "verify and commit", past, lanes, steps
+        )
     traffic = Traffic.of(model, device)
     floors = (traffic.step(r.lanes, r.tokens, r.past) / bandwidth(device) * 1e3 for r in rows)
     return [
@@ -123,9 +76,38 @@ def time_steps(
     ]
 
 
-def _growth(steps: int, width: int) -> int:
-    """More tokens than a request gains while its steps are timed."""
-    return (_WARM_UPS + steps + 2) * width
+def time_rounds(
+    folder: Path,
+    device: Device,
+    drafter: str | None,
+    draft_tokens: int | None = None,
+    *,
+    lanes: Sequence[int] = (1,),
+    steps: int = 20,
+    threads: int | None = None,
+) -> list[StepTime]:
+    """Median times of a round of `draft_tokens`: drafting, verifying and committing."""
+    engine = _engine(
+        folder, device, lanes, threads, draft=drafter, draft_tokens=draft_tokens, fixed_drafts=True
+    )
+    past = _past(PREFILLS[device][0], engine.context_length, steps, engine.drafting.most + 1)
+    return [*_time_decoding(engine, f"round, {drafter}", past, lanes, steps)]
+
+
+def _engine(
+    folder: Path, device: Device, lanes: Sequence[int], threads: int | None, **drafting: Any
+) -> Engine:
+    return Engine(
+        folder, device=device, lanes=max(lanes), threads=threads, prefix_cache=False, **drafting
+    )
+
+
+def _past(wanted: int, context: int, steps: int, width: int) -> int:
+    """The tokens before the timed steps, which must leave room for what a request gains in them."""
+    past = min(wanted, context - (_WARM_UPS + steps + 2) * width)
+    if past < 1:
+        raise OrtgdnError(f"a context of {context} tokens is too short to time {steps} steps")
+    return past
 
 
 def _tokens(model: ModelFolder, count: int, seed: int = 0) -> list[int]:
@@ -141,7 +123,16 @@ def _median_ms(run: Callable[[], object], repeats: int) -> float:
     return statistics.median(times[_WARM_UPS:])
 
 
-def _time_decoding(engine: Engine, lanes: int, past: int, steps: int) -> float:
+def _time_decoding(
+    engine: Engine, name: str, past: int, lanes: Sequence[int], steps: int
+) -> Iterator[StepTime]:
+    for count in lanes:
+        start = past if count == 1 else min(past, _PAST_OF_A_BATCH)
+        milliseconds = _step_ms(engine, count, start, steps)
+        yield StepTime(name, engine.drafting.most + 1, start, milliseconds, count)
+
+
+def _step_ms(engine: Engine, lanes: int, past: int, steps: int) -> float:
     requests = [
         engine.add(
             _tokens(engine.folder, past, lane),
@@ -163,34 +154,23 @@ def _time_decoding(engine: Engine, lanes: int, past: int, steps: int) -> float:
     return milliseconds
 
 
-def _time_engine(
-    model: ModelFolder,
-    device: Device,
+def _time_plain(
+    engine: Engine,
     prompts: Sequence[int],
     past: int,
     lanes: Sequence[int],
     prefills: int,
     steps: int,
 ) -> Iterator[StepTime]:
-    engine = Engine(
-        model.path,
-        device=device,
-        lanes=max(lanes),
-        prefill_chunk=max(*prompts, max(lanes) * _PAST_OF_A_BATCH),
-        prefix_cache=False,
-    )
-
     def prefill(tokens: list[int]) -> None:
         engine.add(tokens, max_new_tokens=1)
         while engine.busy:
             engine.step()
 
     for length in prompts:
-        run = functools.partial(prefill, _tokens(model, length))
+        run = functools.partial(prefill, _tokens(engine.folder, length))
         yield StepTime("prefill", length, 0, _median_ms(run, prefills))
-    for count in lanes:
-        start = past if count == 1 else min(past, _PAST_OF_A_BATCH)
-        yield StepTime("decode", 1, start, _time_decoding(engine, count, start, steps), count)
+    yield from _time_decoding(engine, "decode", past, lanes, steps)
 
 
 class _BlindDrafter:
@@ -203,50 +183,3 @@ class _BlindDrafter:
         self, requests: Mapping[int, Request], counts: Mapping[int, int]
     ) -> dict[int, Draft]:
         return {lane: Draft([*range(counts[lane])]) for lane in requests}
-
-
-def _time_verifying(model: ModelFolder, device: Device, past: int, steps: int) -> StepTime:
-    engine = Engine(model.path, device=device, draft=_BlindDrafter(), lanes=1, prefix_cache=False)
-    milliseconds = _time_decoding(engine, 1, past, steps)
-    return StepTime("verify and commit", model.draft_tokens + 1, past, milliseconds)
-
-
-def time_rounds(
-    folder: Path,
-    device: Device,
-    drafter: str | None,
-    draft_tokens: int | None = None,
-    *,
-    lanes: Sequence[int] = (1,),
-    steps: int = 20,
-) -> list[StepTime]:
-    """Median times of a round of `draft_tokens`: drafting, verifying and committing."""
-    options: dict[str, Any] = {"draft": drafter, "draft_tokens": draft_tokens, "fixed_drafts": True}
-    engine = Engine(folder, device=device, lanes=max(lanes), prefix_cache=False, **options)
-    width, rows = engine.drafting.most + 1, []
-    for count in lanes:
-        past = _PREFILLS[device][0] if count == 1 else _PAST_OF_A_BATCH
-        past = min(past, engine.context_length - _growth(steps, width))
-        milliseconds = _time_decoding(engine, count, past, steps)
-        rows.append(StepTime(f"round, {drafter}", width, past, milliseconds, count))
-    return rows
-
-
-def _time_plain(
-    model: ModelFolder,
-    device: Device,
-    prompts: Sequence[int],
-    past: int,
-    prefills: int,
-    steps: int,
-) -> list[StepTime]:
-    decoder = PlainDecoder(model, device, library=False)
-
-    def prefill(tokens: list[int]) -> None:
-        decoder.restart()
-        decoder.advance(tokens)
-
-    runs = {length: functools.partial(prefill, _tokens(model, length)) for length in prompts}
-    rows = [StepTime("prefill", n, 0, _median_ms(run, prefills)) for n, run in runs.items()]
-    prefill(_tokens(model, past))
-    return [*rows, StepTime("decode", 1, past, _median_ms(lambda: decoder.advance([0]), steps))]

@@ -44,10 +44,19 @@ def _layers(size: Size, device: Device) -> int:
     tokens = size.batch * size.tokens
     if device == "cpu":
         return 18 if tokens <= 64 else 1
-    return 48 if tokens <= 72 else 12 if tokens <= 2048 else 4 if tokens <= 8192 else 2
+    return 48 if tokens <= 72 and size.batch <= 8 else 12 if tokens <= 2048 else 4
 
 
-def _contenders(work: Work, size: Size, device: Device) -> dict[str, Workload]:
+def contenders(work: Work, size: Size, device: Device) -> dict[str, Workload]:
+    """Those that run in ONNX Runtime. Its bf16 recurrence is slow, so fp16 is timed beside it."""
+    found = _in_one_type(work, size, device)
+    if size.dtype == ir.DataType.BFLOAT16 and work in ("recurrence", "layer"):
+        halves = _in_one_type(work, replace(size, dtype=ir.DataType.FLOAT16), device)
+        found |= {f"{name}, fp16": workload for name, workload in halves.items()}
+    return found
+
+
+def _in_one_type(work: Work, size: Size, device: Device) -> dict[str, Workload]:
     if work == "commit":
         return {OURS: workloads.commit(size, COMMITTED_LAYERS)}
     if work == "layer":
@@ -72,14 +81,13 @@ def _contenders(work: Work, size: Size, device: Device) -> dict[str, Workload]:
 def _time(work: Work, size: Size, memory: Memory, threads: int) -> Row:
     device = memory.device
     layers = 1 if work == "commit" else _layers(size, device)
-    contenders = _contenders(work, size, device)
+    graphs = contenders(work, size, device)
     steps: dict[str, Step] = {
-        name: session_step(workload, layers, memory, threads)
-        for name, workload in contenders.items()
+        name: session_step(workload, layers, memory, threads) for name, workload in graphs.items()
     }
     if work == "recurrence" and device == "cuda":
         steps |= peers.recurrence_steps(size, layers)
-    ours = contenders[OURS]
+    ours = graphs[OURS]
     states_only = 2 * sum(tensor.bytes for tensor in ours.outputs.values())
     if copy := peers.copy_step(
         states_only if work == "commit" else ours.moved_bytes, layers, device

@@ -11,6 +11,7 @@ from ortgdn.bench.timing import Step
 from ortgdn.bench.workloads import FLOAT, HEAD_SIZE, KEY_HEADS, Size
 from ortgdn.runtime import Device
 
+Peer = Callable[..., Callable[[], Any]]
 _LONGEST_RECURRENT = 8
 
 
@@ -92,24 +93,57 @@ def fla(q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any) -> Callable[[
     )
 
 
-def flashinfer(q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any) -> Callable[[], Any]:
-    """As `fla`."""
+def flashinfer(
+    q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any, split: bool = False
+) -> Callable[[], Any]:
+    """As `fla`, for prefill. With `split`, segments of a sequence run side by side."""
     import torch
     from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
-    offsets = torch.arange(q.shape[0] + 1, device="cuda") * q.shape[1]
+    batch, tokens = q.shape[:2]
     packed = [x.flatten(0, 1) for x in (q, k, v, decay.exp(), beta)]
-    return lambda: chunk_gated_delta_rule(
-        *packed, initial_state=state, output_final_state=True, cu_seqlens=offsets
+    return partial(
+        chunk_gated_delta_rule,
+        *packed,
+        initial_state=state,
+        output_final_state=True,
+        cu_seqlens=torch.arange(batch + 1, device=q.device) * tokens,
+        max_seqlen=tokens,
+        use_cp=split,
     )
 
 
-def _installed(size: Size) -> dict[str, Callable[..., Callable[[], Any]]]:
-    """FlashInfer's kernel is for prefill, and neither takes floats."""
-    if size.dtype == FLOAT:
-        return {}
-    peers = {"FLA": fla} | ({"FlashInfer": flashinfer} if size.tokens > _LONGEST_RECURRENT else {})
-    return {name: peer for name, peer in peers.items() if _torch(peer.__name__)}
+def flashinfer_decode(
+    q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any
+) -> Callable[[], Any]:
+    """As `fla`, for decode and verify. These kernels take raw gates, and overwrite the state."""
+    import torch
+    from flashinfer import gdn_decode
+
+    a, b = (x.to(q.dtype) for x in ((-decay).expm1().clamp(min=1e-12).log(), beta.logit(1e-6)))
+    zeros = torch.zeros_like(decay[0, 0])
+    options = {"A_log": zeros, "dt_bias": zeros, "a": a, "b": b, "output": torch.empty_like(v)}
+    if q.shape[1] == 1:
+        return partial(gdn_decode.gated_delta_rule_decode_pretranspose, q, k, v, state, **options)
+    slots = torch.arange(len(q), device=q.device, dtype=torch.int32)
+    options["disable_state_update"] = False
+    return partial(gdn_decode.gated_delta_rule_mtp, q, k, v, state, slots, **options)
+
+
+def _installed(size: Size) -> dict[str, Peer]:
+    """None takes floats. FlashInfer's own choice of whether to split is not always the faster."""
+    found: dict[str, Peer] = {}
+    if size.dtype != FLOAT and _torch("fla"):
+        found["FLA"] = fla
+    if size.dtype != FLOAT and _torch("flashinfer"):
+        if size.tokens <= _LONGEST_RECURRENT:
+            found["FlashInfer"] = flashinfer_decode
+        else:
+            found |= {
+                "FlashInfer": flashinfer,
+                "FlashInfer, split": partial(flashinfer, split=True),
+            }
+    return found
 
 
 def recurrence_steps(size: Size, layers: int) -> dict[str, Step]:

@@ -14,15 +14,16 @@ import onnxruntime as ort
 from onnx import helper
 
 from ortgdn.bench.workloads import Tensor, Workload
+from ortgdn.engine.device import Memory as DeviceMemory
+from ortgdn.engine.device import open_device
 from ortgdn.runtime import Device, create_session
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 Step = Callable[[], object]
-"""Runs all the layers once and waits for them."""
+"""Does the work once and waits for it."""
 
 _WARM_UPS, _ROUNDS, _REPEATS = 3, 5, 5
 _SECONDS_A_ROUND = 0.2
-_CACHE_LINE = 64
 
 
 @functools.cache
@@ -31,38 +32,38 @@ def _noise(like: Tensor) -> npt.NDArray[Any]:
     return values.astype(like.dtype.numpy())
 
 
-def _bytes(tensor: Tensor, seed: int) -> npt.NDArray[np.uint8]:
+def _values(tensor: Tensor, seed: int) -> npt.NDArray[Any]:
+    """The tensor's first values. Those of a large one repeat."""
     noise = _noise(Tensor((), tensor.dtype, tensor.mean, tensor.spread))
-    count, start = prod(tensor.shape), seed * 7919 % (len(noise) // 2)
-    return np.resize(noise[start : start + count], count).view(np.uint8)
-
-
-def _aligned(data: npt.NDArray[np.uint8]) -> npt.NDArray[np.uint8]:
-    """A copy that starts on a cache line, as the runtime's own tensors do and NumPy's do not."""
-    room = np.empty(len(data) + _CACHE_LINE, np.uint8)
-    copy = room[-room.ctypes.data % _CACHE_LINE :][: len(data)]
-    copy[:] = data
-    return copy
+    return noise[seed * 7919 % (len(noise) // 2) :][: prod(tensor.shape)]
 
 
 class Memory:
     """Tensors on one device. Workloads timed together share those of equal name and form."""
 
     def __init__(self, device: Device) -> None:
-        self.device = device
-        self._values: dict[tuple[str, Tensor], ort.OrtValue] = {}
+        self.device, self._device = device, open_device(device)
+        self._buffers: dict[tuple[str, Tensor], DeviceMemory] = {}
 
     def bind(self, method: Callable[..., None], name: str, buffer: str, tensor: Tensor) -> None:
-        if (buffer, tensor) not in self._values:
-            data = _bytes(tensor, len(self._values))
-            if self.device == "cpu":
-                data = _aligned(data)
-            self._values[buffer, tensor] = ort.OrtValue.ortvalue_from_numpy(data, self.device, 0)
-        pointer = self._values[buffer, tensor].data_ptr()
-        method(name, self.device, 0, int(tensor.dtype), tensor.shape, pointer)
+        if (buffer, tensor) not in self._buffers:
+            self._buffers[buffer, tensor] = self._filled(tensor)
+        address = self._buffers[buffer, tensor].address
+        method(name, self.device, 0, int(tensor.dtype), tensor.shape, address)
+
+    def _filled(self, tensor: Tensor) -> DeviceMemory:
+        """A run of noise is uploaded, and then doubled on the device."""
+        memory, noise = self._device.zeros(tensor.bytes), _values(tensor, len(self._buffers))
+        self._device.copy(memory.address, noise.ctypes.data, done := noise.nbytes)
+        while done < tensor.bytes:
+            self._device.copy(memory.address + done, memory.address, min(done, tensor.bytes - done))
+            done *= 2
+        self._device.wait()
+        return memory
 
 
-def _model(work: Workload, layers: int) -> bytes:
+def layered_model(work: Workload, layers: int) -> bytes:
+    """Each name gets the suffix `.<layer>`."""
     graph = helper.make_graph([], "bench", [], [])
     for layer in range(layers):
         for node in work.nodes:
@@ -76,7 +77,7 @@ def _model(work: Workload, layers: int) -> bytes:
                 for name, tensor in tensors.items()
             )
         for name, tensor in work.weights.items():
-            data = _bytes(tensor, len(graph.initializer)).tobytes()
+            data = np.resize(_values(tensor, len(graph.initializer)), tensor.shape).tobytes()
             graph.initializer.append(
                 helper.make_tensor(f"{name}.{layer}", tensor.dtype, tensor.shape, data, raw=True)
             )
@@ -86,21 +87,25 @@ def _model(work: Workload, layers: int) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def quiet_options(threads: int | None) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads or 0
+    # An idle session must not spin on the cores that the next one is timed on.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 def session_step(work: Workload, layers: int, memory: Memory, threads: int = 0) -> Step:
     """Independent copies of the workload, so that none finds its tensors in a cache.
 
     On CUDA they replay as one graph.
     """
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = threads
-    # An idle session must not spin on the cores that the next one is timed on.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = create_session(
-        _model(work, layers),
+        layered_model(work, layers),
         memory.device,
         library=work.library,
-        options=options,
+        options=quiet_options(threads),
         cuda_options={"enable_cuda_graph": "1"},
     )
     binding = session.io_binding()
@@ -112,7 +117,11 @@ def session_step(work: Workload, layers: int, memory: Memory, threads: int = 0) 
             for name, tensor in tensors.items():
                 buffer = work.in_place.get(name, name)
                 memory.bind(method, f"{name}.{layer}", f"{buffer}.{layer}", tensor)
-    return functools.partial(session.run_with_iobinding, binding)
+
+    def step(_keep_tensors: object = memory) -> None:
+        session.run_with_iobinding(binding)
+
+    return step
 
 
 def _seconds(step: Step) -> float:

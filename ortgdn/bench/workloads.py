@@ -89,7 +89,6 @@ def _recurrence_tensors(work: Workload, size: Size) -> None:
     work.weights["a_log"] = work.weights["dt_bias"] = Tensor((size.value_heads,), FLOAT, mean=-2)
     work.state("state", Tensor(size.state_shape, FLOAT, spread=0.1), size)
     if size.capture:
-        work.inputs["count"] = Tensor((size.batch,), INT32, mean=size.capture, spread=0)
         capsule = size.geometry.capsule_size(size.capture)
         work.outputs["capsule"] = Tensor((size.batch, capsule), FLOAT)
 
@@ -118,6 +117,8 @@ def _add_conv(work: Workload, size: Size, layout: str, source: str, result: str)
 def _add_delta(work: Workload, size: Size, source: str, result: str) -> None:
     _recurrence_tensors(work, size)
     work.inputs["a"] = work.inputs["b"] = Tensor(size.rows(size.value_heads), size.dtype)
+    if size.capture:
+        work.inputs["count"] = Tensor((size.batch,), INT32, mean=size.capture, spread=0)
     work.add(
         "GatedDeltaNet",
         [source, "", "", "", "a", "b", "state", "a_log", "dt_bias"]
@@ -131,7 +132,7 @@ def _add_delta(work: Workload, size: Size, source: str, result: str) -> None:
     )
 
 
-def _add_linear_attention(work: Workload, size: Size, result: str) -> None:
+def _add_linear_attention(work: Workload, size: Size, result: str, scale: float) -> None:
     work.state("state", Tensor(size.state_shape, FLOAT, spread=0.1), size)
     work.add(
         "LinearAttention",
@@ -140,6 +141,7 @@ def _add_linear_attention(work: Workload, size: Size, result: str) -> None:
         domain=CONTRIB_DOMAIN,
         q_num_heads=KEY_HEADS,
         kv_num_heads=size.value_heads,
+        scale=scale,
     )
 
 
@@ -180,7 +182,7 @@ def linear_attention(size: Size) -> Workload:
     work = Workload(inputs={"q": keys, "k": keys, "v": _values(size)}, outputs={"y": _values(size)})
     work.inputs["decay"] = Tensor(size.rows(size.value_heads), size.dtype, -0.05, 0.01)
     work.inputs["beta"] = Tensor(size.rows(size.value_heads), size.dtype, 0.5, 0.1)
-    _add_linear_attention(work, size, "y")
+    _add_linear_attention(work, size, "y", HEAD_SIZE**-0.5)
     return work
 
 
@@ -220,30 +222,32 @@ def genai_layer(size: Size) -> Workload:
     work.weights["rate"] = Tensor((size.value_heads,), FLOAT, -0.2, 0.04)
     gates = ["a", "dt_bias", "rate", "b"]
     work.add("LinearAttentionGate", gates, ["decay", "beta"], domain=CONTRIB_DOMAIN)
-    _add_linear_attention(work, size, "flat")
+    _add_linear_attention(work, size, "flat", 1.0)
     _add_norm(work, size, "flat")
     return work
 
 
 def mixer(size: Size) -> Workload:
-    """Unlike the stock chain, it captures the conv's update too."""
+    """With the inputs that an export gives it. Unlike the stock chain, it captures the conv too."""
     geometry = size.geometry
     width = geometry.conv_channels + geometry.value_channels + 2 * size.value_heads
     work = Workload(
-        inputs={"x": Tensor(size.rows(width), size.dtype)},
+        inputs={
+            "x": Tensor(size.rows(width), size.dtype),
+            "lengths": Tensor((size.batch,), INT32, mean=size.tokens, spread=0),
+        },
         weights={"gain": Tensor((HEAD_SIZE,), size.dtype)},
         outputs={"y": _values(size)},
         library=True,
     )
     _conv_tensors(work, size, (geometry.conv_channels, CONV_WIDTH - 1))
     _recurrence_tensors(work, size)
-    inputs = ["x", "filter", "", "a_log", "dt_bias", "gain", "history", "state"]
+    inputs = ["x", "filter", "", "a_log", "dt_bias", "gain", "history", "state", "", "", "lengths"]
     outputs = ["y", "new_history", "new_state"]
     if size.capture:
         work.outputs["rows"] = Tensor(
             (size.batch, size.capture, geometry.conv_channels), size.dtype
         )
-        inputs += [""] * 5 + ["count"]
         outputs += ["rows", "capsule"]
     work.add(
         "GatedDeltaMixer",

@@ -6,14 +6,19 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import onnx_ir as ir
 import typer
 from rich.table import Table
 
 from ortgdn.bench import accuracy, ops
-from ortgdn.bench import model as whole_model
+from ortgdn.bench.decoders import PREFILLS, Speedup, StepTime, speedups, time_sessions
+from ortgdn.bench.genai import time_genai
+from ortgdn.bench.generation import time_lanes, time_stock
+from ortgdn.bench.model import time_rounds, time_steps
+from ortgdn.bench.plain import DeviceDecoder
+from ortgdn.bench.random_model import export_random_model
 from ortgdn.bench.workloads import KEY_HEADS, Size
 from ortgdn.cli.output import JsonFlag, err, out, print_json
 from ortgdn.errors import OrtgdnError
@@ -51,10 +56,8 @@ def _print_ops(rows: Sequence[ops.Row]) -> None:
         out.print(table)
 
 
-def _print_records(
-    records: Iterable[whole_model.StepTime | whole_model.Throughput | accuracy.Error],
-    float_format: str = ".2f",
-) -> None:
+def _print_records(records: Iterable[Any], float_format: str = ".2f") -> None:
+    """Each record is a dataclass of one kind."""
     rows = [dataclasses.asdict(record) for record in records]
     table = Table(*(name.replace("_", " ") for name in rows[0]))
     for row in rows:
@@ -106,49 +109,117 @@ def command(
     fixed_drafts: Annotated[
         bool, typer.Option("--fixed-drafts", help="With --draft, always draft that many.")
     ] = False,
+    new_tokens: Annotated[
+        int, typer.Option(min=0, help="With --draft, for each prompt; 0 times only the rounds.")
+    ] = 128,
     stock: Annotated[
         bool, typer.Option("--stock", help="With --model, leave the library out.")
     ] = False,
+    against: Annotated[
+        Path | None,
+        typer.Option(
+            help="With --model, any decoder to take turns with, on stock kernels. "
+            "Both run in plain sessions."
+        ),
+    ] = None,
+    genai: Annotated[
+        bool, typer.Option("--genai", help="With --model, run in onnxruntime-genai.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time the library's kernels beside stock ONNX Runtime and any installed peers."""
-    device = device or default_device()
-    if model is not None:
-        with tempfile.TemporaryDirectory() as scratch, err.status("timing the model"):
-            folder = Path(model)
-            if (geometry := model.lower()) in GEOMETRIES:
-                folder = whole_model.export_random_model(
-                    Path(scratch),
-                    device,
-                    dtype,
-                    quantize,
-                    geometry=geometry,
-                    layers=layers,
-                    heads=draft or (),
-                )
-            steps = whole_model.time_steps(
-                folder, device, library=not stock, prompts=prompt_tokens or (), lanes=lanes or (1,)
+    """Time the library beside stock ONNX Runtime and any installed peers."""
+    device, prompts = device or default_device(), prompt_tokens or ()
+    drafters = [None if name == "none" else name for name in draft or ()]
+    if model is None:
+        if against or genai or stock or draft or lanes or prompts or quantize or layers:
+            raise OrtgdnError("these options are for a whole model: give --model too")
+        _bench_ops(device, work, shape, value_heads, dtype, threads, errors, as_json)
+        return
+    if (against or genai) and (stock or draft or lanes):
+        raise OrtgdnError("--against and --genai take no --stock, --draft or --lanes")
+    if stock and any(drafters):
+        raise OrtgdnError(
+            "drafters need the engine, and so the library: --stock takes --draft none"
+        )
+
+    with tempfile.TemporaryDirectory() as scratch, err.status("timing the model"):
+        folder, cores = Path(model), threads or None
+        if (geometry := model.lower()) in GEOMETRIES:
+            folder = export_random_model(
+                Path(scratch),
+                device,
+                dtype,
+                quantize,
+                geometry=geometry,
+                layers=layers,
+                heads=drafters,
             )
-            drafters = [None if name == "none" else name for name in draft or ()]
+        elif dtype or quantize or layers:
+            raise OrtgdnError(
+                "--dtype, --quantize and --layers are for random weights, not a folder"
+            )
+        generation = []
+        if against or genai:
+            steps = _time_in_turns(folder, against, device, prompts, cores, genai)
+        else:
+            batches = lanes or (1,)
+            steps = time_steps(
+                folder, device, library=not stock, prompts=prompts, lanes=batches, threads=cores
+            )
             for head in filter(HEAD_FILES.__contains__, drafters):
-                steps += whole_model.time_rounds(
-                    folder, device, head, draft_tokens, lanes=lanes or (1,)
+                rounds = time_rounds(
+                    folder, device, head, draft_tokens, lanes=batches, threads=cores
                 )
-            generation = whole_model.time_lanes(
+                steps = [*steps, *rounds]
+        if drafters and new_tokens and stock:
+            generation = [time_stock(folder, device, new_tokens=new_tokens, threads=cores)]
+        elif new_tokens:
+            generation = time_lanes(
                 folder,
                 drafters=drafters,
                 lanes=lanes or (1, 2, 4, 8),
+                new_tokens=new_tokens,
                 draft_tokens=draft_tokens,
                 fixed_drafts=fixed_drafts,
+                threads=cores,
             )
-        if as_json:
-            print_json({"device": device, "steps": steps, "generation": generation})
-        else:
-            _print_records(steps)
-            if generation:
-                _print_records(generation)
+    if as_json:
+        print_json({"device": device, "steps": steps, "generation": generation})
         return
+    for records in filter(None, (steps, generation)):
+        _print_records(records)
 
+
+def _time_in_turns(
+    model: Path,
+    against: Path | None,
+    device: Device,
+    prompts: Sequence[int],
+    threads: int | None,
+    genai: bool,
+) -> Sequence[StepTime | Speedup]:
+    paths = [against, model] if against else [model]
+    if genai:
+        rows = time_genai(paths, prompts, threads)
+    else:
+        decoders = [
+            DeviceDecoder(path, device, library=library, threads=threads)
+            for path, library in zip(paths, (False, True), strict=True)
+        ]
+        rows = time_sessions(decoders, prompts or PREFILLS[device])
+    return speedups(*rows) if against else rows[0]
+
+
+def _bench_ops(
+    device: Device,
+    work: Sequence[str] | None,
+    shape: Sequence[str] | None,
+    value_heads: int,
+    dtype: Dtype | None,
+    threads: int,
+    errors: bool,
+    as_json: bool,
+) -> None:
     if value_heads % KEY_HEADS:
         raise OrtgdnError(
             f"--value-heads must be a multiple of the 16 key heads, not {value_heads}"

@@ -1,4 +1,4 @@
-"""`ortgdn export`, `generate` and `demo`, and the whole-model benchmark."""
+"""`ortgdn export`, `generate` and `demo`."""
 
 import json
 import os
@@ -10,7 +10,6 @@ import pytest
 from typer.testing import CliRunner
 
 import ortgdn
-from ortgdn.bench.model import time_lanes, time_steps
 from ortgdn.cli import app
 from support.checkpoints import copy_of
 
@@ -31,8 +30,11 @@ def test_export_then_generate(small, tmp_path):
         assert (result["prompt"], result["text"]) == (wanted.prompt, wanted.text)
         assert result["tokens"] == wanted.tokens
     assert 0 < printed["target_calls"] <= expected.target_calls
-    for figure in ("time_to_first_token", "tokens_per_second", "mean_accepted_length"):
-        assert printed[figure] > 0
+    assert printed["time_to_first_token"] == printed["results"][0]["time_to_first_token"]
+    assert printed["time_to_first_token"] < printed["seconds"]
+    tokens = sum(len(result["tokens"]) for result in printed["results"])
+    assert printed["tokens_per_second"] == tokens / printed["seconds"]
+    assert 1 <= printed["mean_accepted_length"] <= 4
 
 
 def test_prompts_from_files_and_stdin(small, tmp_path):
@@ -111,22 +113,6 @@ def test_demo(device):
     assert report["nodes_removed"] > 60
     limit = 1e-4 if device == "cpu" else 0.02 * report["largest_logit"]
     assert 0 < report["largest_logit_difference"] < limit
-    assert [timing["speedup"] > 0 for timing in report["timings"]] == [True, True]
-
-
-def test_benchmark_rows(small):
-    steps = time_steps(small / "target", "cpu", prompts=[2048, 10], prefills=1, steps=1)
-    assert [(row.step, row.tokens, row.past) for row in steps] == [
-        ("prefill", 10, 0),
-        ("prefill", 511, 0),
-        ("decode", 1, 10),
-        ("verify and commit", 8, 10),
-    ]
-    rows = time_lanes(small / "target", drafters=[None], lanes=[1, 8], new_tokens=4, repeats=1)
-    assert [(row.lanes, row.target_calls) for row in rows] == [(1, 32), (8, 4)]
-
-
-def test_benchmark_takes_another_builder_s_folder(test_data):
-    folder = test_data / "exports/genai018_cpu_fp32"
-    steps = time_steps(folder, "cpu", library=False, prompts=[20], prefills=1, steps=1)
-    assert [row.step for row in steps] == ["prefill", "decode"]
+    timings = report["timings"]
+    assert [timing["step"] for timing in timings] == ["prefill, 512 tokens", "decode, 1 token"]
+    assert all(each["speedup"] == each["unfused_ms"] / each["fused_ms"] for each in timings)

@@ -1,0 +1,28 @@
+"""Write random weights in a published geometry, for `ortgdn export` or the GenAI builder."""
+
+import argparse
+import json
+from pathlib import Path
+
+from ortgdn.bench.random_model import write_geometry
+from ortgdn.export.synthetic import GEOMETRIES
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("geometry", choices=GEOMETRIES)
+parser.add_argument("folder", type=Path)
+parser.add_argument("--layers", type=int, help="only so many")
+args = parser.parse_args()
+
+# The builder takes only the published layout, in which the text model has a vision tower beside it.
+file = write_geometry(args.folder, args.geometry, args.layers) / "config.json"
+text = json.loads(file.read_text())
+text["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+text["bos_token_id"] = text["pad_token_id"] = text["eos_token_id"]
+config = {
+    "architectures": [f"Qwen3_5{'Moe' * ('num_experts' in text)}ForConditionalGeneration"],
+    "model_type": text["model_type"].removesuffix("_text"),
+    "text_config": text,
+    "tie_word_embeddings": text["tie_word_embeddings"],
+    "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2},
+}
+file.write_text(json.dumps(config, indent=2))

@@ -1,0 +1,1 @@
+from support.generation import small  # noqa: F401
