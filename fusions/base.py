@@ -11,6 +11,7 @@ from onnx_ir.passes.common import NameFixPass
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.graph.builder import OLDEST_OPSET
+from ortgdn.graph.collector import collector_paused
 from ortgdn.graph.editing import sort
 
 Status = Literal["fused", "would fuse", "already fused", "declined"]
@@ -83,7 +84,8 @@ class FusionPass(ir.passes.InPlacePass):
         return FusionResult(model, prepared or changed, findings)
 
     def __call__(self, model: ir.Model | ir.passes.PassResult, /) -> FusionResult:
-        result = super().__call__(model)
+        with collector_paused():
+            result = super().__call__(model)
         assert isinstance(result, FusionResult)
         return result
 

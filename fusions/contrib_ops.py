@@ -11,6 +11,7 @@ from ortgdn.fusions.layer.mixer_pass import MixerPass
 from ortgdn.fusions.layer.replace import Site
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.editing import discard
+from ortgdn.graph.flow import nested
 from ortgdn.schemas import DOMAIN
 
 _EXIT_ADAPTERS = Counter(
@@ -53,5 +54,5 @@ class ContribOpsPass(MixerPass):
 
     def rewrite(self, model: ir.Model) -> Iterator[Finding]:
         yield from super().rewrite(model)
-        if not any(node.domain == DOMAIN for node in model.graph.all_nodes()):
+        if not any(node.domain == DOMAIN for node in nested(model.graph)):
             model.opset_imports.pop(DOMAIN, None)

@@ -16,6 +16,8 @@ from ortgdn.fusions.base import Finding, Status
 from ortgdn.fusions.folders import Destination, find_decoder
 from ortgdn.fusions.gated_delta_mixer.fusion import LayerReport, Progress
 from ortgdn.fusions.pipeline import Options, pipeline
+from ortgdn.graph.collector import collector_paused
+from ortgdn.graph.flow import nested
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
 
@@ -82,9 +84,7 @@ def fuse(  # type: ignore[misc]
             raise OrtgdnError("a target needs a path as the source: use `ortgdn.modelfile.save`")
         result = report = fuse_files(Path(model), Path(target), chosen)
     else:
-        copy = _copy_of(model)
-        report = fuse_in_place(copy, chosen)
-        result = ir.serde.serialize_model(copy) if isinstance(model, onnx.ModelProto) else copy
+        result, report = _fuse_copy(model, chosen)
     problems = [f"layer {x.index} is not fused: {x.reason}" for x in report.layers if x.reason]
     for problem in problems + report.notes:
         warnings.warn(problem, stacklevel=2)
@@ -95,14 +95,21 @@ def fuse(  # type: ignore[misc]
     return result
 
 
-def _copy_of(model: onnx.ModelProto | ir.Model | _Path) -> ir.Model:
+@collector_paused()
+def _fuse_copy(
+    model: onnx.ModelProto | ir.Model | _Path, options: Options
+) -> tuple[onnx.ModelProto | ir.Model, Report]:
     if isinstance(model, ir.Model):
-        return model.clone()
-    if isinstance(model, onnx.ModelProto):
-        return modelfile.from_proto(model)
-    return modelfile.load(find_decoder(Path(model)))
+        copy = model.clone()
+    elif isinstance(model, onnx.ModelProto):
+        copy = modelfile.from_proto(model)
+    else:
+        copy = modelfile.load(find_decoder(Path(model)))
+    report = fuse_in_place(copy, options)
+    return ir.serde.serialize_model(copy) if isinstance(model, onnx.ModelProto) else copy, report
 
 
+@collector_paused()
 def fuse_files(
     source: Path, target: Path, options: Options, progress: Progress | None = None
 ) -> Report:
@@ -125,7 +132,7 @@ def require_written(report: Report, source: object) -> None:
 
 def fuse_in_place(model: ir.Model, options: Options, progress: Progress | None = None) -> Report:
     """Fuse `model`. `progress` is called with the numbers of layers examined and found."""
-    nodes_before = sum(1 for _ in model.graph.all_nodes())
+    nodes_before = sum(1 for _ in nested(model.graph))
     layers: dict[str, LayerReport] = {}
     others = []
     for finding in pipeline(progress=progress, **vars(options))(model).findings:
@@ -139,5 +146,5 @@ def fuse_in_place(model: ir.Model, options: Options, progress: Progress | None =
         for layer in layers.values():
             if layer.status == "fused" and layer.transposed_state:
                 layer.notes.append(_TRANSPOSED_STATE)
-    nodes_after = sum(1 for _ in model.graph.all_nodes())
+    nodes_after = sum(1 for _ in nested(model.graph))
     return Report(list(layers.values()), nodes_before, nodes_after, others)

@@ -18,6 +18,7 @@ from ortgdn.fusions.layer.replace import Site
 from ortgdn.fusions.native_state import NativeStatePass
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.fusions.stock_products import StockProductsPass
+from ortgdn.graph.flow import nested
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
 
@@ -43,7 +44,7 @@ class _AroundMixers(Pipeline):
     """Passes that leave a model alone unless it has a mixer, and so needs the library anyway."""
 
     def call(self, model: ir.Model) -> FusionResult:
-        if any(map(is_mixer, model.graph.all_nodes())):
+        if any(map(is_mixer, nested(model.graph))):
             return super().call(model)
         return FusionResult(model, False, [])
 

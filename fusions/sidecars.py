@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ortgdn.folder import GENAI_CONFIG, MANIFEST
 from ortgdn.fusions.layer.mixer import is_mixer
+from ortgdn.graph.flow import nested
 from ortgdn.jsonfile import Settings
 from ortgdn.library import CPU_ONLY, library_path
 
@@ -17,7 +18,7 @@ _LIBRARY = "custom_ops_library"
 
 def update(home: Path, model: ir.Model, staging: Path) -> list[str]:
     """Write to `staging` the files of `home` that must change for `model`. Returns notes."""
-    ops = "mixer" if any(map(is_mixer, model.graph.all_nodes())) else "contrib"
+    ops = "mixer" if any(map(is_mixer, nested(model.graph))) else "contrib"
     if is_ours := (home / MANIFEST).is_file():
         manifest = Settings.read(home / MANIFEST)
         _write(staging / MANIFEST, manifest.values | dict.fromkeys(manifest.nulls) | {"ops": ops})

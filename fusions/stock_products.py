@@ -8,6 +8,7 @@ from ortgdn.fusions.base import Finding, FusionPass
 from ortgdn.fusions.products.fused import EXPERTS, PROJECTION, op_name
 from ortgdn.fusions.products.matching import is_op, operand
 from ortgdn.graph.editing import redirect
+from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import MENTION
 
 
@@ -15,16 +16,16 @@ class StockProductsPass(FusionPass):
     """Puts each node's fallback function in its place, and declines a node that has none."""
 
     def rewrite(self, model: ir.Model) -> list[Finding]:
-        nodes = [node for node in model.graph.all_nodes() if op_name(node) in (PROJECTION, EXPERTS)]
+        nodes = [node for node in nested(model.graph) if op_name(node) in (PROJECTION, EXPERTS)]
         called, findings = {node.op_identifier() for node in nodes}, []
         for node in nodes:
             findings.append(Finding(rewrite="stock products", subject=node.outputs[0].name or ""))
             if node.op_identifier() not in model.functions:
                 findings[-1].status, findings[-1].reason = "declined", "it has no fallback function"
         if findings:
-            old = set(model.graph.all_nodes())
+            old = set(nested(model.graph))
             InlinePass(criteria=lambda function: function.identifier() in called)(model)
-            for node in [n for n in model.graph.all_nodes() if n not in old and is_op(n, MENTION)]:
+            for node in [n for n in nested(model.graph) if n not in old and is_op(n, MENTION)]:
                 assert node.graph is not None
                 redirect(node.outputs[0], operand(node))
                 node.graph.remove(node, safe=True)

@@ -73,7 +73,7 @@ class GatedDeltaMixerPass(FusionPass):
         return super().prepare(model) or inlined
 
     def rewrite(self, model: ir.Model) -> list[LayerReport]:
-        flow, nodes = Flow(model.graph), list(model.graph.all_nodes())
+        flow, nodes = Flow(model.graph), list(nested(model.graph))
         anchors: dict[ir.Node, ir.Node] = {}
         for node in nodes:
             if is_mixer(node) or is_depthwise_conv(node, flow):

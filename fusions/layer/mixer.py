@@ -48,7 +48,7 @@ def write_mixer(build: Builder, layer: Layer, model: ir.Model, device: Device) -
         domain=DOMAIN,
         **layer.attributes(),
     )
-    attach_fallback(model, node, _fallback(layer, model.opset_imports[""], device))
+    attach_fallback(model, [node], _fallback(layer, model.opset_imports[""], device))
     return LayerOutputs(*node.outputs)
 
 

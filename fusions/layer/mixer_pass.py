@@ -10,6 +10,7 @@ from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
 from ortgdn.fusions.layer.mixer import LAYER_NUMBER, is_mixer
 from ortgdn.fusions.layer.replace import Site
 from ortgdn.graph.editing import sweep
+from ortgdn.graph.flow import nested
 from ortgdn.runtime import Device
 
 
@@ -27,7 +28,7 @@ class MixerPass(FusionPass):
         """Replace layer `number` and return its new output, or raise `DeclinedError`."""
 
     def rewrite(self, model: ir.Model) -> Iterator[Finding]:
-        nodes = list(model.graph.all_nodes())
+        nodes = list(nested(model.graph))
         replaced: list[ir.Value] = []
         for count, node in enumerate(filter(is_mixer, nodes)):
             number = node.meta.get(LAYER_NUMBER, count)

@@ -2,11 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
 from ortgdn import schemas
-from ortgdn.fusions.products.fused import FIRST_MATRIX, GAIN, PROJECTION, Signature
+from ortgdn.fusions.products.fused import (
+    FIRST_MATRIX,
+    GAIN,
+    PROJECTION,
+    Signature,
+    op_name,
+    signature_of,
+)
 from ortgdn.fusions.products.matching import FLOAT
 from ortgdn.fusions.products.matrices import Form
 from ortgdn.graph.builder import Builder
@@ -18,6 +26,27 @@ _AXES_AS_INPUT = 18
 
 
 @dataclass(frozen=True)
+class Call:
+    """All that a fallback depends on, so that nodes with equal calls can share one."""
+
+    op: str
+    signature: Signature
+    attributes: tuple[tuple[str, Any], ...]
+    given: tuple[bool, ...]
+    """Which inputs are present."""
+    gain_type: ir.DataType | None
+
+    @classmethod
+    def of(cls, node: ir.Node) -> "Call":
+        op, signature, gain = op_name(node), signature_of(node), node.inputs[GAIN]
+        assert op is not None
+        assert signature is not None
+        attributes = tuple((name, attribute.value) for name, attribute in node.attributes.items())
+        given = tuple(value is not None for value in node.inputs)
+        return cls(op, signature, attributes, given, gain.dtype if gain else None)
+
+
+@dataclass(frozen=True)
 class _Matrix:
     form: Form
     weight: ir.Value
@@ -26,10 +55,11 @@ class _Matrix:
 
 
 class _Body(Builder):
-    def __init__(self, node: ir.Node, dtype: ir.DataType, opset: int) -> None:
+    def __init__(self, call: Call, opset: int) -> None:
         super().__init__("fallback")
-        self._attributes, self._dtype, self._opset = node.attributes, dtype, opset
-        level = node.attributes.get_int("accuracy_level", 0)
+        self._attributes = dict(call.attributes)
+        self._dtype, self._opset = call.signature.dtype, opset
+        level = self._attributes.get("accuracy_level")
         self._accuracy = {"accuracy_level": level} if level else {}
 
     def norm(self, x: ir.Value, gain: ir.Value, gain_type: ir.DataType | None) -> ir.Value:
@@ -40,7 +70,7 @@ class _Body(Builder):
             mean = self.op("ReduceMean", square, self.constant([-1]))
         else:
             mean = self.op("ReduceMean", square, axes=[-1])
-        epsilon = self.constant(self._attributes["epsilon"].as_float(), FLOAT)
+        epsilon = self.constant(self._attributes["epsilon"], FLOAT)
         unit = self.op("Div", x, self.op("Sqrt", self.op("Add", mean, epsilon)))
         assert gain_type is not None
         scaled = self.op("Mul", self.cast(unit, FLOAT, gain_type), gain)
@@ -55,7 +85,7 @@ class _Body(Builder):
         router, gate_up, down, *shared = matrices
         logits = self._product(x, router)
         output = self._routed(x, self.reshape(logits, [-1, router.form.rows]), gate_up, down)
-        if down.form.bits and not self._attributes["normalize_routing_weights"].as_int():
+        if down.form.bits and not self._attributes["normalize_routing_weights"]:
             output = self.op("Mul", output, self._chosen_share(logits))
         if shared:
             shared_router, shared_down, *shared_gate_up = shared
@@ -96,20 +126,20 @@ class _Body(Builder):
     def _chosen_share(self, logits: ir.Value) -> ir.Value:
         """The sum of the chosen experts' probabilities."""
         shares = self.op("Softmax", self.cast(logits, self._dtype, FLOAT))
-        k = self.constant([self._attributes["k"].as_int()])
+        k = self.constant([self._attributes["k"]])
         chosen = self.node("TopK", shares, k, outputs=2).outputs[0]
         return self.cast(self.op("ReduceSum", chosen, self.constant([-1])), FLOAT, self._dtype)
 
     def _routed(self, x: ir.Value, logits: ir.Value, gate_up: _Matrix, down: _Matrix) -> ir.Value:
         routing = {
-            "k": self._attributes["k"].as_int(),
+            "k": self._attributes["k"],
             "activation_type": "swiglu",
             "swiglu_fusion": 1,
             "domain": CONTRIB_DOMAIN,
         }
         first, second = self._floats(gate_up), self._floats(down)
         if not down.form.bits:
-            normalise = self._attributes["normalize_routing_weights"].as_int()
+            normalise = self._attributes["normalize_routing_weights"]
             inputs = x, logits, first, None, second
             return self.op("MoE", *inputs, **routing, normalize_routing_weights=normalise)
         return self.op(
@@ -126,32 +156,30 @@ class _Body(Builder):
         )
 
 
-def fallback(node: ir.Node, signature: Signature, opset: int) -> ir.Function:
-    """The function for `node`. Its attributes are written into the body."""
-    op = schemas.op_of(node.domain, node.op_type)
-    assert op is not None
-    ports = op.inputs[: len(node.inputs)]
+def fallback(call: Call, opset: int) -> ir.Function:
+    """The function for `call`. Its attributes are written into the body."""
+    ports = schemas.ops()[call.op].inputs[: len(call.given)]
     parameters = [ir.Value(name=port.name) for port in ports]
     given = [
-        parameter if value else None
-        for parameter, value in zip(parameters, node.inputs, strict=True)
+        parameter if is_given else None
+        for parameter, is_given in zip(parameters, call.given, strict=True)
     ]
     x, gain, residual, *rest = *given, None, None
     assert x is not None
     matrices = [
         _Matrix(form, parameters[FIRST_MATRIX + 3 * i], rest[3 * i + 1], rest[3 * i + 2])
-        for i, form in enumerate(signature.forms)
+        for i, form in enumerate(call.signature.forms)
     ]
-    body = _Body(node, signature.dtype, opset)
+    body = _Body(call, opset)
     x = mention(body, x, [parameter for parameter in parameters if parameter not in given])
-    if gain and (source := node.inputs[GAIN]):
-        x = body.norm(x, gain, source.dtype)
-    outputs = (body.projection if op.name == PROJECTION else body.experts)(x, matrices)
+    if gain:
+        x = body.norm(x, gain, call.gain_type)
+    outputs = (body.projection if call.op == PROJECTION else body.experts)(x, matrices)
     if residual:
         outputs = [body.op("Add", residual, outputs[0])]
     for inner in body.nodes:
         inner.outputs[0].type = inner.outputs[0].shape = None
     imports = {"": opset, CONTRIB_DOMAIN: 1}
     graph = ir.Graph(parameters, outputs, nodes=body.nodes, opset_imports=imports)
-    attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in node.attributes]
-    return ir.Function(DOMAIN, op.name, graph=graph, attributes=attributes)
+    attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name, _ in call.attributes]
+    return ir.Function(DOMAIN, call.op, graph=graph, attributes=attributes)

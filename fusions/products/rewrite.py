@@ -1,6 +1,7 @@
 """The frame of the passes that make `Projection` and `Experts` nodes."""
 
 import abc
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from ortgdn import schemas
 from ortgdn.errors import OrtgdnError
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
-from ortgdn.fusions.products.fallback import fallback
+from ortgdn.fusions.products.fallback import Call, fallback
 from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, op_name, signature_of
 from ortgdn.fusions.products.matching import FLOAT, operand
 from ortgdn.fusions.products.matrices import Matrix, Product, is_product, read_product
@@ -19,7 +20,8 @@ from ortgdn.fusions.products.residuals import absorb_residual
 from ortgdn.fusions.products.transposes import Transposes, require_transposable
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.editing import insert, redirect, sort, sweep
-from ortgdn.graph.functions import attach_fallback
+from ortgdn.graph.flow import nested
+from ortgdn.graph.functions import attach_fallback, body_of
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
@@ -86,7 +88,7 @@ class ProductPass(FusionPass):
             raise OrtgdnError(problem) from error
 
     def _rewrite(self, model: ir.Model) -> list[Finding]:
-        nodes = list(model.graph.all_nodes())
+        nodes = list(nested(model.graph))
         refusals: list[Finding] = []
 
         def decline(node: ir.Node, error: Exception) -> None:
@@ -145,11 +147,11 @@ class ProductPass(FusionPass):
 def _absorb_neighbours(model: ir.Model) -> None:
     """For the nodes of either pass: one's norm may hold the other's residual add."""
     sort(model.graph)
-    nodes = list(model.graph.all_nodes())
+    nodes = list(nested(model.graph))
     inputs = dict.fromkeys(operand(node, INPUT) for node in nodes if signature_of(node))
     sweep(model, [value for value in inputs if absorb_norm(value)], nodes)
 
-    nodes = list(model.graph.all_nodes())
+    nodes = list(nested(model.graph))
     order = {node: number for number, node in enumerate(nodes)}
     sums = [absorb_residual(node, order) for node in nodes if signature_of(node)]
     sweep(model, filter(None, sums), nodes)
@@ -158,19 +160,20 @@ def _absorb_neighbours(model: ir.Model) -> None:
 def _attach_fallbacks(model: ir.Model) -> None:
     """Each distinct function gets a name of its own, while the op has names left."""
     model.opset_imports.setdefault(CONTRIB_DOMAIN, 1)
-    nodes = list(model.graph.all_nodes())
+    nodes = list(nested(model.graph))
     before = {node.op_identifier() for node in nodes}
     taken = {node.op_type for node in nodes if not signature_of(node)}
     names: dict[bytes, str] = {}
-    for node in nodes:
-        if signature := signature_of(node):
-            function = fallback(node, signature, model.opset_imports[""])
-            body = ir.to_proto(function).SerializeToString(deterministic=True)
-            if body not in names:
-                free = (name for name in schemas.ops()[function.name].names if name not in taken)
-                names[body] = next(free, function.name)
-                taken.add(names[body])
-            node.op_type = function.name = names[body]
-            attach_fallback(model, node, function)
+    alike: dict[Call, list[ir.Node]] = defaultdict(list)
+    for node in filter(signature_of, nodes):
+        alike[Call.of(node)].append(node)
+    for call, callers in alike.items():
+        function = fallback(call, model.opset_imports[""])
+        if (body := body_of(function)) not in names:
+            free = (name for name in schemas.ops()[function.name].names if name not in taken)
+            names[body] = next(free, function.name)
+            taken.add(names[body])
+        function.name = names[body]
+        attach_fallback(model, callers, function)
     for identifier in before - {node.op_identifier() for node in nodes}:
         model.functions.pop(identifier, None)

@@ -36,7 +36,7 @@ def discard(nodes: Iterable[ir.Node]) -> None:
 def sweep(model: ir.Model, replaced: Iterable[ir.Value], old_nodes: Sequence[ir.Node]) -> None:
     """Remove the nodes, weights and functions that only served the `replaced` values.
 
-    `old_nodes` is `list(model.graph.all_nodes())` from before the rewrite. Unlike
+    `old_nodes` is `list(nested(model.graph))` from before the rewrite. Unlike
     `RemoveUnusedNodesPass`, this leaves the rest of the model exactly as it was.
     """
 
@@ -64,7 +64,7 @@ def sweep(model: ir.Model, replaced: Iterable[ir.Value], old_nodes: Sequence[ir.
     # A new node means the built-in op of its name unless it names an overload, and so does every
     # node in the library's fallback functions.
     old = set(old_nodes)
-    callers = [node for node in model.graph.all_nodes() if node in old or node.overload]
+    callers = [node for node in nested(model.graph) if node in old or node.overload]
     for function in model.functions.values():
         callers += [] if function.domain == DOMAIN else function.all_nodes()
     still_called = {node.op_identifier() for node in callers}
@@ -75,7 +75,7 @@ def sweep(model: ir.Model, replaced: Iterable[ir.Value], old_nodes: Sequence[ir.
 def sort(graph: ir.Graph) -> None:
     """`graph.sort()`, which takes long, unless every node already follows its inputs."""
     seen: set[ir.Node | None] = {None}
-    for node in graph.all_nodes():
+    for node in nested(graph):
         if not all(value is None or value.producer() in seen for value in node.inputs):
             graph.sort()
             return

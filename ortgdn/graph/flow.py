@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 SHAPE_OPS = frozenset({"Shape", "Size"})
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _PLAIN_CONSTANTS = {
     "value_int": ir.DataType.INT64,
     "value_ints": ir.DataType.INT64,
@@ -24,14 +25,20 @@ class Kind(enum.IntEnum):
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    if node.domain == "" and node.op_type not in _CONTROL_FLOW:
+    if node.op_type not in _CONTROL_FLOW and not node.domain:
         return []
-    attributes = node.attributes.values()
-    return [a.as_graph() for a in attributes if a.type == ir.AttributeType.GRAPH and not a.is_ref()]
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type in _GRAPH_TYPES and not attribute.is_ref():
+            found += attribute.value if attribute.type == _GRAPH_TYPES[1] else [attribute.value]
+    return found
 
 
 def nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """The nodes, and those of their subgraphs at any depth."""
+    """The nodes, and those of their subgraphs at any depth.
+
+    `Graph.all_nodes` takes several times as long, as it looks at every attribute.
+    """
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -127,16 +134,17 @@ class Flow:
         nodes: dict[ir.Node, None] = {}
         leaves = []
         seen: set[ir.Value] = set()
-        stack: list[ir.Value | ir.Node] = [*reversed(list(ends))]
+        stack: list[tuple[ir.Value, ir.Node | None]] = [(end, None) for end in ends][::-1]
         while stack:
-            item = stack.pop()
-            if isinstance(item, ir.Node):
-                nodes[item] = None
-            elif item not in seen:
-                seen.add(item)
-                node = item.producer()
-                if node is None or is_leaf(item):
-                    leaves.append(item)
+            value, ready = stack.pop()
+            if ready is not None:
+                nodes[ready] = None
+            elif value not in seen:
+                seen.add(value)
+                node = value.producer()
+                if node is None or is_leaf(value):
+                    leaves.append(value)
                 elif node not in nodes:
-                    stack += [node, *reversed(self.operands(node))]
+                    stack.append((value, node))
+                    stack += [(operand, None) for operand in reversed(self.operands(node))]
         return list(nodes), leaves

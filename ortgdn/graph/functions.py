@@ -12,12 +12,18 @@ MENTION = "Dropout"
 _FIRST_IR_WITH_OVERLOADS = 10
 
 
-def attach_fallback(model: ir.Model, node: ir.Node, function: ir.Function) -> None:
-    """Make `function` the body of `node`. Nodes whose bodies differ get different overloads."""
-    digest = hashlib.sha256(ir.to_proto(function).SerializeToString(deterministic=True))
-    node.overload = function.overload = digest.hexdigest()[:12]
+def body_of(function: ir.Function) -> bytes:
+    """Equal for equal functions."""
+    return bytes(ir.serde.serialize_function(function).SerializeToString(deterministic=True))
+
+
+def attach_fallback(model: ir.Model, nodes: Sequence[ir.Node], function: ir.Function) -> None:
+    """Make `nodes` call `function`. Functions whose bodies differ get different overloads."""
+    function.overload = hashlib.sha256(body_of(function)).hexdigest()[:12]
+    for node in nodes:
+        node.op_type, node.overload = function.name, function.overload
     model.functions.setdefault(function.identifier(), function)
-    model.opset_imports.setdefault(node.domain, 1)
+    model.opset_imports.setdefault(function.domain, 1)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OVERLOADS)
 
 

@@ -80,18 +80,19 @@ def gated_delta_net(
         state = widen(initial_state).copy()
     output, u = np.zeros_like(v), v.copy()
     spans = request_spans(tokens, batch, cu_seqlens)
+    queries, keys = _share(q, value_heads), _share(k, value_heads)
     for i, span in enumerate(spans):
         for t in range(span.start, span.stop):
             if rate is not None:
-                u[t] = rate[t] * (v[t] - _read(state[i], retention[t] * _share(k[t], value_heads)))
-            _advance(state[i], retention[t], k[t], u[t])
-            output[t] = _read(state[i], _share(q[t], value_heads))
+                u[t] = rate[t] * (v[t] - _read(state[i], retention[t] * keys[t]))
+            _advance(state[i], retention[t], keys[t], u[t])
+            output[t] = _read(state[i], queries[t])
     output *= scale or key_size**-0.5
 
     sections = (retention, k, u)
     entry_size = sum(math.prod(section.shape[1:]) for section in sections)
     update = np.zeros((batch, state_update_capacity * entry_size))
-    if state_update_active is None or state_update_active[0]:
+    if state_update_capacity and (state_update_active is None or state_update_active[0]):
         for i, span in enumerate(spans):
             count = captured(span.stop - span.start, state_update_capacity, capture_count, i)
             padding = [(0, state_update_capacity - count), (0, 0), (0, 0)]
@@ -139,7 +140,7 @@ def replay_capsule(
             widen(capsule), capacity, state.shape, per_key_decay=per_key_decay
         )
         for t in range(count):
-            _advance(result, decays[t], keys[t], deltas[t])
+            _advance(result, decays[t], _share(keys[t], len(state)), deltas[t])
     return result
 
 
@@ -157,8 +158,8 @@ def _log_decay(
 
 
 def _share(x: Float64, value_heads: int) -> Float64:
-    """`[Hk, Dk]` as `[Hv, Dk]`: consecutive value heads share a key head."""
-    return np.repeat(x, value_heads // len(x), axis=0)
+    """`[..., Hk, Dk]` as `[..., Hv, Dk]`: consecutive value heads share a key head."""
+    return np.repeat(x, value_heads // x.shape[-2], axis=-2)
 
 
 def _read(state: Float64, x: Float64) -> Float64:
@@ -169,4 +170,4 @@ def _read(state: Float64, x: Float64) -> Float64:
 def _advance(state: Float64, decay: Float64, key: Float64, delta: Float64) -> None:
     """`S = S * decay + u k^T` for each head, in place."""
     state *= decay[:, None, :]
-    state += np.einsum("hv,hk->hvk", delta, _share(key, len(state)))
+    state += np.einsum("hv,hk->hvk", delta, key)

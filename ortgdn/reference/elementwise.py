@@ -19,7 +19,8 @@ def softplus(x: Float64) -> Float64:
 
 
 def sigmoid(x: Float64) -> Float64:
-    return np.exp(-softplus(-x))
+    small = np.exp(-np.abs(x))  # which cannot overflow
+    return np.where(x < 0, small, 1) / (1 + small)
 
 
 def activate(x: Float64, activation: str) -> Float64:

@@ -95,7 +95,7 @@ class Operands:
 
     def check(self, hypothesis: Hypothesis) -> None:
         for node, use, watch in self._watched:
-            for sample in {id(sample): sample for sample in watch.samples}.values():
+            for sample in {sample.tobytes(): sample for sample in watch.samples}.values():
                 numbers = np.unique(sample)
                 stray = numbers[~_is_explained(numbers, sample.size, use, hypothesis)]
                 if stray.size:

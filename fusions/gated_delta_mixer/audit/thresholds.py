@@ -49,7 +49,7 @@ class _Margin:
 
     def samples(self) -> list[Array]:
         runs = zip(*(watch.samples for watch in self.watches), strict=True)
-        return [self.measure(*run) if all(x.size for x in run) else np.empty(0) for run in runs]
+        return [self.measure(*run) if all(map(len, run)) else np.empty(0) for run in runs]
 
 
 class Thresholds:
@@ -123,6 +123,8 @@ class Thresholds:
         longest = max(sizes, key=lambda size: size.length)
         further, crossings, branches = [], set(), {}
         for margin in self._margins:
+            if all(watch.is_steady() for watch in margin.watches):
+                continue
             is_branch = margin.node.op_type in (*_COMPARISONS, "Cast")
             for series in _series(margin.samples(), sizes):
                 signs = tuple(frozenset(np.sign(x)) for x in series.values())

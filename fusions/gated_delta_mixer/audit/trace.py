@@ -1,7 +1,7 @@
 """Watching the values of a cutout that are no activations: its constants, sizes and indices."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,9 @@ import onnx
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.gated_delta_mixer.identify.cutout import RunError, Runner
+from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError, Runner
 from ortgdn.graph.builder import Builder
-from ortgdn.graph.flow import Flow, Kind, literal, subgraphs
+from ortgdn.graph.flow import Flow, Kind, literal, nested, subgraphs
 from ortgdn.reference.elementwise import Array
 
 _DOUBLE = ir.DataType.DOUBLE
@@ -23,9 +23,14 @@ class Watch:
     samples: list[Array] = field(default_factory=list)
     """The flat elements in each run, over all turns of a loop; none in a branch not taken."""
 
+    def is_steady(self) -> bool:
+        """Whether all runs gave the very same elements."""
+        return len({x.tobytes() for x in self.samples}) <= 1
+
     def varies(self) -> bool:
         """Whether the runs differ in the numbers that occur."""
-        return len({np.unique(x).tobytes() for x in self.samples if x.size}) > 1
+        numbers = (np.unique(x).tobytes() for x in self.samples if x.size)
+        return not self.is_steady() and len(set(numbers)) > 1
 
 
 def describe(node: ir.Node) -> str:
@@ -33,20 +38,23 @@ def describe(node: ir.Node) -> str:
 
 
 class Trace:
-    """Hands out watches, which `run` fills."""
+    """Hands out watches, which `record` fills."""
 
     def __init__(self, cutout: onnx.ModelProto) -> None:
-        bare = copy.deepcopy(cutout)
-        del bare.graph.output[:]
-        model = ir.serde.deserialize_model(bare)
-        self._model, self._flow = model, Flow(model.graph)
-        self.nodes = list(model.graph.all_nodes())
+        bare = copy.deepcopy(cutout.graph)
+        del bare.output[:]  # having no types, they would erase those of their values
+        graph = ir.serde.deserialize_graph(bare)
+        self._cutout, self._flow = cutout, Flow(graph)
+        self.nodes = list(nested(graph))
         self.activations: set[ir.Value] = set()
         """The values that depend on the elements of the layer's inputs or states."""
-        self._mark(model.graph)
+        self._mark(graph)
         self._build = Builder("trace")
         self._watches: dict[ir.Value, Watch] = {}
-        self._outputs: dict[ir.Value, ir.Value] = {}
+        self._shapes: dict[object, Watch] = {}
+        self._literals: dict[ir.Value, Array] = {}
+        self.outputs: dict[ir.Value, ir.Value] = {}
+        """For each watched value that is computed, the runner's output that holds its elements."""
 
     def _mark(self, graph: ir.Graph) -> None:
         counters = 2 if (owner := self._flow.owner.get(graph)) and owner.op_type == "Loop" else 0
@@ -69,13 +77,17 @@ class Trace:
     def elements(self, value: ir.Value) -> Watch:
         if value not in self._watches:
             self._watches[value] = Watch()
-            if literal(value) is None:
-                self._outputs[value] = self._exposed(value)
+            if (tensor := literal(value)) is None:
+                self.outputs[value] = self._exposed(value)
+            else:
+                self._literals[value] = np.asarray(tensor.numpy(), np.float64).ravel()
         return self._watches[value]
 
     def shape(self, node: ir.Node) -> Watch:
         """The shape of the node's first input."""
-        return self.elements(self._before(node, "Shape", node.inputs[0]))
+        if (key := (node.graph, node.inputs[0])) not in self._shapes:
+            self._shapes[key] = self.elements(self._before(node, "Shape", node.inputs[0]))
+        return self._shapes[key]
 
     def difference(self, node: ir.Node, left: ir.Value, right: ir.Value) -> Watch:
         sides = [self._before(node, "Cast", side, to=int(_DOUBLE)) for side in (left, right)]
@@ -93,7 +105,7 @@ class Trace:
         return value
 
     def _exposed(self, value: ir.Value) -> ir.Value:
-        """An output of the model with the elements of `value`, passed out of every subgraph."""
+        """A value of the main graph with the elements of `value`, passed out of every subgraph."""
         build = self._build
         while (graph := value.graph) is not None and graph in self._flow.owner:
             owner = self._flow.owner[graph]
@@ -110,21 +122,29 @@ class Trace:
             owner.resize_outputs(len(owner.outputs) + 1)
             value = owner.outputs[-1]
             value.name = f"{flat.name}/outer"
-        if not value.is_graph_output():
-            self._model.graph.outputs.append(value)
         return value
 
-    def run(self, feeds: Sequence[Mapping[ir.Value, Array]]) -> None:
-        results: list[Mapping[ir.Value, Array]] = [{} for _ in feeds]
-        if wanted := list(self._outputs.values()):
-            try:
-                runner = Runner(ir.serde.serialize_model(self._model))
-                results = [runner.run(feed, wanted) for feed in feeds]
-            except RunError as error:
-                raise DeclinedError(f"its sizes cannot be followed: {error}") from error
-        for value, watch in self._watches.items():
-            if (tensor := literal(value)) is not None:
-                watch.samples = [np.asarray(tensor.numpy(), np.float64).ravel()] * len(feeds)
-            else:
-                arrays = (result[self._outputs[value]] for result in results)
-                watch.samples = [np.asarray(array, np.float64).ravel() for array in arrays]
+    def runner(self, exits: Sequence[ir.Value]) -> Runner:
+        """For `outputs` and the region's `exits`, once every watch has been handed out."""
+        proto, graph = copy.deepcopy(self._cutout), self._flow.main
+        added = dict.fromkeys(node for node in self._build.nodes if node.graph is graph)
+        for stored, node in zip(
+            proto.graph.node, (n for n in graph if n not in added), strict=True
+        ):
+            if subgraphs(node):  # no other node has changed
+                stored.CopyFrom(ir.serde.serialize_node(node))
+        proto.graph.node.extend(map(ir.serde.serialize_node, added))
+        del proto.graph.output[:]
+        for name in dict.fromkeys(value.name for value in (*exits, *self.outputs.values())):
+            proto.graph.output.add(name=name)
+        try:
+            return Runner(proto)
+        except RunError as error:
+            raise DeclinedError(f"its sizes cannot be followed: {error}") from error
+
+    def record(self, results: Results) -> None:
+        """Add one run's `outputs` to the watches."""
+        for value, output in self.outputs.items():
+            self._watches[value].samples.append(np.asarray(results[output], np.float64).ravel())
+        for value, elements in self._literals.items():
+            self._watches[value].samples.append(elements)

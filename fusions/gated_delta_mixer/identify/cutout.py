@@ -1,32 +1,22 @@
 """A region as a model of its own, in float32, that ONNX Runtime can run."""
 
 import hashlib
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
-import onnxruntime as ort
-from numpy.typing import NDArray
 
-from ortgdn.errors import OrtgdnError
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import outer_dims
 from ortgdn.fusions.gated_delta_mixer.region import STATE_RANKS, Region
 from ortgdn.graph.flow import literal, nested, subgraphs
-from ortgdn.runtime import create_session
+from ortgdn.reference.elementwise import Array
 
 _MOST_CONSTANT_BYTES = 256 * 2**20
-_LONGEST_RUN_SECONDS = 120
 _FLOAT, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type")
-
-
-class RunError(Exception):
-    """ONNX Runtime could not load a cutout, or could not run it on some input."""
 
 
 def cut_out(region: Region, model: ir.Model, taps: Sequence[ir.Value]) -> onnx.ModelProto:
@@ -81,13 +71,14 @@ def _inline(value: ir.Value) -> onnx.TensorProto:
     return onnx.numpy_helper.from_array(np.asarray(tensor.numpy()), value.name)
 
 
-def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto | onnx.GraphProto]:
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto | onnx.GraphProto]:
+    """The nodes, and their subgraphs and those graphs' nodes at any depth."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield attribute.g
-                yield from _walk(attribute.g.node)
+                yield from walk(attribute.g.node)
 
 
 def _widen(model: onnx.ModelProto, halves: set[int]) -> None:
@@ -99,7 +90,7 @@ def _widen(model: onnx.ModelProto, halves: set[int]) -> None:
             tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
 
     bodies = [node for function in model.functions for node in function.node]
-    for item in (model.graph, *_walk([*model.graph.node, *bodies])):
+    for item in (model.graph, *walk([*model.graph.node, *bodies])):
         if isinstance(item, onnx.GraphProto):
             for tensor in item.initializer:
                 widen(tensor)
@@ -117,7 +108,7 @@ def _widen(model: onnx.ModelProto, halves: set[int]) -> None:
         del function.value_info[:]
 
 
-def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[NDArray[Any]]]:
+def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[Array]]:
     """A hash of all but the names and the tensors that could be weights, and those tensors."""
     vectors = []
     digest = hashlib.sha256()
@@ -135,7 +126,7 @@ def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[NDArray[Any]]]:
         if is_weight:
             vectors.append(array)
 
-    for item in (model.graph, *_walk(model.graph.node)):
+    for item in (model.graph, *walk(model.graph.node)):
         if isinstance(item, onnx.GraphProto):
             add(names=[v.name for v in (*item.input, *item.initializer, *item.output)])
             for tensor in item.initializer:
@@ -153,51 +144,3 @@ def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[NDArray[Any]]]:
 def with_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model as a runtime without built-in ops of its functions' names would read it."""
     return onnx.inliner.inline_local_functions(model)
-
-
-class Runner:
-    """Runs a cutout unoptimised, on the stock kernels wherever they accept its attributes."""
-
-    def __init__(self, model: onnx.ModelProto) -> None:
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = 1
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.log_severity_level = 4
-        extended = any(
-            attribute.name == "state_channels_last" or attribute.name.startswith("input_channel")
-            for item in _walk(model.graph.node)
-            if isinstance(item, onnx.NodeProto)
-            for attribute in item.attribute
-        )
-        try:
-            self._session = create_session(
-                model.SerializeToString(), library=extended, options=options
-            )
-        except OrtgdnError:
-            raise
-        except Exception as error:  # the runtime's exceptions have no common base
-            raise RunError(_summary(error)) from error
-
-    def run(
-        self, feeds: Mapping[ir.Value, NDArray[Any]], wanted: Sequence[ir.Value]
-    ) -> dict[ir.Value, NDArray[Any]]:
-        wanted = list(dict.fromkeys(wanted))
-        options = ort.RunOptions()
-        options.log_severity_level = 4
-        watchdog = threading.Timer(_LONGEST_RUN_SECONDS, setattr, (options, "terminate", True))
-        watchdog.start()
-        try:
-            named = {value.name: array for value, array in feeds.items()}
-            results = self._session.run([value.name for value in wanted], named, options)
-        except Exception as error:
-            if options.terminate:
-                raise DeclinedError(f"it runs for over {_LONGEST_RUN_SECONDS} s") from error
-            raise RunError(_summary(error)) from error
-        finally:
-            watchdog.cancel()
-        return dict(zip(wanted, results, strict=True))
-
-
-def _summary(error: Exception) -> str:
-    return " ".join(str(error).rpartition(" : ")[2].split())[:200]

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify import trials
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import Candidates, Taps
-from ortgdn.fusions.gated_delta_mixer.identify.cutout import RunError, Runner
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
+from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError, Runner
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size, Sizes
 from ortgdn.fusions.gated_delta_mixer.identify.trials import Trial
 from ortgdn.fusions.gated_delta_mixer.region import RECURRENCES
@@ -20,7 +20,6 @@ from ortgdn.fusions.layer.replace import Exit
 from ortgdn.graph.flow import Flow, static_dims
 from ortgdn.reference.elementwise import Array
 
-Results = dict[ir.Value, Array]
 _USUAL_CONV_WIDTH = 4
 
 
@@ -34,7 +33,7 @@ class Probe:
         self.state_shapes = self._declared_state_shapes(taps)
         problem = "its output has the wrong size or is zero"
         try:
-            self._runner = Runner(cutout)
+            self.runner = Runner(cutout)
         except RunError as error:
             raise DeclinedError(f"ONNX Runtime cannot load it: {error}") from error
         for size in self._starts(hint):
@@ -119,22 +118,26 @@ class Probe:
         return feeds | self.sizes.outer_shapes(trial.size)
 
     def run(self, trial: Trial, taps: Sequence[ir.Value] = ()) -> Results:
-        return self._runner.run(self.feeds(trial), [*self.region.exits, *taps])
+        return self.runner.run(self.feeds(trial), [*self.region.exits, *taps])
 
     def run_if_supported(self, trial: Trial) -> Results | None:
-        """None where the source fails, or where it is a trace that plainly does not fit."""
+        """None where the source fails or does not fit."""
         try:
             results = self.run(trial)
         except RunError:
             return None
+        return results if self.fits(trial, results) else None
+
+    def fits(self, trial: Trial, results: Results) -> bool:
+        """False if the source is a trace that plainly was not made for the trial's size."""
         if not self._is_whole(trial, results):
-            return None
+            return False
         # A trace of a longer prompt does not pad a short one to fill the conv state.
         widths = [
             results[exit.value].shape[-1] for exit in self.exits if exit.role == "present_conv"
         ]
         unpadded = trial.size.length in widths and trial.size.length < (self.history or 0)
-        return None if unpadded and "past_conv" not in self.state_shapes else results
+        return not unpadded or "past_conv" in self.state_shapes
 
     def _is_whole(self, trial: Trial, results: Results) -> bool:
         """False if unrolled nodes stopped at their traced length, leaving tokens out or zero."""

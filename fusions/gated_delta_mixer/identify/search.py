@@ -12,18 +12,19 @@ weights. It skips to a short check of every exit.
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.gated_delta_mixer.audit import audit
+from ortgdn.fusions.gated_delta_mixer.audit import Audit
 from ortgdn.fusions.gated_delta_mixer.identify import cutout, trials
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import Taps
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
-from ortgdn.fusions.gated_delta_mixer.identify.probe import Probe, Results
+from ortgdn.fusions.gated_delta_mixer.identify.probe import Probe
+from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import LONGEST_PAST, Size
 from ortgdn.fusions.gated_delta_mixer.identify.trials import Regime, Trial
 from ortgdn.fusions.gated_delta_mixer.region import CAPTURE_SWITCH, Region
@@ -125,12 +126,12 @@ def _holds_at_every_exit(probe: Probe, hypothesis: Hypothesis) -> bool:
 def _runs(
     probe: Probe, hypothesis: Hypothesis, regimes: Iterable[Regime], size: Size
 ) -> list[_Run]:
-    runs = []
+    runs, template = [], probe.template(size)
     for regime in regimes:
-        trial = trials.randomised(probe.template(size), hypothesis, regime)
+        trial = trials.randomised(template, hypothesis, regime)
         try:
             runs.append(_Run(regime, trial, probe.run(trial)))
-        except cutout.RunError as error:
+        except RunError as error:
             raise DeclinedError(f"it fails on {regime.name} inputs of {size}: {error}") from error
     return runs
 
@@ -150,9 +151,11 @@ def _choose_formula(probe: Probe, rough: Hypothesis, formulas: Iterable[Formula]
     """The first that fits every edge trial. Else the refusal tells of the one that got furthest."""
     size = probe.sized(*probe.sizes.around(probe.start)[0], past=probe.start.past)
     usual = trials.randomised(probe.template(size), rough, trials.ORDINARY)
-    if probe.run_if_supported(usual) is None:
-        size = probe.start
-    runs, mismatches = _runs(probe, rough, trials.EDGES, size), []
+    if (results := probe.run_if_supported(usual)) is None:
+        runs = _runs(probe, rough, [trials.ORDINARY, *trials.EDGES], probe.start)
+    else:
+        runs = [_Run(trials.ORDINARY, usual, results), *_runs(probe, rough, trials.EDGES, size)]
+    mismatches = []
     for formula in formulas:
         hypothesis = dataclasses.replace(rough, formula=formula)
         if (mismatch := _first_mismatch(probe, hypothesis, runs)) is None:
@@ -164,14 +167,14 @@ def _choose_formula(probe: Probe, rough: Hypothesis, formulas: Iterable[Formula]
 def _check_sizes(proto: onnx.ModelProto, probe: Probe, hypothesis: Hypothesis) -> list[str]:
     """Returns notes on where the replacement and the source accept different inputs."""
 
-    def check(size: Size) -> Trial | None:
-        """None if the source does not support the size."""
+    def check(size: Size, run: Callable[[Trial], Results | None]) -> bool:
+        """False if the source does not support the size."""
         trial = trials.randomised(probe.template(size), hypothesis, trials.LONG_MEMORY)
-        if (results := probe.run_if_supported(trial)) is None:
-            return None
+        if (results := run(trial)) is None:
+            return False
         if problem := _problem(probe.errors(hypothesis, trial, results), trials.LONG_MEMORY, size):
             raise DeclinedError(problem)
-        return trial
+        return True
 
     pasts = itertools.cycle((5, 0))
     sizes = [probe.sized(*size, past=next(pasts)) for size in probe.sizes.around(probe.start)]
@@ -180,11 +183,10 @@ def _check_sizes(proto: onnx.ModelProto, probe: Probe, hypothesis: Hypothesis) -
         sizes += [dataclasses.replace(smallest, past=past) for past in (0, LONGEST_PAST)]
     if CAPTURE_SWITCH in probe.region.inputs:
         sizes.append(dataclasses.replace(min(sizes, key=Size.order), captures=False))
-    checked = {size: check(size) for size in dict.fromkeys(sizes)}
-    passed = [trial for trial in checked.values() if trial]
-    for size in audit(proto, probe, hypothesis, passed, sizes):
-        check(size)
-    unsupported = [size for size, trial in checked.items() if trial is None]
+    audit = Audit(proto, probe)
+    unsupported = [size for size in dict.fromkeys(sizes) if not check(size, audit.run_if_supported)]
+    for size in audit.check(hypothesis, sizes):
+        check(size, probe.run_if_supported)
     notes = [f"the source breaks at {size}, where the fused layer works" for size in unsupported]
     return notes[:1] + probe.notes
 

@@ -38,7 +38,6 @@ ORDINARY = Regime("ordinary")
 LONG_MEMORY = Regime("slowly decaying", decay=0.01, b_offset=1)
 """An early token still counts at the end of a chunk."""
 EDGES = (
-    ORDINARY,
     Regime("tiny", qkv=1e-4, state=1e-4),
     Regime("small", qkv=1e-2, state=1e-2),
     Regime("faint", state=1e-2, b_offset=-3),
