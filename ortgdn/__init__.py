@@ -8,8 +8,15 @@ from typing import TYPE_CHECKING
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.export import export
-from ortgdn.library import build_info, library_path, register
+from ortgdn.installation import runtime_clash as _runtime_clash
+
+try:
+    from ortgdn.export import export
+    from ortgdn.library import build_info, library_path, register
+except ImportError as error:
+    if clash := _runtime_clash():
+        raise ImportError(clash) from error
+    raise
 
 if TYPE_CHECKING:
     from ortgdn import passes

@@ -12,6 +12,7 @@ from ortgdn.schemas import MOST_CAPTURED
 
 MODEL_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
+GENERATION_CONFIG = "generation_config.json"
 MANIFEST = "ortgdn.json"
 FORMAT = 1
 """Rises when an older release would misread a folder. Every earlier format stays readable."""

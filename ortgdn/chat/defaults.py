@@ -5,18 +5,17 @@ from typing import Any
 
 from ortgdn.engine.sampling import Sampling
 from ortgdn.errors import OrtgdnError
-from ortgdn.folder import GENAI_CONFIG
+from ortgdn.folder import GENAI_CONFIG, GENERATION_CONFIG
 from ortgdn.jsonfile import Settings
 
-_GENERATION_CONFIG = "generation_config.json"
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
     """Options for `Engine.add`. A folder that recommends nothing samples at temperature 1."""
-    if (folder / _GENERATION_CONFIG).exists():
-        settings = Settings.read(folder / _GENERATION_CONFIG)
+    if (folder / GENERATION_CONFIG).exists():
+        settings = Settings.read(folder / GENERATION_CONFIG)
         samples = settings.flag("do_sample", any(name in settings for name in _FILTERS))
     else:
         settings = Settings.read(folder / GENAI_CONFIG).section("search")

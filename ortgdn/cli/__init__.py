@@ -3,26 +3,40 @@
 import io
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import onnxruntime as ort
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import ortgdn
 from ortgdn.cli import bench, chat, demo, eval, export, fuse, generate, inspect, serve, verify
 from ortgdn.cli.output import err, out, plain
+from ortgdn.installation import runtime_clash
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command("demo")(demo.command)
-app.command("export")(export.command)
-app.command("fuse")(fuse.command)
-app.command("inspect")(inspect.command)
-app.command("verify")(verify.command)
-app.command("generate")(generate.command)
-app.command("chat")(chat.command)
-app.command("serve")(serve.command)
-app.command("eval")(eval.command)
-app.command("bench")(bench.command)
+
+class _PlainFlags:
+    """Typer's help would show `<bool>` after a flag, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> Any:
+        params = super().get_params(ctx)  # type: ignore[misc]
+        for param in params:
+            if getattr(param, "is_flag", False):
+                param.metavar = ""
+        return params
+
+
+class _Group(_PlainFlags, TyperGroup): ...
+
+
+class _Command(_PlainFlags, TyperCommand): ...
+
+
+app = typer.Typer(
+    cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+for module in (demo, export, fuse, inspect, verify, generate, chat, serve, eval, bench):
+    app.command(module.__name__.rpartition(".")[2], cls=_Command)(module.command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -58,6 +72,8 @@ def main() -> None:
             signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes any script
+    if clash := runtime_clash():
+        err.print(f"warning: {clash}", soft_wrap=True)
     try:
         app()
     except (ortgdn.OrtgdnError, OSError) as error:

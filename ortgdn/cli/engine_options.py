@@ -17,7 +17,8 @@ Draft = Annotated[
     typer.Option(help="`mtp`, `dflash`, `ngram`, or the folder of a smaller exported model."),
 ]
 DraftTokens = Annotated[
-    int | None, typer.Option(help="Tokens to draft a step.", show_default="as exported")
+    int | None,
+    typer.Option(help="The most tokens to draft a step.", show_default="as exported, or 7"),
 ]
 FixedDrafts = Annotated[
     bool, typer.Option("--fixed-drafts", help="Always draft that many, whether or not it pays.")

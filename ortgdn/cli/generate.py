@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import ortgdn
-from ortgdn.cli.output import JsonFlag, err, plain, print_json
-from ortgdn.runtime import Device
+from ortgdn.cli import engine_options as options
+from ortgdn.cli.output import JsonFlag, err, print_json, printable
 
 if TYPE_CHECKING:
     from ortgdn.generate.generator import Generation
@@ -17,9 +17,7 @@ _STDIN = Path("-")
 
 
 def command(
-    folder: Annotated[
-        Path, typer.Argument(help="A folder from `ortgdn export` or onnxruntime-genai.")
-    ],
+    folder: options.Folder,
     prompt: Annotated[
         list[str] | None,
         typer.Option(help="Text to answer; repeat it for several lanes.", show_default="stdin"),
@@ -28,16 +26,9 @@ def command(
         list[Path] | None, typer.Option(help="A UTF-8 file that holds one prompt, or - for stdin.")
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens for each prompt.")] = 256,
-    draft: Annotated[
-        str | None, typer.Option(help="`mtp`, `dflash`, `ngram`, or a smaller model's folder.")
-    ] = None,
-    draft_tokens: Annotated[
-        int | None,
-        typer.Option(help="The most tokens to draft a step.", show_default="as exported, or 7"),
-    ] = None,
-    fixed_drafts: Annotated[
-        bool, typer.Option("--fixed-drafts", help="Always draft that many, whether or not it pays.")
-    ] = False,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
+    fixed_drafts: options.FixedDrafts = False,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="Sample among this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1.0,
@@ -72,16 +63,10 @@ def command(
         bool | None, typer.Option(help="Ask the chat template for reasoning, or for none.")
     ] = None,
     lanes: Annotated[int, typer.Option(help="The most prompts that run at once.")] = 8,
-    prefill_chunk: Annotated[
-        int | None, typer.Option(help="Prompt tokens a step.", show_default="512, or 4096 on CUDA")
-    ] = None,
-    kv_tokens: Annotated[
-        int | None, typer.Option(help="Room in the KV cache.", show_default="by free memory")
-    ] = None,
-    device: Annotated[
-        Device | None, typer.Option(help="Where to run.", show_default="as exported")
-    ] = None,
-    threads: Annotated[int | None, typer.Option(help="CPU threads.", show_default="all")] = None,
+    prefill_chunk: options.PrefillChunk = None,
+    kv_tokens: options.KvTokens = None,
+    device: options.DeviceName = None,
+    threads: options.Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text from an exported model."""
@@ -174,4 +159,4 @@ def _print_text(generation: "Generation", *, streaming: bool, drafted: bool) -> 
 
 
 def _show(text: str) -> None:
-    print("\t".join(map(plain, text.split("\t"))), end="", flush=True)
+    print(printable(text), end="", flush=True)

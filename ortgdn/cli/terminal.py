@@ -6,7 +6,7 @@ import signal
 import sys
 
 from ortgdn.chat.conversation import Conversation
-from ortgdn.cli.output import err, plain
+from ortgdn.cli.output import err, printable
 from ortgdn.errors import OrtgdnError
 
 _HELP = "Ctrl-C stops a reply, /clear forgets, /exit or Ctrl-D leaves. End a line with \\ to go on."
@@ -86,16 +86,12 @@ def _show_reply(conversation: Conversation) -> None:
             if reasoning:
                 _note("\n[answer]")
                 reasoning = False
-            print(_printable(delta.content), end="", flush=True)
+            print(printable(delta.content), end="", flush=True)
     print(flush=True)
 
 
 def _note(text: str, end: str = "\n") -> None:
-    err.print(_printable(text), style="dim", end=end, soft_wrap=True)
-
-
-def _printable(text: str) -> str:
-    return "\t".join(map(plain, text.split("\t")))
+    err.print(printable(text), style="dim", end=end, soft_wrap=True)
 
 
 def _cancel(*_: object) -> None:

@@ -1,6 +1,5 @@
 """A short run of a fresh export."""
 
-import os
 import re
 from pathlib import Path
 
@@ -10,10 +9,9 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.evaluate.decoder import PlainDecoder, RuntimeFailure
 from ortgdn.export.options import ExportOptions
 from ortgdn.folder import ModelFolder
-from ortgdn.runtime import cuda_problem
+from ortgdn.runtime import cuda_problem, host_memory
 
 _TOKENS = 8
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|failed to allocate|alloc(ation)?_failed|bad_alloc|available memory of"
     r"|cudaErrorMemoryAllocation",
@@ -64,10 +62,7 @@ def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantise
 def _require_room(options: ExportOptions, weight_bytes: int) -> None:
     if options.device == "cuda" and (problem := cuda_problem()):
         raise CheckSkipped(f"CUDA cannot run here ({problem})")
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
     # The runtime's own ops hold weights as stored and as packed, and on the CPU pack them as float.
     widened = options.device == "cpu" and options.dtype != "fp32" and not options.quantize
-    if weight_bytes * (5 if widened else 3) > memory:
+    if weight_bytes * (5 if widened else 3) > host_memory():
         raise CheckSkipped("the model may not fit in this machine's memory")

@@ -12,9 +12,17 @@ from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families import Family
 from ortgdn.export.options import ExportOptions
-from ortgdn.export.source import GENERATION_CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, Source
+from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, Source
 from ortgdn.export.stopping import pad_token, stop_tokens
-from ortgdn.folder import FORMAT, GENAI_CONFIG, MANIFEST, MODEL_FILE, PAST_NAMES, PRESENT_NAMES
+from ortgdn.folder import (
+    FORMAT,
+    GENAI_CONFIG,
+    GENERATION_CONFIG,
+    MANIFEST,
+    MODEL_FILE,
+    PAST_NAMES,
+    PRESENT_NAMES,
+)
 from ortgdn.jsonfile import Settings, read_text
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE, Tokenizer
 from ortgdn.tokenizer.files import has_tokenizer

@@ -17,11 +17,11 @@ from ortgdn.export.checkpoint.quantization import SETTINGS_FILES, read_quantizat
 from ortgdn.export.checkpoint.shards import CONFIG_FILE, INDEX_FILE, has_weights, shard_names
 from ortgdn.export.drafters.dflash_config import read_settings
 from ortgdn.export.families import Family, read_family
+from ortgdn.folder import GENERATION_CONFIG
 from ortgdn.tokenizer import files, template
 
 Location = str | os.PathLike[str]
 
-GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_FILES = (
     files.TOKENIZER_FILE,
     files.TOKENIZER_CONFIG,

@@ -191,6 +191,29 @@ def test_vision_and_mtp_weights_are_skipped_with_a_note(checkpoint, tmp_path):
     ]
 
 
+def test_norms_that_hold_their_one_already_are_noted(checkpoint, tmp_path):
+    def shift(pattern):
+        edit_weights(checkpoint, lambda t: t | {n: t[n] + 1 for n in t if re.search(pattern, n)})
+        return ortgdn.export(checkpoint, tmp_path / "onnx", device="cpu", check=False).notes
+
+    assert shift(r"input_layernorm|model\.norm") == []  # trained ones may be far from 0
+    [note] = shift("post_attention_layernorm")
+    assert "as MLX converts them" in note
+
+
+def test_a_single_file_goes_before_shards_with_a_note(checkpoint, tmp_path):
+    expected, single = logits_of(checkpoint), (checkpoint / WEIGHTS).read_bytes()
+    edit_weights(checkpoint, lambda tensors: tensors | {UP: tensors[UP] * 2})
+    shard(checkpoint)
+    (checkpoint / WEIGHTS).write_bytes(single)
+    np.testing.assert_array_equal(logits_of(checkpoint), expected)
+    [note] = ortgdn.export(checkpoint, tmp_path / "onnx", device="cpu", check=False).notes
+    assert "not the indexed shards such as part-0.safetensors" in note
+    for file in checkpoint.glob("part-*"):
+        file.unlink()
+    assert ortgdn.export(checkpoint, tmp_path / "onnx", device="cpu", check=False).notes == []
+
+
 def test_the_embedding_overrules_a_stale_vocabulary_size(checkpoint):
     expected = logits_of(checkpoint)
     config(vocab_size=257)(checkpoint)

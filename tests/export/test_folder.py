@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 import ortgdn
+from ortgdn import runtime
 from ortgdn.evaluate import decoder
 from ortgdn.export import check
 from ortgdn.graph.streamed import StreamedTensor
@@ -87,7 +88,7 @@ def test_the_check_runs_unless_refused_or_too_large(checkpoint, tmp_path, monkey
     assert ortgdn.export(checkpoint, tmp_path / "a", device="cpu").check_error < 1e-4
     assert ortgdn.export(checkpoint, tmp_path / "a", device="cpu", check=False).check_error is None
     (tmp_path / "limit").write_text("1000\n")
-    monkeypatch.setattr(check, "_CGROUP_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr(runtime, "_CGROUP_LIMIT", tmp_path / "limit")
     report = ortgdn.export(checkpoint, tmp_path / "a", device="cpu")
     assert report.check_error is None
     assert "memory" in report.notes[-1]

@@ -12,6 +12,8 @@ import ortgdn
 from ortgdn import modelfile
 from ortgdn.evaluate import evaluate
 from ortgdn.export import matrix
+from ortgdn.export.options import ExportOptions
+from ortgdn.export.quantize.recipe import Recipe
 from ortgdn.export.quantize.rounding import Scheme, quantise
 from support.checkpoints import random_checkpoint, random_ids, transformers_model
 from support.decoders import BareDecoder
@@ -95,6 +97,17 @@ def test_the_head_is_int8_if_the_bits_allow(vocab_size, head_bytes, tmp_path):
     assert (found["lm_head"], found["layers.0.mlp.down_proj"]) == (head_bytes, 128)
     assert "embed_tokens" in found
     assert 4.3 < report.bits_per_weight <= 5
+
+
+@pytest.mark.parametrize(("width", "block"), [(128, 64), (192, 32)])
+def test_experts_in_halved_blocks_cost_the_recipe_nothing_more(width, block):
+    """CUDA's `QMoE` needs an even number of blocks, so a width of 192 starts from the finest."""
+    recipe = Recipe(ExportOptions(device="cuda", dtype="bf16", quantize="int4"))
+    shapes = (2 * width, 128), (128, width)
+    assert recipe.scheme("experts", "experts", *shapes).block == block
+    recipe.scheme("qkv", "input", (8, 128))
+    recipe.spend(8 * 2 * (16 + 4), 16)  # two more blocks in each row of qkv
+    assert recipe.scheme("qkv", "input", (8, 128)).block == block
 
 
 def test_the_plain_recipe_treats_all_alike_and_spares_an_untied_embedding(checkpoint, tmp_path):

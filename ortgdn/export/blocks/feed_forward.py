@@ -8,9 +8,10 @@ import onnx_ir as ir
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.graph import FLOAT, Graph, Quantised
 from ortgdn.export.matrix import Matrix
+from ortgdn.export.quantize.recipe import Shapes
+from ortgdn.export.quantize.rounding import Scheme
 
 _CUDA_EXPERT_MULTIPLE = 64
-_LEAST_BLOCK = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,33 +82,33 @@ def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
 
 def _quantised(graph: Graph, name: str, matrices: dict[str, Matrix], count: int) -> list[Quantised]:
     """The two matrices in one scheme, or none if they stay dense."""
+    shapes = [(matrix.rows, matrix.columns) for matrix in matrices.values()]
     released = {part: matrix.integers for part, matrix in matrices.items() if matrix.integers}
     if len(released) == 2:
         up, down = released.values()
         if up.bits == down.bits and up.order is None and down.order is None:
             symmetric, block = up.symmetric and down.symmetric, min(up.block, down.block)
-            if up.bits == 4 and not symmetric:
-                block = _paired_block(graph, block, matrices)
+            kept = graph.recipe.for_experts(Scheme(up.bits, block, not symmetric), shapes)
+            _note_blocks(graph, kept, shapes, block)
             return [
-                graph.released(part, replace(i.in_blocks_of(block), symmetric=symmetric), count)
+                graph.released(
+                    part, replace(i.in_blocks_of(kept.block), symmetric=symmetric), count
+                )
                 for part, i in released.items()
             ]
-    shapes = [(matrix.rows, matrix.columns) for matrix in matrices.values()]
-    scheme = graph.recipe.scheme(f"{name}.experts", "experts", *shapes)
-    if scheme and scheme.bits == 4 and scheme.zero_points:
-        scheme = replace(scheme, block=_paired_block(graph, scheme.block, matrices))
-    return [graph.rounded(part, m, scheme, count) for part, m in matrices.items() if scheme]
+    if not (scheme := graph.recipe.scheme(f"{name}.experts", "experts", *shapes)):
+        return []
+    _note_blocks(graph, scheme, shapes, graph.options.block_size)
+    return [graph.rounded(part, matrix, scheme, count) for part, matrix in matrices.items()]
 
 
-def _paired_block(graph: Graph, block: int, matrices: dict[str, Matrix]) -> int:
-    """CUDA's `QMoE` misreads 4-bit zero points unless each row has an even number of blocks."""
-    if graph.options.device == "cpu" or not any(m.columns // block % 2 for m in matrices.values()):
-        return block
-    if block == _LEAST_BLOCK:
+def _note_blocks(graph: Graph, scheme: Scheme, shapes: Shapes, expected: int | None) -> None:
+    if graph.recipe.is_misread(scheme, shapes):
         graph.notes.add("these experts need the library: CUDA's QMoE cannot take their sizes")
-        return block
-    graph.notes.add(f"the experts have blocks of {block // 2}: CUDA's QMoE needs an even number")
-    return block // 2
+    elif expected and scheme.block != expected:
+        graph.notes.add(
+            f"the experts have blocks of {scheme.block}: CUDA's QMoE needs an even number"
+        )
 
 
 def refuse_what_cuda_cannot_run(model: ir.Model) -> None:

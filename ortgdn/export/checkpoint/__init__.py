@@ -8,7 +8,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint import floats, integers
 from ortgdn.export.checkpoint.lora import Adapter
 from ortgdn.export.checkpoint.quantization import read_quantization
-from ortgdn.export.checkpoint.shards import FP8_TYPES, read_shards
+from ortgdn.export.checkpoint.shards import FP8_TYPES, SINGLE_FILE, overshadowed_shard, read_shards
 from ortgdn.export.matrix import Array, Matrix
 
 _ACTIVATION_SCALES = r".*[._]((input|output|activation)_(global_)?(scale|zero_point)|[kv]_scale)$"
@@ -21,6 +21,7 @@ class Checkpoint:
     def __init__(self, folder: Path, adapter: Path | None = None) -> None:
         self._quantization = read_quantization(folder)
         self._tensors = read_shards(folder)
+        self._unread_shard = overshadowed_shard(folder)
         self._adapter = Adapter(adapter) if adapter else None
         self._stored: dict[tuple[str, tuple[int, ...]], Matrix] = {}
         self._dequantised: set[str] = set()
@@ -69,6 +70,11 @@ class Checkpoint:
         tensors, adapter = self._tensors, self._adapter
         notes = [f"skipped {part}" for prefix, part in skipped.items() if tensors.drop(prefix)]
         notes += [f"dequantised the {kind} weights" for kind in sorted(self._dequantised)]
+        if self._unread_shard:
+            notes.append(
+                f"read {SINGLE_FILE}, as transformers does, and not the indexed shards such as "
+                f"{self._unread_shard.name}: remove it if they are the newer weights"
+            )
         tensors.drop(_BOOKKEEPING)
         if tensors.drop(_ACTIVATION_SCALES):
             notes.append("ignored the release's activation and KV cache scales")

@@ -133,6 +133,14 @@ def weight_map(folder: Path) -> dict[str, str]:
     return places.values
 
 
+def overshadowed_shard(folder: Path) -> Path | None:
+    """One of the shards that are not read, because a single file lies beside their index."""
+    if not ((folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists()):
+        return None
+    others = (f for f in folder.glob("*.safetensors") if not f.name.startswith("adapter"))
+    return min((file for file in others if file.name != SINGLE_FILE), default=None)
+
+
 def shard_names(folder: Path) -> list[str]:
     return sorted(set(weight_map(folder).values())) or [SINGLE_FILE]
 

@@ -120,8 +120,11 @@ class Qwen(Family):
     def layers(self, checkpoint: Checkpoint, mixing: Mixing, x: ir.Value) -> ir.Value:
         graph, config, residual = mixing.graph, self.config, x
 
+        norms: list[Norm] = []
+
         def norm(name: str) -> Norm:
-            return self.norm(checkpoint, name, config.hidden_size)
+            norms.append(self.norm(checkpoint, name, config.hidden_size))
+            return norms[-1]
 
         x = normalised(graph, x, norm("layers.0.input_layernorm"))
         for index in range(config.layers):
@@ -139,6 +142,12 @@ class Qwen(Family):
             x = self.feed_forward(checkpoint, graph, self.routing(index), f"{name}.mlp", x)
             x, residual = add_and_norm(graph, residual, x, norm(next_norm))
             residual.name = LAYER_OUTPUT % index
+        if all(map(_has_one_too_many, norms)):
+            graph.notes.add(
+                "every norm seems to be stored with its 1 added already, as MLX converts them, and "
+                "transformers too would add another: if the replies are nonsense, export the "
+                "checkpoint that this one was converted from"
+            )
         return x
 
     def norm(self, checkpoint: Checkpoint, name: str, size: int) -> Norm:
@@ -233,3 +242,9 @@ class Qwen(Family):
             active=routing.active,
             normalise=routing.normalise,
         )
+
+
+def _has_one_too_many(norm: Norm) -> bool:
+    """Stored values start from 0 and move both ways, whereas hardly any gain is negative."""
+    stored = norm.gain - 1
+    return bool(np.mean(stored > 0) > 0.95 and stored.mean() > 0.25)

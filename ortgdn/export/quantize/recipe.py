@@ -1,7 +1,8 @@
 """Which scheme each matrix of a model gets."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ortgdn.errors import OrtgdnError
@@ -11,6 +12,7 @@ from ortgdn.export.quantize.rounding import Scheme
 Role = Literal["exact", "input", "output", "down", "experts", "embedding", "head", "tied head"]
 """What a matrix is for. An `input` reads the residual stream, and an `output` or a feed-forward
 block's `down` adds to it. An `exact` one is small, and steers routing or the state's decay."""
+Shapes = Sequence[tuple[int, int]]
 
 MOST_BITS_A_WEIGHT = 5
 _GATHERED = ("embedding", "tied head")
@@ -21,7 +23,7 @@ _FINE, _COARSE, _WIDE = BLOCK_SIZES
 @dataclass(frozen=True)
 class _Request:
     role: Role
-    shapes: tuple[tuple[int, int], ...]
+    shapes: Shapes
 
 
 class Recipe:
@@ -30,6 +32,7 @@ class Recipe:
     def __init__(self, options: ExportOptions) -> None:
         self._bits = {None: None, "int4": 4, "int8": 8}[options.quantize]
         self._plain, self._block = options.recipe == "plain", options.block_size
+        self._on_cuda = options.device == "cuda"
         self.searches = self._bits == 4 and not self._plain
         self._requests: dict[str, _Request] = {}
         self._schemes: dict[str, Scheme] = {}
@@ -69,6 +72,17 @@ class Recipe:
                 spare_bits -= cost
                 self._schemes |= better
 
+    def for_experts(self, scheme: Scheme, shapes: Shapes) -> Scheme:
+        """`scheme`, in blocks of half the size if the stock op can read only those."""
+        if self.is_misread(scheme, shapes) and scheme.block > _FINE:
+            return replace(scheme, block=scheme.block // 2)
+        return scheme
+
+    def is_misread(self, scheme: Scheme, shapes: Shapes) -> bool:
+        """CUDA's `QMoE` takes 4-bit zero points only if each row has an even number of blocks."""
+        odd = any(columns // scheme.block % 2 for _, columns in shapes)
+        return self._on_cuda and scheme.bits == 4 and scheme.zero_points and odd
+
     def _fitted(self, request: _Request, bits: int, block: int) -> Scheme:
         """With the block size that was asked for, or else the largest up to `block` that fits."""
         least = self._block or _FINE
@@ -80,4 +94,5 @@ class Recipe:
                 )
         block = self._block or math.gcd(block, *(columns for _, columns in request.shapes))
         searched = self.searches and bits == 4
-        return Scheme(bits, block, searched and request.role not in _GATHERED, searched)
+        scheme = Scheme(bits, block, searched and request.role not in _GATHERED, searched)
+        return self.for_experts(scheme, request.shapes) if request.role == "experts" else scheme
