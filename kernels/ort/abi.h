@@ -27,7 +27,6 @@
   X(87, KernelInfoGetAttribute_string, OrtStatus*,                                               \
     (const OrtKernelInfo*, const char*, char*, size_t*))                                         \
   X(88, KernelContext_GetInputCount, OrtStatus*, (const OrtKernelContext*, size_t*))             \
-  X(89, KernelContext_GetOutputCount, OrtStatus*, (const OrtKernelContext*, size_t*))            \
   X(90, KernelContext_GetInput, OrtStatus*, (const OrtKernelContext*, size_t, const OrtValue**)) \
   X(91, KernelContext_GetOutput, OrtStatus*,                                                     \
     (OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**))                             \

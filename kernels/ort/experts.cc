@@ -39,17 +39,10 @@ void ReadShared(const Call& call, ExpertsParams& p) {
 
 void Compute(const Op& op, const Call& call) {
   const Tensor input = call.Input(op.kInput), residual = call.Input(op.kResidual);
-  ExpertsParams p{};
-  p.type = input.Type();
-  p.tokens = TokenCount(input);
+  auto p = ReadActivations<ExpertsParams>(op, call, input);
   p.hidden = ColumnCount(input);
-  p.input = input.data;
-  p.norm = ReadNorm(call.Input(op.kGain), op.epsilon, input);
   residual.RequireShape(input.shape, "the shape of input");
   p.residual = residual.data;
-  p.int8_activations = op.accuracy_level == kInt8Accuracy;
-  p.bfloat16_activations = op.accuracy_level == kBFloat16Accuracy;
-  p.constant_weights = HasConstantWeights(op, call);
 
   p.router = MatrixInputs(call, op.kRouter).Read(p.hidden, p.type);
   p.experts = p.router.rows;

@@ -6,12 +6,11 @@
 #include <map>
 
 #include "cpu/cpu.h"
+#include "ort/export.h"
 #include "ort/ops.h"
 #ifdef ORTGDN_CUDA
 #include "cuda/entry.h"
 #endif
-
-#define ORTGDN_EXPORT extern "C" __attribute__((visibility("default")))
 
 ORTGDN_EXPORT const char* OrtgdnCpuPath() {
   try {

@@ -34,16 +34,9 @@ void ReadMatrices(const Call& call, ProjectionParams& p) {
 
 void Compute(const Op& op, const Call& call) {
   const Tensor input = call.Input(op.kInput), residual = call.Input(op.kResidual);
-  ProjectionParams p{};
-  p.type = input.Type();
-  p.tokens = TokenCount(input);
+  auto p = ReadActivations<ProjectionParams>(op, call, input);
   p.columns = ColumnCount(input);
-  p.input = input.data;
-  p.norm = ReadNorm(call.Input(op.kGain), op.epsilon, input);
   p.swiglu = op.activation == "swiglu";
-  p.int8_activations = op.accuracy_level == kInt8Accuracy;
-  p.bfloat16_activations = op.accuracy_level == kBFloat16Accuracy;
-  p.constant_weights = HasConstantWeights(op, call);
   ReadMatrices(call, p);
 
   Shape shape = input.shape;

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#define ORTGDN_EXPORT extern "C" __attribute__((visibility("default")))
+#include "ort/export.h"
 
 namespace {
 

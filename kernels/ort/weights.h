@@ -15,12 +15,21 @@ int ColumnCount(const Tensor& input);
 
 InputNorm ReadNorm(const Tensor& gain, float epsilon, const Tensor& input);
 
-template <typename Op>
-bool HasConstantWeights(const Op& op, const Call& call) {
+// Fills in what the two ops' parameters say alike of their input and its rounding.
+template <typename Params, typename Op>
+Params ReadActivations(const Op& op, const Call& call, const Tensor& input) {
+  Params p{};
+  p.type = input.Type();
+  p.tokens = TokenCount(input);
+  p.input = input.data;
+  p.norm = ReadNorm(call.Input(op.kGain), op.epsilon, input);
+  p.int8_activations = op.accuracy_level == kInt8Accuracy;
+  p.bfloat16_activations = op.accuracy_level == kBFloat16Accuracy;
+  p.constant_weights = true;
   for (size_t i = Op::kGain, count = call.InputCount(); i < count; ++i) {
-    if (i != Op::kResidual && !op.constant_inputs[i] && call.Input(i)) return false;
+    if (i != Op::kResidual && !op.constant_inputs[i] && call.Input(i)) p.constant_weights = false;
   }
-  return true;
+  return p;
 }
 
 // The three inputs of a matrix, from the index `first` on.

@@ -1,6 +1,7 @@
 """Softmax attention."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -51,7 +52,7 @@ class Attention:
         # Padding is attended like any token and cached past the row's end, where the next real
         # token overwrites it. Rows that the op skipped would be undefined, perhaps NaN.
         rest = [*self.pasts[index], tokens.last_position, tokens.mask_width, *self.tables]
-        attributes = {
+        attributes: dict[str, Any] = {
             "num_heads": config.heads,
             "kv_num_heads": config.kv_heads,
             "do_rotary": int(bool(self.tables)),
