@@ -27,7 +27,7 @@ Inputs = Sequence[ir.Value | None]
 def write_attention(build: Builder, model: ir.Model, inputs: Inputs, **attributes: Any) -> ir.Node:
     """Add the library's node to `build`, and its fallback function to `model`."""
     node = build.node(ATTENTION, *inputs, outputs=3, domain=DOMAIN, **attributes)
-    attach_fallback(model, node, _fallback(len(node.inputs), attributes, model.opset_imports[""]))
+    attach_fallback(model, [node], _fallback(len(node.inputs), attributes, model.opset_imports[""]))
     return node
 
 

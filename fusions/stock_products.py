@@ -29,7 +29,7 @@ class StockProductsPass(FusionPass):
                 assert node.graph is not None
                 redirect(node.outputs[0], operand(node))
                 node.graph.remove(node, safe=True)
-        for node in [node for node in model.graph.all_nodes() if op_name(node) == ATTENTION]:
+        for node in [node for node in nested(model.graph) if op_name(node) == ATTENTION]:
             findings.append(Finding(rewrite="stock attention", subject=node.outputs[0].name or ""))
             make_stock(node)
         return findings

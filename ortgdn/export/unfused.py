@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from ortgdn import modelfile
 from ortgdn.export.blocks.norm import rms_norm
@@ -12,15 +13,18 @@ from ortgdn.export.options import ExportOptions
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import Source
 from ortgdn.fusions.layer import Layer, LayerOutputs
+from ortgdn.fusions.stock_products import StockProductsPass
 from ortgdn.graph.builder import typed
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 
 def export_unfused(checkpoint: Path, folder: Path, options: ExportOptions) -> int:
-    """Write a model into the new `folder`, with no pass run. Returns its node count."""
+    """Write a model of stock ops into the new `folder`. Returns its node count."""
     source = Source(checkpoint)
     family, weights = source.open()
     model, _ = build_decoder(family, weights, options, _write_layer)
+    StockProductsPass()(model)  # for its attention
+    RemoveUnusedFunctionsPass()(model)
     folder.mkdir()
     write_sidecars(source, folder, family, options)
     modelfile.save(model, folder)
