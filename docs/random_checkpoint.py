@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ortgdn.bench.random_model import write_geometry
 from ortgdn.export.synthetic import GEOMETRIES
+from ortgdn.tokenizer import TOKENIZER_FILE
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("geometry", choices=GEOMETRIES)
@@ -26,3 +27,11 @@ config = {
     "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2},
 }
 file.write_text(json.dumps(config, indent=2))
+
+# A prompt still takes one token a byte, but every token gets text, which a server has to stream.
+file = args.folder / TOKENIZER_FILE
+tokenizer = json.loads(file.read_text())
+vocabulary = tokenizer["model"]["vocab"]
+vocabulary |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+vocabulary |= {f"w{token}": token for token in range(len(vocabulary), text["vocab_size"])}
+file.write_text(json.dumps(tokenizer))
