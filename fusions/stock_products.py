@@ -31,5 +31,6 @@ class StockProductsPass(FusionPass):
                 node.graph.remove(node, safe=True)
         for node in [node for node in nested(model.graph) if op_name(node) == ATTENTION]:
             findings.append(Finding(rewrite="stock attention", subject=node.outputs[0].name or ""))
+            model.functions.pop(node.op_identifier(), None)
             make_stock(node)
         return findings

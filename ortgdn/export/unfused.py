@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from ortgdn import modelfile
 from ortgdn.export.blocks.norm import rms_norm
@@ -24,7 +23,6 @@ def export_unfused(checkpoint: Path, folder: Path, options: ExportOptions) -> in
     family, weights = source.open()
     model, _ = build_decoder(family, weights, options, _write_layer)
     StockProductsPass()(model)  # for its attention
-    RemoveUnusedFunctionsPass()(model)
     folder.mkdir()
     write_sidecars(source, folder, family, options)
     modelfile.save(model, folder)

@@ -33,7 +33,8 @@ def test_a_session_and_the_engine_agree(changes, choices, tmp_path):
 def test_fusing_to_contrib_gives_attention_back_to_the_runtime(checkpoint, tmp_path):
     ours = ortgdn.export(checkpoint, tmp_path / "ours", device="cpu").folder
     ortgdn.fuse(ours, stock := tmp_path / "stock", ops="contrib")
-    assert {node.domain for node in modelfile.load(stock).graph} == {"", "com.microsoft"}
+    model = modelfile.load(stock)
+    assert ({node.domain for node in model.graph}, model.functions) == ({"", "com.microsoft"}, {})
     expected, actual = (
         BareDecoder(folder, library=folder is ours).in_pieces(random_ids(2, 12), [7])
         for folder in (ours, stock)
