@@ -10,7 +10,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ortgdn import modelfile
-from ortgdn.bench.timing import Step, quiet_options
+from ortgdn.bench.timing import Step
+from ortgdn.engine.session import options_for_turns
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, ModelFolder
 from ortgdn.fusions.folders import find_decoder
@@ -35,7 +36,7 @@ class DeviceDecoder:
         library &= not graph.opset_imports.keys().isdisjoint({CONTRIB_DOMAIN, DOMAIN})
         try:
             self._session = create_session(
-                self._path, device, library=library, options=quiet_options(threads)
+                self._path, device, library=library, options=options_for_turns(threads)
             )
         except RUNTIME_ERRORS as error:
             raise OrtgdnError(f"{self._path} does not load: {error}") from error

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import onnx
-import onnxruntime as ort
 from onnx import helper
 
 from ortgdn.bench.workloads import Tensor, Workload
 from ortgdn.engine.device import Memory as DeviceMemory
 from ortgdn.engine.device import open_device
+from ortgdn.engine.session import options_for_turns
 from ortgdn.runtime import Device, create_session
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
@@ -87,15 +87,6 @@ def layered_model(work: Workload, layers: int) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def quiet_options(threads: int | None) -> ort.SessionOptions:
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = threads or 0
-    # An idle session must not spin on the cores that the next one is timed on.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
-
-
 def session_step(work: Workload, layers: int, memory: Memory, threads: int = 0) -> Step:
     """Independent copies of the workload, so that none finds its tensors in a cache.
 
@@ -105,7 +96,7 @@ def session_step(work: Workload, layers: int, memory: Memory, threads: int = 0) 
         layered_model(work, layers),
         memory.device,
         library=work.library,
-        options=quiet_options(threads),
+        options=options_for_turns(threads),
         cuda_options={"enable_cuda_graph": "1"},
     )
     binding = session.io_binding()

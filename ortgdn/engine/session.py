@@ -16,16 +16,21 @@ from ortgdn.runtime import RUNTIME_ERRORS, create_session, require_utf8
 _LARGEST_INLINE_BYTES = 2**16
 
 
+def options_for_turns(threads: int | None) -> ort.SessionOptions:
+    """For sessions that take turns: one's idle threads must not spin on the next one's cores."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # errors reach the caller as exceptions
+    options.intra_op_num_threads = threads or 0
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 class Session:
     """`run` only queues work: the device's `wait` finishes it."""
 
     def __init__(self, model: ir.Model, device: Cpu, threads: int | None) -> None:
-        options = ort.SessionOptions()
-        options.log_severity_level = 4
-        options.intra_op_num_threads = threads or 0
+        options = options_for_turns(threads)
         options.enable_mem_pattern = False  # it would keep a plan for every shape that occurs
-        # Several sessions take turns, so one's idle threads must not spin on the next one's cores.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         if device.name == "cuda":
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         with tempfile.TemporaryDirectory(prefix="ortgdn-") as scratch:

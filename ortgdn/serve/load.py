@@ -7,6 +7,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
@@ -19,7 +20,7 @@ from rich.table import Table
 
 import ortgdn
 from ortgdn.cli import engine_options as options
-from ortgdn.cli.output import JsonFlag, out, print_json
+from ortgdn.cli.output import JsonFlag, out, plain, print_json
 from ortgdn.serve.load_client import Timing, run_clients
 
 if TYPE_CHECKING:
@@ -184,4 +185,7 @@ def command(
 
 
 if __name__ == "__main__":
-    typer.run(command)
+    try:
+        typer.run(command)
+    except ortgdn.OrtgdnError as error:
+        sys.exit(f"error: {plain(str(error))}")
