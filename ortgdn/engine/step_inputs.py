@@ -24,8 +24,8 @@ _UNUSED_OPTIONS = [0, 0, 0, -1, 0, 0, -1, -1]
 _NO_SAMPLING: dict[str, Words] = dict.fromkeys(
     ("settings", "options", "positions", "adjustments", "biases", "masks", "proposals"), ()
 )
-_MOST_PADDED = 1024
-"""Tokens. A longer step takes the GPU longer than its launches take the host."""
+_MOST_PADDED = 4096
+"""Tokens: a whole chunk of a prompt. Graphs use the same activations' memory as plain runs."""
 _FLOAT = np.finfo(np.float32)
 
 

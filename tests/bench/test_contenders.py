@@ -19,7 +19,7 @@ SHAPES = [(2, 1, 0), (2, 8, 7), (2, 200, 0)]
 
 
 def size_on(device, shape):
-    return Size(*shape, 32, ir.DataType.BFLOAT16 if device == "cuda" else ir.DataType.FLOAT)
+    return Size(*shape) if device == "cuda" else Size(*shape, 32, ir.DataType.FLOAT)
 
 
 def layer_tensors(size):
