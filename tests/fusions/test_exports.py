@@ -132,7 +132,7 @@ def test_static_unoptimised_qwen3_next():
         linear_key_head_dim=16,
         linear_value_head_dim=32,
     )
-    torch.manual_seed(0)
+    torch.manual_seed(3068)  # with these weights, a head cancels on the first huge trial
     layer = transformers.models.qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet(config, 0)
     x = torch.randn(2, 12, 32, generator=torch.Generator().manual_seed(0))
     program = torch.onnx.export(layer.eval(), (x,), dynamo=True, optimize=False, verbose=False)

@@ -22,6 +22,15 @@ def scale_constant(node, factor):
     node.attributes["value"] = ir.AttrTensor("value", ir.tensor(np.asarray(array * factor)))
 
 
+def cap_values(model):
+    v = nodes(model, "Split")[0].outputs[2]
+    limit = ir.node("Constant", [], {"value_float": 1e4})
+    clip = ir.node("Min", [None, limit.outputs[0]])
+    v.replace_all_uses_with(clip.outputs[0])
+    clip.replace_input_with(0, v)
+    v.producer().append([limit, clip])
+
+
 def assert_declined(model, reason):
     proto = ir.to_proto(model)
     result, report = fused(proto)
@@ -96,6 +105,19 @@ def test_twin_layers_do_not_share_what_their_weights_decide():
     assert_same_results(result, proto, source.feed())
 
 
+@pytest.mark.parametrize(("key_size", "seed"), [(16, 80), (4, 16), (4, 92), (4, 109)])
+def test_head_that_cancels_on_a_trial(key_size, seed):
+    """It is no reason to decline a layer, and no cover for a fault."""
+    geometry = Geometry(2, 4, key_size, max(key_size, 8))
+    source = Source(conv="padded", geometry=geometry, seed=seed)
+    result, report = fused(source.proto())
+    assert statuses(report) == ["fused"], report
+    assert_same_results(result, source.proto(), source.feed())
+    model = source.model()
+    cap_values(model)
+    assert_declined(model, "on huge inputs")
+
+
 def test_tiled_key_heads():
     assert_declined(Source(tiled_heads=True).model(), "not a gated delta net")
 
@@ -111,12 +133,7 @@ def test_state_that_is_written_transposed():
 
 def test_clipping_that_only_large_values_reach():
     model = Source().model()
-    v = nodes(model, "Split")[0].outputs[2]
-    limit = ir.node("Constant", [], {"value_float": 1e4})
-    clip = ir.node("Min", [None, limit.outputs[0]])
-    v.replace_all_uses_with(clip.outputs[0])
-    clip.replace_input_with(0, v)
-    v.producer().append([limit, clip])
+    cap_values(model)
     assert_declined(model, "on huge inputs")
 
 

@@ -33,6 +33,7 @@ class Source:
     tokens: tuple = ("batch", "sequence")
     layers: int = 1
     in_branch: bool = False
+    seed: int = 0
 
     def model(self):
         return _Writer(self).model()
@@ -58,7 +59,7 @@ class _Writer:
     def __init__(self, source):
         self.source, self.geometry, self.dtype = source, source.geometry, source.dtype
         self.build = Builder("source")
-        self.random = np.random.default_rng(0)
+        self.random = np.random.default_rng(source.seed)
         self.inputs, self.presents = [], {}
 
     def model(self):

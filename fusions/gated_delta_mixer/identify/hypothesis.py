@@ -1,7 +1,7 @@
 """A claim about what a region computes, in a form that can be evaluated."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ortgdn.reference import gated_delta_mixer
 from ortgdn.reference.elementwise import Array
 
 _ROUNDING = 1e-6
+_VAST = 1e30
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,23 @@ class Hypothesis:
         if not switch[0]:
             outputs["recurrent_update"] = np.zeros_like(outputs["recurrent_update"])
         return outputs
+
+    def magnification(self, tokens: Array, inputs: Mapping[str, Array]) -> Array:
+        """For each element of the output, how much the norms enlarge earlier rounding.
+
+        That is a lot where `q` or `k` is small, or where `q` all but misses the state: a head's
+        values then cancel, and the gated norm scales up what is left.
+        """
+        # With an open gate and a vast epsilon, the gated norm only divides by a known number.
+        # With an epsilon of 1, the q/k norm leaves small heads small.
+        formula = replace(
+            self.formula, norm_activation="sigmoid", norm_epsilon=_VAST**2, qk_epsilon=1.0
+        )
+        size, tokens = formula.geometry.value_size, tokens.copy()
+        tokens[..., self.channels.z] = _VAST
+        bare = Hypothesis(formula, self.channels, {**self.weights, "norm_weight": np.ones(size)})
+        heads = bare.evaluate(tokens, inputs)["output"].reshape(-1, len(self.channels.b), size)
+        with np.errstate(all="ignore"):
+            squares = np.mean((heads * _VAST) ** 2, axis=-1)
+            ratios = np.sqrt(squares.max() / (squares + self.formula.norm_epsilon))
+        return np.repeat(np.nan_to_num(ratios), size, axis=-1)

@@ -1,4 +1,4 @@
-"""Running a region on trials, and measuring how far a hypothesis is from it."""
+"""Running a region on trials."""
 
 import dataclasses
 import math
@@ -11,14 +11,12 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify import trials
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import Candidates, Taps
-from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError, Runner
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size, Sizes
 from ortgdn.fusions.gated_delta_mixer.identify.trials import Trial
 from ortgdn.fusions.gated_delta_mixer.region import RECURRENCES
 from ortgdn.fusions.layer.replace import Exit
 from ortgdn.graph.flow import Flow, static_dims
-from ortgdn.reference.elementwise import Array
 
 _USUAL_CONV_WIDTH = 4
 
@@ -149,50 +147,3 @@ class Probe:
             and output.reshape(-1, width)[trial.size.length - 1].any()
             for output in (results[exit.value] for exit in self.exits if exit.role == "output")
         )
-
-    def opening_error(
-        self, hypothesis: Hypothesis, trial: Trial, results: Results, count: int
-    ) -> float:
-        """The error of the first `count` tokens' output, which is cheap at any size."""
-        opening = trial.opening(count)
-        expected = hypothesis.evaluate(opening.tokens, opening.inputs)["output"]
-        width, count = expected.shape[-1], opening.size.length
-        return max(
-            _error(results[exit.value].reshape(-1, width)[:count], expected.reshape(-1, width))
-            for exit in self.exits
-            if exit.role == "output"
-        )
-
-    def errors(self, hypothesis: Hypothesis, trial: Trial, results: Results) -> dict[str, float]:
-        """The error of each of the mixer's outputs that the region has."""
-        expected = hypothesis.evaluate(trial.tokens, trial.inputs)
-        errors: dict[str, float] = {}
-        for exit in self.exits:
-            wanted, actual = expected[exit.role], results[exit.value]
-            error = math.inf
-            if actual.size == wanted.size == 0:
-                error = 0
-            elif actual.shape == exit.shape_from(wanted.shape):
-                switched_off = exit.role == "recurrent_update" and not trial.size.captures
-                if exit.role.endswith("_update") and not switched_off:
-                    # Entries past the count are unspecified.
-                    actual = np.where(wanted == 0, 0, actual)
-                rows = (-1, wanted.shape[-1]) if exit.role == "output" else (len(wanted), -1)
-                error = _error(actual.reshape(rows), wanted.reshape(rows))
-            errors[exit.role] = max(error, errors.get(exit.role, 0))
-        return errors
-
-
-def _error(actual: Array, expected: Array) -> float:
-    """The largest difference, relative to the largest element of its row.
-
-    NaN may spread differently through different algorithms, so where both sides have some, only
-    the rest is compared.
-    """
-    finite, expected_finite = np.isfinite(actual), np.isfinite(expected)
-    if finite.all() != expected_finite.all() or (finite & ~expected_finite).any():
-        return math.inf
-    actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
-    magnitude = np.abs(expected).max(axis=-1, keepdims=True)
-    floor = max(1e-2 * float(magnitude.max()), 1e-30)
-    return float((np.abs(actual - expected) / np.maximum(magnitude, floor)).max())

@@ -10,6 +10,7 @@ weights. It skips to a short check of every exit.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit import Audit
 from ortgdn.fusions.gated_delta_mixer.identify import cutout, trials
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import Taps
+from ortgdn.fusions.gated_delta_mixer.identify.errors import errors
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.probe import Probe
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError
@@ -38,6 +40,9 @@ _ROUGH_TOLERANCE = 2e-2
 _OPENING_TOKENS = 2
 _EDGE_TOKENS = 16
 """Where a graph runs only at greater lengths, edge trials compare this many tokens."""
+_ROUNDING = 100 * 2.0**-23
+"""What float32 can get wrong in a normalised `q` or `k`, where SiLU saw inputs of 100 and 1."""
+_MOST_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -120,15 +125,15 @@ class Identifier:
 
 def _holds_at_every_exit(probe: Probe, hypothesis: Hypothesis) -> bool:
     (run,) = _runs(probe, hypothesis, [trials.ORDINARY], probe.start)
-    return max(probe.errors(hypothesis, run.trial, run.results).values()) <= TOLERANCE
+    return _mismatch(probe, hypothesis, run) is None
 
 
 def _runs(
-    probe: Probe, hypothesis: Hypothesis, regimes: Iterable[Regime], size: Size
+    probe: Probe, hypothesis: Hypothesis, regimes: Iterable[Regime], size: Size, draw: int = 0
 ) -> list[_Run]:
     runs, template = [], probe.template(size)
     for regime in regimes:
-        trial = trials.randomised(template, hypothesis, regime)
+        trial = trials.randomised(template, hypothesis, regime, draw)
         try:
             runs.append(_Run(regime, trial, probe.run(trial)))
         except RunError as error:
@@ -136,15 +141,11 @@ def _runs(
     return runs
 
 
-def _opening_error(probe: Probe, hypothesis: Hypothesis, run: _Run) -> float:
-    return probe.opening_error(hypothesis, run.trial, run.results, _OPENING_TOKENS)
-
-
 def _fits_roughly(probe: Probe, hypothesis: Hypothesis, runs: dict[bytes, _Run]) -> bool:
     """`runs` keeps one run for each order of the two gates."""
     if (order := hypothesis.channels.a.tobytes()) not in runs:
         (runs[order],) = _runs(probe, hypothesis, [trials.LOUD], probe.start)
-    return _opening_error(probe, hypothesis, runs[order]) <= _ROUGH_TOLERANCE
+    return _mismatch(probe, hypothesis, runs[order], _OPENING_TOKENS, _ROUGH_TOLERANCE) is None
 
 
 def _choose_formula(probe: Probe, rough: Hypothesis, formulas: Iterable[Formula]) -> Hypothesis:
@@ -172,7 +173,7 @@ def _check_sizes(proto: onnx.ModelProto, probe: Probe, hypothesis: Hypothesis) -
         trial = trials.randomised(probe.template(size), hypothesis, trials.LONG_MEMORY)
         if (results := run(trial)) is None:
             return False
-        if problem := _problem(probe.errors(hypothesis, trial, results), trials.LONG_MEMORY, size):
+        if problem := _mismatch(probe, hypothesis, _Run(trials.LONG_MEMORY, trial, results)):
             raise DeclinedError(problem)
         return True
 
@@ -195,21 +196,36 @@ def _first_mismatch(
     probe: Probe, hypothesis: Hypothesis, runs: list[_Run]
 ) -> tuple[int, str] | None:
     for index, run in enumerate(runs):
-        if run.trial.size.length <= _EDGE_TOKENS:
-            errors = probe.errors(hypothesis, run.trial, run.results)
-        else:
-            error = probe.opening_error(hypothesis, run.trial, run.results, _EDGE_TOKENS)
-            errors = {"output": error}
-        if problem := _problem(errors, run.regime, run.trial.size):
+        opening = _EDGE_TOKENS if run.trial.size.length > _EDGE_TOKENS else None
+        if problem := _mismatch(probe, hypothesis, run, opening):
             return index, problem
     return None
 
 
-def _problem(errors: dict[str, float], regime: Regime, size: Size) -> str | None:
-    role = max(errors, key=errors.__getitem__)
-    if errors[role] <= TOLERANCE:
-        return None
+def _mismatch(
+    probe: Probe,
+    hypothesis: Hypothesis,
+    run: _Run,
+    opening: int | None = None,
+    tolerance: float = TOLERANCE,
+) -> str | None:
+    """How the region differs from `hypothesis` on the trial of `run`, if it does.
+
+    Now and then a head's values cancel so closely that float32 cannot meet the tolerance. A trial
+    that fails only there, and by no more than rounding explains, shows nothing either way. Another
+    is drawn, which must pass in full.
+    """
+    measure = functools.partial(errors, hypothesis, probe.exits, opening=opening)
+    size = run.trial.size
+    for draw in range(_MOST_DRAWS):
+        if draw:
+            (run,) = _runs(probe, hypothesis, [run.regime], size, draw)
+        role, error = max(measure(run.trial, run.results).items(), key=lambda item: item[1])
+        if error <= tolerance:
+            return None
+        if max(measure(run.trial, run.results, rounding=_ROUNDING).values()) > tolerance:
+            break
     return (
-        f"its {role} differs from a gated delta net's by {errors[role]:.1e} "
-        f"on {regime.name} inputs of {size}"
+        f"its {role} differs from a gated delta net's by {error:.1e} "
+        f"on {run.regime.name} inputs of {size}"
     )

@@ -92,14 +92,17 @@ def numbered(region: Region, size: Size, state_shapes: dict[str, tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=3)
-def _normal(shape: tuple[int, ...]) -> Array:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+def _normal(shape: tuple[int, ...], draw: int) -> Array:
+    return np.random.default_rng((*shape, draw)).standard_normal(shape, np.float32)
 
 
-def randomised(template: Trial, hypothesis: Hypothesis, regime: Regime) -> Trial:
-    """`template` refilled, so that the conv and gates land in `regime` if `hypothesis` is right."""
+def randomised(template: Trial, hypothesis: Hypothesis, regime: Regime, draw: int = 0) -> Trial:
+    """`template` refilled, so that the conv and gates land in `regime` if `hypothesis` is right.
+
+    Each `draw` has other numbers.
+    """
     channels, weights = hypothesis.channels, hypothesis.weights
-    tokens = _normal(template.tokens.shape).copy()
+    tokens = _normal(template.tokens.shape, draw).copy()
     conv_scales = _conv_scales(hypothesis, regime)
     tokens[..., channels.qkv] *= conv_scales
     tokens[..., channels.z] *= regime.z
@@ -119,7 +122,7 @@ def randomised(template: Trial, hypothesis: Hypothesis, regime: Regime) -> Trial
     inputs = dict(template.inputs)
     for role, scale in (("past_conv", conv_scales[:, None]), ("past_recurrent", regime.state)):
         if role in inputs:
-            inputs[role] = _normal(inputs[role].shape) * np.asarray(scale, np.float32)
+            inputs[role] = _normal(inputs[role].shape, draw) * np.asarray(scale, np.float32)
     return Trial(template.size, tokens, inputs)
 
 
