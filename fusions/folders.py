@@ -15,7 +15,7 @@ from ortgdn.folder import GENAI_CONFIG, MANIFEST, MODEL_FILE
 from ortgdn.fusions import sidecars
 from ortgdn.fusions.gated_delta_mixer.region import is_depthwise_conv
 from ortgdn.fusions.layer.mixer import is_mixer
-from ortgdn.graph.flow import Flow
+from ortgdn.graph.flow import Flow, nested
 from ortgdn.jsonfile import Settings
 from ortgdn.untrusted import belongs_to
 
@@ -52,7 +52,7 @@ def _has_layers(model: ir.Model) -> bool:
     return any(
         is_mixer(node) or is_depthwise_conv(node, flow)
         for flow in map(Flow, graphs)
-        for node in flow.main.all_nodes()
+        for node in nested(flow.main)
     )
 
 
@@ -65,6 +65,11 @@ def _files(folder: Path, skip: Path | None = None) -> Iterator[Path]:
             yield entry
         elif entry.is_dir():
             yield from _files(entry, skip)
+
+
+def _model_files(folder: Path) -> set[Path]:
+    """The files that tell which model a folder holds."""
+    return {file for pattern in _OF_A_MODEL for file in folder.glob(pattern)}
 
 
 class Destination:
@@ -89,6 +94,7 @@ class Destination:
             self._refuse_another_model()
         elif _named_decoder(self._folder) == self.model_file:
             self._home = self._folder
+            self._refuse_another_decoder(decoder.parent)
 
     def _other_files(self, decoder: Path, model: ir.Model) -> list[Path]:
         """All but the decoder, and but those of its data files that no other model reads."""
@@ -102,15 +108,26 @@ class Destination:
 
     def _refuse_another_model(self) -> None:
         """Files may be there from an earlier run, but not differ from the source's."""
-        there = {file for pattern in _OF_A_MODEL for file in self._folder.glob(pattern)}
+        there = _model_files(self._folder)
         there |= {self._folder / name for name in self._copies if (self._folder / name).is_file()}
         for file in sorted(there):
-            ours = self._source / file.relative_to(self._folder)
-            is_rewritten = sidecars.is_written_by_us(file)
-            if not ours.is_file() or not (is_rewritten or filecmp.cmp(ours, file, shallow=False)):
-                raise OrtgdnError(
-                    f"{self._folder} holds another model's {file.name}: write to a new folder"
-                )
+            self._require_same(file, self._source / file.relative_to(self._folder))
+
+    def _refuse_another_decoder(self, origin: Path) -> None:
+        """A lone file may replace a folder's decoder, unless the files around the two differ."""
+        for file in sorted(_model_files(self._folder)):
+            if (origin / file.name).is_file():
+                self._require_same(file, origin / file.name)
+
+    def _require_same(self, file: Path, ours: Path) -> None:
+        if not ours.is_file() or not (
+            ours.samefile(file)
+            or sidecars.is_written_by_us(file)
+            or filecmp.cmp(ours, file, shallow=False)
+        ):
+            raise OrtgdnError(
+                f"{self._folder} holds another model's {file.name}: write to a new folder"
+            )
 
     def write(self, model: ir.Model) -> list[str]:
         """Replace all the files or none. Returns notes for the user."""

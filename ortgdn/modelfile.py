@@ -221,19 +221,31 @@ def data_files(model: ir.Model) -> frozenset[Path]:
 
 
 def is_read_by_another(data: Path, model_file: Path) -> bool:
-    """Whether a model beside `data`, under any name but that of `model_file`, names it."""
-    for file in data.parent.iterdir():
-        if file.name in (data.name, model_file.name) or not file.is_file():
-            continue
+    """Whether a model other than `model_file` names `data`, or a link to it from its own folder.
+
+    Such a model lies beside `data` under any name, or in a folder above as an `.onnx` file.
+    """
+    data = _entry(data)
+    beside = [file for file in data.parent.iterdir() if file.is_file()]
+    links = [file for file in beside if file.is_symlink() and file.resolve() == data.resolve()]
+    above = [file for folder in data.parent.parents for file in folder.glob("*.onnx")]
+    for file in {*beside, *above} - {data, *links, _entry(model_file)}:
         is_alias = file.is_symlink() and _entry(file.parent / file.readlink()) == _entry(model_file)
-        if not is_alias and 0 < file.stat().st_size < _PROTOBUF_LIMIT and os.access(file, os.R_OK):
-            with (
-                file.open("rb") as stream,
-                mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
-            ):
-                if content[:1] == _FIRST_BYTE and content.find(os.fsencode(data.name)) >= 0:
-                    return True
+        locations = [os.path.relpath(each, file.parent) for each in (data, *links)]
+        if not is_alias and _is_model_that_names(file, locations):
+            return True
     return False
+
+
+def _is_model_that_names(file: Path, locations: list[str]) -> bool:
+    if not (file.is_file() and os.access(file, os.R_OK)):
+        return False
+    if not 0 < file.stat().st_size < _PROTOBUF_LIMIT:
+        return False
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return content[:1] == _FIRST_BYTE and any(
+            content.find(os.fsencode(location)) >= 0 for location in locations
+        )
 
 
 def _slots_to_store(model: ir.Model) -> list[_Slot]:

@@ -164,9 +164,12 @@ def _judge(
         outputs.append(measure(name, *zip(*pairs, strict=True)))
     missing = [name for name in results if name not in actual[0]]
     passed = not missing and not any(_fails(output, tolerance) for output in outputs)
-    if not results and "logits" in actual[0]:
+    if "logits" in actual[0].keys() - expected[0].keys():
         passed = False
         notes.append("Only the second model has logits.")
+    elif not results:
+        passed = False
+        notes.append("The first model has no output but states, so no result was compared.")
     unmatched = sorted(expected[0].keys() ^ actual[0].keys())
     return Comparison(passed, tolerance, len(expected), outputs, unmatched, skipped, missing, notes)
 

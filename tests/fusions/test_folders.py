@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -110,6 +111,30 @@ def test_copy_beside_the_model_keeps_its_weights(folder, name, target):
     assert compare(Source().proto(), out / name).passed
     assert compare(Source().proto(), out).passed
     assert session_options(out)["custom_ops_library"] == "libortgdn.so"
+
+
+@pytest.mark.parametrize(("name", "location"), [("../up.onnx", "in/text.onnx.data"), ("b", "link")])
+def test_copy_that_names_the_weights_another_way_keeps_them(folder, name, location):
+    (folder / "link").symlink_to("text.onnx.data")
+    copy = onnx.load(folder / "text.onnx", load_external_data=False)
+    for entry in (entry for tensor in copy.graph.initializer for entry in tensor.external_data):
+        entry.value = location if entry.key == "location" else entry.value
+    (folder / name).write_bytes(copy.SerializeToString())
+    before = (folder / "text.onnx.data").read_bytes()
+    ortgdn.fuse(folder, folder)
+    assert (folder / "text.onnx.data").read_bytes() == before
+    assert compare(Source().proto(), folder).passed
+
+
+def test_lone_file_replaces_only_its_own_models_decoder(folder):
+    other = shutil.copytree(folder, folder.parent / "other")
+    ortgdn.fuse(folder / "text.onnx", other / "text.onnx")
+    assert session_options(other)["custom_ops_library"] == "libortgdn.so"
+    (other / "tokenizer.json").write_text("theirs")
+    before = contents(other)
+    with pytest.raises(OrtgdnError, match="another model's tokenizer"):
+        ortgdn.fuse(folder / "text.onnx", other / "text.onnx")
+    assert contents(other) == before
 
 
 def test_staging_of_a_killed_run_goes_with_the_next(tmp_path):

@@ -39,6 +39,15 @@ def test_renamed_logits_do_not_agree():
     assert (result.passed, result.missing) == (False, ["logits"])
 
 
+def test_models_do_not_agree_on_logits_that_the_first_lacks():
+    first = decoder("hidden = Identity(x)", "float[b, s, 4] hidden")
+    both = "float[b, s, 4] hidden, float[b, s, 4] logits"
+    assert compare(first, first).passed
+    assert not compare(first, decoder("hidden = Identity(x) logits = Neg(x)", both)).passed
+    only_states = decoder("present_y = Identity(x)", "float[b, s, 4] present_y")
+    assert not compare(only_states, only_states).passed
+
+
 @pytest.mark.parametrize(
     ("first", "second", "problem"),
     [
