@@ -1,4 +1,4 @@
-"""Print the table of quality against size in quantisation.md.
+"""Print the table of quality against size in performance.md.
 
     python docs/quality_table.py CHECKPOINT TEXT [LLAMA_QUANTIZE]
 
