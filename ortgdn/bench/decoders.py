@@ -63,7 +63,12 @@ def time_sessions(
 
     def take_turns(tokens: int, past: int) -> None:
         steps: dict[str, Step] = {str(i): each.prepare(tokens) for i, each in enumerate(decoders)}
-        for own, seconds in zip(rows, median_seconds(steps).values(), strict=True):
+        try:
+            times = median_seconds(steps)
+        except OrtgdnError as error:
+            hint = f"If {past + tokens} tokens are more than its context, lower --prompt-tokens."
+            raise OrtgdnError(f"{error}\n{hint}") from error
+        for own, seconds in zip(rows, times.values(), strict=True):
             own.append(StepTime("prefill" if tokens > 1 else "decode", tokens, past, seconds * 1e3))
 
     for length in lengths:

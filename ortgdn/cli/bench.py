@@ -24,7 +24,7 @@ from ortgdn.cli.output import JsonFlag, err, out, print_json
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.options import Dtype, Quantize
 from ortgdn.export.synthetic import GEOMETRIES
-from ortgdn.folder import HEAD_FILES
+from ortgdn.folder import HEAD_FILES, ModelFolder
 from ortgdn.runtime import Device, default_device
 
 _TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -131,8 +131,10 @@ def command(
     device, prompts = device or default_device(), prompt_tokens or ()
     drafters = [None if name == "none" else name for name in draft or ()]
     if model is None:
-        if against or genai or stock or draft or lanes or prompts or quantize or layers:
-            raise OrtgdnError("these options are for a whole model: give --model too")
+        if against or genai:
+            raise OrtgdnError("--against and --genai are for a whole model: give --model too")
+        if stock or draft or lanes or prompts or quantize or layers:
+            err.print("note: without --model, the options for a whole model do nothing")
         _bench_ops(device, work, shape, value_heads, dtype, threads, errors, as_json)
         return
     if (against or genai) and (stock or draft or lanes):
@@ -155,10 +157,8 @@ def command(
                 heads=drafters,
             )
         elif dtype or quantize or layers:
-            raise OrtgdnError(
-                "--dtype, --quantize and --layers are for random weights, not a folder"
-            )
-        generation = []
+            err.print("note: --dtype, --quantize and --layers do nothing to a folder")
+        device, generation = ModelFolder.open(folder).provider if genai else device, []
         if against or genai:
             steps = _time_in_turns(folder, against, device, prompts, cores, genai)
         else:

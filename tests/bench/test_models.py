@@ -156,6 +156,11 @@ def test_other_tools_decoders(test_data, name, steps):
     assert steps_of(printed) == steps
 
 
+def test_a_prompt_past_an_unknown_context_is_explained(test_data):
+    with pytest.raises(ortgdn.OrtgdnError, match="lower --prompt-tokens"):
+        bench(f"--model {test_data}/exports/mobius_standard --stock --device cpu")
+
+
 @needs_genai
 def test_genai_runs_its_own_loop(small, sessions):
     pair = f"--model {small}/target --against {small}/drafter --genai --threads 1"

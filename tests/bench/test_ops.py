@@ -36,10 +36,9 @@ def test_errors_are_measured_against_float64(device):
         ("--value-heads 20", "multiple of the 16 key heads"),
         ("--dtype bf16", "need --dtype fp32"),
         ("--errors --shape 1x1 --shape 1x2", "one --shape"),
-        ("--stock", "give --model too"),
+        ("--genai", "give --model too"),
         ("--model 0.8b --stock --draft ngram", "drafters need the engine"),
         ("--model 0.8b --genai --lanes 2", "take no --stock, --draft or --lanes"),
-        ("--model folder --quantize int4", "for random weights"),
     ],
 )
 def test_bad_options_are_refused(options, message):
