@@ -57,8 +57,8 @@ def _show(result: Comparison) -> None:
     table.columns[0].overflow = "fold"
     for output in result.outputs:
         error = "none" if output.error is None else f"{output.error:.1e}"
-        failed = output.error is None or output.error > result.tolerance
-        table.add_row(plain(output.name), error, str(output.step), style="red" if failed else None)
+        style = "red" if output.fails(result.tolerance) else None
+        table.add_row(plain(output.name), error, str(output.step), style=style)
     out.print(table)
     lines = [f"{output.name}: {output.problem}." for output in result.outputs if output.problem]
     lines += [f"The second model has no output named {name}." for name in result.missing]

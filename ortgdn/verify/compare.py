@@ -1,7 +1,6 @@
 """Running two models through the same steps and measuring each output's difference."""
 
 import contextlib
-import ctypes
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,20 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 
 from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.fusions.folders import find_decoder
 from ortgdn.graph.flow import static_dims
-from ortgdn.runtime import Device, create_session
-from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN, ops
-from ortgdn.verify.feeds import HEAD_SIZES, Driver, Feed, read_feeds
+from ortgdn.runtime import Device
+from ortgdn.verify.feeds import Driver, Feed, read_feeds
 from ortgdn.verify.outputs import OutputError, last_token, measure, native_states, relative_error
+from ortgdn.verify.running import drive, run
 
 __all__ = ["Comparison", "Library", "OutputError", "compare", "relative_error", "run"]
 
@@ -71,19 +68,19 @@ def compare(
         if tolerance is None:
             tolerance = REDUCED_TOLERANCE if any(map(_is_reduced, graphs)) else FLOAT_TOLERANCE
         steps = _steps(graphs, feeds, batch, tokens, decode_steps)
-        expected = _drive(first_path, graphs[0], steps, batch, device, library == "both")
+        expected = drive(first_path, graphs[0], steps, batch, device, library == "both")
         results = []
         for transposed in _layouts(graphs):
             pasts = set(Driver(graphs[1], batch, 0).pasts_of(transposed))
             given = [(length, _transpose(feed, pasts)) for length, feed in steps]
-            actual = _drive(second_path, graphs[1], given, batch, device, library != "none")
+            actual = drive(second_path, graphs[1], given, batch, device, library != "none")
             actual = [_transpose(outputs, transposed) for outputs in actual]
             results.append(_judge(expected, actual, _results(graphs[0]), tolerance))
             if transposed:
                 results[-1].notes.append("The recurrent states are compared transposed.")
             if results[-1].passed:
                 break
-    return min(results, key=lambda result: sum(_fails(x, result.tolerance) for x in result.outputs))
+    return min(results, key=lambda result: sum(x.fails(result.tolerance) for x in result.outputs))
 
 
 @contextlib.contextmanager
@@ -163,7 +160,7 @@ def _judge(
                 notes.append("One model gives only the last token's logits, so those are compared.")
         outputs.append(measure(name, *zip(*pairs, strict=True)))
     missing = [name for name in results if name not in actual[0]]
-    passed = not missing and not any(_fails(output, tolerance) for output in outputs)
+    passed = not missing and not any(output.fails(tolerance) for output in outputs)
     if "logits" in actual[0].keys() - expected[0].keys():
         passed = False
         notes.append("Only the second model has logits.")
@@ -174,27 +171,6 @@ def _judge(
     return Comparison(passed, tolerance, len(expected), outputs, unmatched, skipped, missing, notes)
 
 
-def _fails(output: OutputError, tolerance: float) -> bool:
-    return output.error is None or output.error > tolerance
-
-
-def run(session: ort.InferenceSession, feed: Feed) -> Feed:
-    """`session.run` for every output, also where tensors are bfloat16."""
-    inputs = {
-        name: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
-            array, int(ir.DataType.from_numpy(array.dtype))
-        )
-        for name, array in feed.items()
-    }
-    names = [output.name for output in session.get_outputs()]
-    outputs = {}
-    for name, value in zip(names, session.run_with_ort_values(names, inputs), strict=True):
-        outputs[name] = array = np.empty(value.shape(), ir.DataType(value.element_type()).numpy())
-        if array.size:
-            ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-    return outputs
-
-
 def _is_reduced(graph: ir.Graph) -> bool:
     halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
     codes = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4)
@@ -202,38 +178,3 @@ def _is_reduced(graph: ir.Graph) -> bool:
         value.dtype in halves or (value.dtype in codes and len(value.shape or ()) > 1)
         for value in graph.initializers.values()
     )
-
-
-def _drive(
-    path: Path,
-    graph: ir.Graph,
-    steps: list[tuple[int, Feed]],
-    batch: int,
-    device: Device,
-    library: bool,
-) -> list[Feed]:
-    # A model that imports neither domain has no use for the library, and may not load beside it.
-    library &= not graph.opset_imports.keys().isdisjoint({CONTRIB_DOMAIN, DOMAIN})
-    session, failures = None, []
-    for head_size in HEAD_SIZES:
-        driver, results = Driver(graph, batch, head_size), []
-        try:
-            session = session or create_session(path, device, library=library)
-            for step, (length, given) in enumerate(steps):
-                results.append(run(session, driver.feed(step, length, given)))
-                driver.carry(results[-1])
-        except OrtgdnError:
-            raise
-        except Exception as error:  # the runtime's exceptions have no common base
-            failures.append(error)
-            if session is None or results:
-                break
-        else:
-            return results
-    kernels = "the library's" if library else "stock"
-    cause = " ".join(str(failures[-1]).split())
-    remedies = ["If its inputs follow other conventions, give them with --feeds."] * bool(session)
-    if not library and any(op in cause for op in ops()):
-        remedies.append("If it needs the library, add --library both.")
-    problem = f"{path} does not run on {kernels} {device} kernels: {cause}"
-    raise OrtgdnError(f"{problem}\n{' '.join(remedies)}".rstrip())

@@ -19,6 +19,9 @@ class OutputError:
     problem: str | None = None
     """Why there is no error to give: the shapes differ, or where the elements are finite."""
 
+    def fails(self, tolerance: float) -> bool:
+        return self.error is None or self.error > tolerance
+
 
 def relative_error(actual: Array, expected: Array) -> float:
     """The largest difference over the largest expected element. NaN must be in the same places."""
