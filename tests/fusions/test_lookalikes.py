@@ -8,13 +8,9 @@ import pytest
 import ortgdn
 from ortgdn.fusions.layer import Geometry
 from ortgdn.graph.flow import literal
-from support.fusing import assert_same_results, census, fused, statuses
+from support.fusing import assert_same_results, census, fused, nodes, statuses
 from support.mutants import SWAPS
 from support.source_graphs import Source
-
-
-def nodes(model, *op_types):
-    return [node for node in model.graph.all_nodes() if node.op_type in op_types]
 
 
 def scale_constant(node, factor):

@@ -5,15 +5,12 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from ortgdn.fusions.gated_delta_mixer.identify import runner
 from ortgdn.graph.builder import END, Builder
-from support.fusing import assert_same_results, fused, statuses
+from support.fusing import assert_same_results, fused, nodes, statuses
 from support.source_graphs import Source
 
 FLOAT = ir.DataType.FLOAT
-
-
-def nodes(model, op_type):
-    return [node for node in model.graph.all_nodes() if node.op_type == op_type]
 
 
 def insert(value, change):
@@ -135,6 +132,18 @@ def test_branch_on_a_loop_counter():
         lambda b, x: negated_if(b, b.op("Greater", body.inputs[0], b.constant(300)), x),
     )
     assert "at sizes beyond those checked" in fused(ir.to_proto(model))[1].layers[0].reason
+
+
+def test_layer_that_never_ends(monkeypatch):
+    monkeypatch.setattr(runner, "_LONGEST_RUN_SECONDS", 0.2)
+    model = Source("loop").model()
+    (loop,) = nodes(model, "Loop")
+    body = loop.attributes["body"].as_graph()
+    build = Builder("endless")
+    loop.replace_input_with(0, build.constant(END))
+    body.inputs[0].replace_all_uses_with(build.constant(0))
+    loop.prepend(build.nodes)
+    assert "runs for over 0.2 s" in fused(ir.to_proto(model))[1].layers[0].reason
 
 
 def test_branch_on_an_empty_input(test_data):

@@ -24,6 +24,10 @@ def statuses(report):
     return [layer.status for layer in report.layers]
 
 
+def nodes(model, *op_types):
+    return [node for node in model.graph.all_nodes() if node.op_type in op_types]
+
+
 def census(proto):
     return Counter(node.op_type for node in ir.from_proto(proto).graph.all_nodes())
 

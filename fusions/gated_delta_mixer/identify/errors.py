@@ -17,38 +17,32 @@ def errors(
     exits: Sequence[Exit],
     trial: Trial,
     results: Results,
-    *,
     opening: int | None = None,
-    rounding: float = 0,
-) -> dict[str, float]:
-    """The error of each of the mixer's outputs that is among the `exits`.
+) -> dict[str, Array]:
+    """The relative error of each element of the mixer's outputs that are among the `exits`.
 
-    With `opening`, only so many tokens' output is compared, which is cheap at any size. With
-    `rounding`, what the norms could make of a relative error of that size is not counted.
+    With `opening`, only so many tokens' output is compared, which is cheap at any size.
     """
     if opening:
         trial, exits = trial.opening(opening), [exit for exit in exits if exit.role == "output"]
     expected = hypothesis.evaluate(trial.tokens, trial.inputs)
-    found: dict[str, float] = {}
+    found: dict[str, Array] = {}
     for exit in exits:
         wanted, actual = expected[exit.role], results[exit.value]
         if actual.size == wanted.size == 0:
-            error = 0.0
+            error = np.zeros(1)
         elif not opening and actual.shape != exit.shape_from(wanted.shape):
-            error = math.inf
+            error = np.full(1, math.inf)
         elif exit.role == "output":
             wanted = wanted.reshape(-1, wanted.shape[-1])
-            rows = _relative(actual.reshape(-1, wanted.shape[-1])[: len(wanted)], wanted)
-            if rounding:
-                rows -= rounding * hypothesis.magnification(trial.tokens, trial.inputs)
-            error = float(rows.max())
+            error = _relative(actual.reshape(-1, wanted.shape[-1])[: len(wanted)], wanted)
         else:
             switched_off = exit.role == "recurrent_update" and not trial.size.captures
             if exit.role.endswith("_update") and not switched_off:
                 actual = np.where(wanted == 0, 0, actual)  # entries past the count are unspecified
             shape = len(wanted), -1
-            error = float(_relative(actual.reshape(shape), wanted.reshape(shape)).max())
-        found[exit.role] = max(error, found.get(exit.role, 0))
+            error = _relative(actual.reshape(shape), wanted.reshape(shape))
+        found[exit.role] = np.maximum(error, found.get(exit.role, 0))
     return found
 
 

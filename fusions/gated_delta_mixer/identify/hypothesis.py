@@ -84,4 +84,4 @@ class Hypothesis:
         with np.errstate(all="ignore"):
             squares = np.mean((heads * _VAST) ** 2, axis=-1)
             ratios = np.sqrt(squares.max() / (squares + self.formula.norm_epsilon))
-        return np.repeat(np.nan_to_num(ratios), size, axis=-1)
+        return np.repeat(np.nan_to_num(ratios, posinf=_VAST), size, axis=-1)

@@ -10,7 +10,6 @@ weights. It skips to a short check of every exit.
 """
 
 import dataclasses
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -215,16 +214,21 @@ def _mismatch(
     that fails only there, and by no more than rounding explains, shows nothing either way. Another
     is drawn, which must pass in full.
     """
-    measure = functools.partial(errors, hypothesis, probe.exits, opening=opening)
     size = run.trial.size
     for draw in range(_MOST_DRAWS):
         if draw:
             (run,) = _runs(probe, hypothesis, [run.regime], size, draw)
-        role, error = max(measure(run.trial, run.results).items(), key=lambda item: item[1])
-        if error <= tolerance:
+        found = errors(hypothesis, probe.exits, run.trial, run.results, opening)
+        failed = {role: error.max() for role, error in found.items() if error.max() > tolerance}
+        if not failed:
             return None
-        if max(measure(run.trial, run.results, rounding=_ROUNDING).values()) > tolerance:
+        if failed.keys() != {"output"} or (found["output"] > tolerance).mean() > 0.5:
             break
+        trial = run.trial.opening(opening) if opening else run.trial
+        rounding = _ROUNDING * hypothesis.magnification(trial.tokens, trial.inputs)
+        if (found["output"] - rounding > tolerance).any():
+            break
+    role, error = max(failed.items(), key=lambda item: item[1])
     return (
         f"its {role} differs from a gated delta net's by {error:.1e} "
         f"on {run.regime.name} inputs of {size}"
