@@ -119,7 +119,7 @@ def _examine(
     else:
         require_runtime(STOCK_OPS_RUNTIME, "checking a fusion")
         region = find_region(conv, anchor, flow)
-        report.recurrence, report.nodes = region.form, sum(1 for _ in nested(region.nodes))
+        report.recurrence, report.nodes = region.form, len(region.all_nodes)
         identified = identifier.identify(region)
         report.notes = list(identified.notes)
         site = _site(region, identified, Builder(f"{anchor.outputs[0].name}/fused"))

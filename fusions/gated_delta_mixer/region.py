@@ -73,9 +73,14 @@ class Region:
         return 1 if "cu_seqlens" in self.inputs else 2
 
     @functools.cached_property
+    def all_nodes(self) -> list[ir.Node]:
+        """With those of their subgraphs."""
+        return list(nested(self.nodes))
+
+    @functools.cached_property
     def form(self) -> str:
         """How the recurrence is written."""
-        ops = {node.op_type for node in nested(self.nodes)}
+        ops = {node.op_type for node in self.all_nodes}
         for op in RECURRENCES:
             if op in ops:
                 return op
@@ -148,10 +153,10 @@ def find_region(conv: ir.Node, anchor: ir.Node, flow: Flow) -> Region:
         raise DeclinedError("several convs feed one output")
     if any(
         node.op_type in products.QUANTIZERS and flow.kind(node.outputs[0]) == Kind.DATA
-        for node in nested(nodes)
+        for node in region.all_nodes
     ):
         raise DeclinedError(f"values inside it are quantised: {_QUANTISE_LESS}")
-    if any(node.attributes.get_int("state_window", 0) for node in nested(nodes)):
+    if any(node.attributes.get_int("state_window", 0) for node in region.all_nodes):
         raise DeclinedError("it keeps a window of past states (state_window); the mixer keeps one")
     _sort_leaves(region, leaves, after_conv, flow)
     return region

@@ -134,7 +134,7 @@ class Flow:
         nodes: dict[ir.Node, None] = {}
         leaves = []
         seen: set[ir.Value] = set()
-        stack: list[tuple[ir.Value, ir.Node | None]] = [(end, None) for end in ends][::-1]
+        stack: list[tuple[ir.Value, ir.Node | None]] = [(x, None) for x in [*ends][::-1]]
         while stack:
             value, ready = stack.pop()
             if ready is not None:

@@ -20,7 +20,8 @@ def softplus(x: Float64) -> Float64:
 
 def sigmoid(x: Float64) -> Float64:
     small = np.exp(-np.abs(x))  # which cannot overflow
-    return np.where(x < 0, small, 1) / (1 + small)
+    share: Float64 = np.where(x < 0, small, 1) / (1 + small)
+    return share
 
 
 def activate(x: Float64, activation: str) -> Float64:

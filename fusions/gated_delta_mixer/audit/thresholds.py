@@ -17,7 +17,7 @@ from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit.formula import MOVEMENTS
 from ortgdn.fusions.gated_delta_mixer.audit.trace import Trace, Watch, describe
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import LONGEST_PAST, Size
-from ortgdn.graph.flow import SHAPE_OPS, input_at
+from ortgdn.graph.flow import SHAPE_OPS, input_at, literal
 from ortgdn.reference.elementwise import Array
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -95,7 +95,7 @@ class Thresholds:
         to = node.attributes.get_int("to") if op == "Cast" else None
         if op in (*_COMPARISONS, "Min", "Max", "Clip", "Range"):
             for left, right in itertools.combinations(inputs[:2] if op == "Range" else inputs, 2):
-                self._margins.append(_Margin(node, (trace.difference(node, left, right),)))
+                self._margins.append(self._difference(node, left, right))
             if op == "Range":
                 self._divisions.append((node, trace.elements(inputs[1]), trace.elements(inputs[2])))
         elif op in ("Abs", "Sign", "Relu") or to == ir.DataType.BOOL:
@@ -110,6 +110,12 @@ class Thresholds:
         elif op not in _REGULAR and to not in _FLOATS:
             read = inputs[:1] if op == "CastLike" else inputs
             self._fixed += [(node, trace.elements(value)) for value in read]
+
+    def _difference(self, node: ir.Node, *sides: ir.Value) -> _Margin:
+        """Only sides that must be broadcast need nodes to subtract them."""
+        if any(tensor is not None and tensor.size == 1 for tensor in map(literal, sides)):
+            return _Margin(node, tuple(map(self._trace.elements, sides)), np.subtract)
+        return _Margin(node, (self._trace.difference(node, *sides),))
 
     def check(self, sizes: Sequence[Size], attempted: Sequence[Size]) -> list[Size]:
         """`sizes` are those of the trace's runs. Returns the further sizes that need a trial."""

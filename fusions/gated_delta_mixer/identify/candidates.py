@@ -122,7 +122,7 @@ class Candidates:
             _Constant(use, contents(value).ravel(), node in gated_nodes)
             for use, node, value in taps.operands
         ]
-        self._nodes = list(nested(region.nodes))
+        self._nodes = region.all_nodes
         for node, (name, use) in itertools.product(self._nodes, _ATTRIBUTE_USES.items()):
             if name in node.attributes and node.attributes[name].type == ir.AttributeType.FLOAT:
                 array = np.array([node.attributes.get_float(name)])

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import outer_dims
 from ortgdn.fusions.gated_delta_mixer.region import STATE_RANKS, Region
-from ortgdn.graph.flow import literal, nested, subgraphs
+from ortgdn.graph.flow import literal, subgraphs
 from ortgdn.reference.elementwise import Array
 
 _MOST_CONSTANT_BYTES = 256 * 2**20
@@ -52,7 +52,7 @@ def cut_out(region: Region, model: ir.Model, taps: Sequence[ir.Value]) -> onnx.M
     for value in dict.fromkeys([*region.exits, *taps]):
         graph.output.add(name=value.name)
 
-    called = {node.op_identifier() for node in nested(region.nodes)}
+    called = {node.op_identifier() for node in region.all_nodes}
     if called & model.functions.keys():
         proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
     halves = {

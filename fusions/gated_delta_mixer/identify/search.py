@@ -10,10 +10,11 @@ weights. It skips to a short check of every exit.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
@@ -58,12 +59,17 @@ class _Run:
     results: Results
 
 
-@dataclass(frozen=True)
-class _Checked:
-    formula: Formula
-    constants: list[str | bytes]
-    """Each vector in the region: the weight that it holds, or else its elements."""
-    notes: list[str]
+@dataclass
+class _Layer:
+    proto: onnx.ModelProto
+    hypothesis: Hypothesis
+    notes: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def essence(self) -> tuple[bytes, list[str | bytes]]:
+        """Equal for twins: the nodes, and each vector as the weight that it holds or as itself."""
+        structure, vectors = cutout.fingerprint(self.proto)
+        return structure, [self.hypothesis.name_of(x) or x.tobytes() for x in vectors]
 
 
 class Identifier:
@@ -71,7 +77,7 @@ class Identifier:
 
     def __init__(self, model: ir.Model, flow: Flow) -> None:
         self._model, self._flow = model, flow
-        self._checked: dict[object, dict[tuple[int, Formula], _Checked]] = defaultdict(dict)
+        self._checked: dict[object, list[_Layer]] = defaultdict(list)
         self._last_start: Size | None = None
 
     def identify(self, region: Region) -> Identified:
@@ -80,19 +86,17 @@ class Identifier:
         proto = cutout.cut_out(region, self._model, taps.values())
         probe = Probe(proto, taps, self._flow, self._last_start)
         self._last_start = probe.start
-        structure, vectors = cutout.fingerprint(proto)
         exits = tuple((exit.role, exit.reshape) for exit in probe.exits)
-        alike = self._checked[structure, exits, probe.start, probe.sizes.key()]
-
-        def constants(hypothesis: Hypothesis) -> list[str | bytes]:
-            return [hypothesis.name_of(vector) or vector.tobytes() for vector in vectors]
+        outline = len(region.nodes), exits, probe.start, probe.sizes.key()
 
         hypotheses = probe.candidates.hypotheses(probe.recurrent_shape, probe.history)
-        options = {(i, rough.formula): rough for i, rough in enumerate(hypotheses)}
-        for key in [key for key in alike if key in options]:
-            twin = dataclasses.replace(options[key], formula=alike[key].formula)
-            if constants(twin) == alike[key].constants and _holds_at_every_exit(probe, twin):
-                return Identified(twin, probe.exits, alike[key].notes)
+        options = {(outline, i, rough.formula): rough for i, rough in enumerate(hypotheses)}
+        for key, rough in options.items():
+            for checked in self._checked.get(key, ()):
+                hypothesis = dataclasses.replace(rough, formula=checked.hypothesis.formula)
+                twin = _Layer(proto, hypothesis)
+                if twin.essence == checked.essence and _holds_at_every_exit(probe, hypothesis):
+                    return Identified(hypothesis, probe.exits, checked.notes)
 
         refusals = []
         loud_runs: dict[bytes, _Run] = {}
@@ -107,7 +111,7 @@ class Identifier:
                 continue
             if proto.functions:
                 self._check_bodies(cutout.with_bodies(proto), taps, probe.start, hypothesis)
-            alike[key] = _Checked(hypothesis.formula, constants(hypothesis), notes)
+            self._checked[key].append(_Layer(proto, hypothesis, notes))
             return Identified(hypothesis, probe.exits, notes)
         raise DeclinedError(next(iter(refusals), _NO_FIT))
 
