@@ -1,6 +1,6 @@
 #include <cstdlib>
 #include <map>
-#include <mutex>
+#include <tuple>
 
 #include "cuda/common/launch.cuh"
 
@@ -27,11 +27,9 @@ struct Device {
 };
 
 Device CurrentDevice() {
-  static std::mutex mutex;
-  static std::map<int, Device> known;
+  thread_local std::map<int, Device> known;
   int index;
   Check(cudaGetDevice(&index));
-  const std::lock_guard<std::mutex> lock(mutex);
   if (!known.count(index)) {
     int multiprocessors, shared_bytes, window_bytes;
     Check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
@@ -74,6 +72,22 @@ void Configure(const void* kernel, int64_t blocks) {
   }
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout));
   carveouts[{index, kernel}] = carveout;
+}
+
+int ClustersAtOnce(const void* kernel, const Grid& grid) {
+  thread_local std::map<std::tuple<int, const void*, int>, int> known;
+  int index;
+  Check(cudaGetDevice(&index));
+  const auto [place, fresh] = known.try_emplace({index, kernel, grid.cluster});
+  if (fresh) {
+    Configure(kernel, grid.blocks);
+    cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    const cudaLaunchConfig_t config{
+        dim3(grid.cluster), dim3(grid.threads), grid.shared_bytes, nullptr, &cluster, 1};
+    Check(cudaOccupancyMaxActiveClusters(&place->second, kernel, &config));
+  }
+  return place->second;
 }
 
 Switches SwitchesFromEnvironment() {

@@ -94,6 +94,27 @@ def test_each_form_of_the_query_and_key_norm(each_path, heads, dtype, epsilon, m
         each_path.check(case.without_inputs("conv_bias"))
 
 
+@pytest.mark.parametrize("norms", [(1 / 30, 1 / 30), (120, 120), (1 / 30, 120), (1e-3, 1e4)])
+def test_long_and_short_keys_under_float16(each_path, norms):
+    """The chunked kernels scale the keys first only if a norm lies outside 1/32 to 128."""
+    case = qwen_case(F16, (1, 192), TUNED, packed=False)
+    keys = case.inputs["key"].astype(np.float32)
+    lengths = np.exp(uniform(*np.log(norms), keys[..., :1]))
+    each_path.check(
+        case.with_values(key=keys / np.linalg.norm(keys, axis=-1, keepdims=True) * lengths)
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 14])
+@pytest.mark.parametrize("rule", ["gated_delta", "gated"])
+def test_a_few_huge_rows_of_the_state_under_float16(each_path, batch, rule):
+    """They decay at once, so all that follows must be as exact as without them."""
+    case = delta_case(F16, (batch, 200), TUNED, qk_l2_norm=1, update_rule=rule)
+    case.inputs["initial_state"][:, ::2, 70:73] *= 1e8
+    case.inputs["decay"][:, 0] = -19
+    each_path.check(case, in_place=True)
+
+
 @both_sizes
 @pytest.mark.parametrize("steps", [1, 8, 70])
 def test_huge_state_under_float16(each_path, heads, steps):

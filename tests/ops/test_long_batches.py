@@ -19,6 +19,9 @@ CASES = {
         lengths=ints([1500, 3, 1301])
     ),
     "mixer_ragged": lambda dtype: mixer_case(dtype, RAGGED, HEADS),
+    "mixer_few_heads": lambda dtype: mixer_case(
+        dtype, [1, 6000, 30, 5000], Heads(16, 16, 128, 128)
+    ),
 }
 
 

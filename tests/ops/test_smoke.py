@@ -33,12 +33,15 @@ CASES = {
     "delta_verify": lambda: qwen_case(BF16, (2, 8), TUNED, **CAPTURE),
     "delta_prefill": lambda: qwen_case(BF16, (1, 200), TUNED),
     "delta_prefill_long": lambda: qwen_case(F16, (1, 600), TUNED),
+    "delta_prefill_pairs": lambda: qwen_case(BF16, (12, 70), TUNED),
     "delta_prefill_float": lambda: qwen_case(F32, (1, 200), TUNED),
     "delta_ragged": lambda: qwen_case(F16, MIXED, TUNED, packed=False, **CAPTURE),
     "delta_generic": lambda: delta_case(F16, (2, 21), ODD, per_key=True, **CAPTURE),
     "mixer_decode": lambda: mixer_case(BF16, (2, 1), TUNED),
     "mixer_verify": lambda: mixer_case(BF16, (2, 8), TUNED, **CAPTURE),
     "mixer_prefill": lambda: mixer_case(BF16, (1, 200), TUNED),
+    "mixer_prefill_pairs": lambda: mixer_case(F16, (12, 70), TUNED),
+    "mixer_lead": lambda: mixer_case(BF16, [1, 800, 20, 0, 1], TUNED),
     "mixer_ragged": lambda: mixer_case(
         F16, [70, 0, 1, 8], TUNED, slots=[4, 0, -1, 2], pool_rows=5, **CAPTURE
     ),

@@ -59,20 +59,26 @@ ORTGDN_DEVICE void PublishBarriers() {
   ORTGDN_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }
 
-// Where `data` lies in the other block of this pair.
-ORTGDN_DEVICE uint32_t TwinAddress(const void* data) {
+ORTGDN_DEVICE unsigned Rank() {
+  unsigned rank = 0;
+  ORTGDN_SM90_ASM("mov.b32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Where `data` lies in another block of the cluster.
+ORTGDN_DEVICE uint32_t AddressIn(unsigned rank, const void* data) {
   uint32_t address = SharedAddress(data);
-  ORTGDN_SM90_ASM(
-      "{ .reg .b32 twin; mov.b32 twin, %%cluster_ctarank; xor.b32 twin, twin, 1;"
-      "mapa.shared::cluster.u32 %0, %0, twin; }" : "+r"(address));
+  ORTGDN_SM90_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
 
-// Stores to `slot` in the other block of this pair, and counts the bytes on its `barrier`.
+// Stores to `slot` in this block's twin, whose rank differs in the last bit, and counts the bytes
+// on its `barrier`.
 ORTGDN_DEVICE void SendToTwin(float& slot, float value, Barrier& barrier) {
+  [[maybe_unused]] const unsigned twin = Rank() ^ 1;
   ORTGDN_SM90_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
-                      TwinAddress(&slot)),
-                  "r"(TwinAddress(&barrier)), "f"(value) : "memory");
+                      AddressIn(twin, &slot)),
+                  "r"(AddressIn(twin, &barrier)), "f"(value) : "memory");
 }
 
 }  // namespace ortgdn::cuda

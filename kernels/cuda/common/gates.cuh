@@ -12,6 +12,11 @@ ORTGDN_DEVICE float Exp2(float x) {
   return x;
 }
 
+ORTGDN_DEVICE float Tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 ORTGDN_DEVICE float Sigmoid(float x) {
   float y = 1 + Exp2(-kLog2E * x);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
@@ -36,9 +41,7 @@ ORTGDN_DEVICE float Swish(float x, bool silu = true) {
     return (silu ? x : 1) * Sigmoid(x);
   } else {
     const float half = 0.5f * x, factor = silu ? half : 0.5f;
-    float tanh;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
-    return factor * tanh + factor;
+    return factor * Tanh(half) + factor;
   }
 }
 

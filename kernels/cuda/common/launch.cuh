@@ -54,6 +54,9 @@ struct Grid {
 // ones keep the default, and with it more L1 cache.
 void Configure(const void* kernel, int64_t blocks);
 
+// How many of the grid's clusters the current device runs at once.
+int ClustersAtOnce(const void* kernel, const Grid& grid);
+
 // The kernel may start before its predecessor ends: see AwaitPredecessor.
 template <typename... Parameters, typename... Arguments>
 void Launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,

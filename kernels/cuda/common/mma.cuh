@@ -14,6 +14,21 @@ ORTGDN_DEVICE int PairColumn(int pair, unsigned lane = Lane()) {
   return 2 * (lane % 4) + 8 * (pair / 2);
 }
 
+// Keeps the compiler from moving accesses to these across, as asynchronous products need.
+template <int N>
+ORTGDN_DEVICE void Pin(float (&x)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
+}
+
+template <int N>
+ORTGDN_DEVICE void Pin(uint4 (&x)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    asm volatile("" : "+r"(x[i].x), "+r"(x[i].y), "+r"(x[i].z), "+r"(x[i].w)::"memory");
+  }
+}
+
 // Writes zeros unless `real`.
 ORTGDN_DEVICE void CopyPiece(void* to, const void* from, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),

@@ -42,6 +42,8 @@ struct WarpProducts {
   static ORTGDN_DEVICE void Publish() {}
   // A barrier for the team-th four warps, here the whole block.
   static ORTGDN_DEVICE void Sync(int) { __syncthreads(); }
+  // The same, which also tells whether any thread's `x` holds.
+  static ORTGDN_DEVICE bool Any(int, bool x) { return __syncthreads_or(x); }
 
   // Sums over the k-th 16 channels. Only the blocks of tokens [first, last) are needed.
   static ORTGDN_DEVICE void Across(float (&sum)[32], const uint4& a, const TokenTile& tile, int k,

@@ -17,21 +17,6 @@ ORTGDN_DEVICE uint64_t Describe(const void* data, int along_sum, int along_outpu
   return uint64_t{high} << 32 | low;
 }
 
-// Keeps the compiler from moving accesses to an accumulator across the asynchronous products.
-template <int N>
-ORTGDN_DEVICE void Pin(float (&x)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
-}
-
-template <int N>
-ORTGDN_DEVICE void Pin(uint4 (&x)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    asm volatile("" : "+r"(x[i].x), "+r"(x[i].y), "+r"(x[i].z), "+r"(x[i].w)::"memory");
-  }
-}
-
 ORTGDN_DEVICE void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 ORTGDN_DEVICE void CommitProducts() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -115,6 +100,16 @@ struct WarpgroupProducts {
   static ORTGDN_DEVICE void Publish() { FenceBeforeCopies(); }
   static ORTGDN_DEVICE void Sync(int team) {
     asm volatile("bar.sync %0, 128;" ::"r"(1 + team) : "memory");
+  }
+  static ORTGDN_DEVICE bool Any(int team, bool x) {
+    int any = x;
+    asm volatile(
+        "{ .reg .pred x; setp.ne.b32 x, %0, 0; bar.red.or.pred x, %1, 128, x;"
+        "selp.b32 %0, 1, 0, x; }"
+        : "+r"(any)
+        : "r"(1 + team)
+        : "memory");
+    return any;
   }
 
   static ORTGDN_DEVICE void Across(float (&sum)[32], const uint4& a, const TokenTile& tile, int k,

@@ -51,11 +51,10 @@ __global__ void __launch_bounds__(kThreads)
     TileKernel(const __grid_constant__ ConvParams p, const Window window) {
   const Place place(p);
   TakeTurn();
-  const int request = window.RequestOf(p.batch, place.outer);
-  const Request r = p.batch[request];
-  const int chunk = window.ChunkOf(p.batch, place.outer, request, r);
-  if (chunk < 0 || chunk > r.length / kChunk) return;
-  const int first = chunk * kChunk + Warp() * kRun;
+  const Cell cell = window.At(p.batch, place.outer);
+  const Request& r = cell.r;
+  if (cell.chunk < 0 || cell.chunk > r.length / kChunk) return;
+  const int first = cell.chunk * kChunk + Warp() * kRun;
   const int channel = place.channel - threadIdx.x + 4 * Lane();
   if (first < r.length && channel < p.channels) {
     const Strided<T> output({p.output, p.channels}, r.start + first, channel);
@@ -65,9 +64,9 @@ __global__ void __launch_bounds__(kThreads)
       if (first + t < r.length) StoreQuad<T>(&output[t], 0, y);
     });
   }
-  if (chunk > 0) return;
+  if (cell.chunk > 0) return;
   __syncthreads();
-  if (place.channel < p.channels) Signal<T>(p, r, place.channel).Finish(request);
+  if (place.channel < p.channels) Signal<T>(p, r, place.channel).Finish(cell.request);
 }
 
 // Channels-first prefill: a warp takes a stretch of one channel's row. Its quads are aligned in
@@ -138,9 +137,7 @@ __global__ void __launch_bounds__(kThreads)
     GenericKernel(const __grid_constant__ ConvParams p, const Window window) {
   const Place place(p);
   TakeTurn();
-  const int request = window.RequestOf(p.batch, place.outer);
-  const Request r = p.batch[request];
-  const int chunk = window.ChunkOf(p.batch, place.outer, request, r);
+  const auto [request, r, chunk] = window.At(p.batch, place.outer);
   if (chunk < 0 || chunk > r.length / kChunk) return;
   const int tokens = min(r.length - chunk * kChunk, kChunk);
   for (int i = threadIdx.x; i < tokens * kThreads; i += kThreads) {

@@ -7,9 +7,11 @@ namespace ortgdn::cuda {
 namespace {
 
 constexpr int kThreads = 32 * kChunk / kRun;
+// Never used. It takes the place of L1 cache, and so limits the loads in flight.
+constexpr size_t kGentleBytes = 44 << 10;
 
-// A block takes one head of one chunk. After the opening pass it runs beside the previous window's
-// scan, which uses the other buffer.
+// A block takes one head of one chunk. Unless its pass is opening, it runs beside the short kernel,
+// or the previous window's scan, which uses the other buffer.
 template <DType T>
 __global__ void __launch_bounds__(kThreads)
     ActivateKernel(const __grid_constant__ ConvParams p, const __grid_constant__ Pass pass) {
@@ -17,9 +19,7 @@ __global__ void __launch_bounds__(kThreads)
   const int channel = blockIdx.x % heads * kHeadSize + 4 * Lane(), token = Warp() * kRun;
   if (pass.opening) AwaitPredecessor();
   ReleaseSuccessor();
-  const int request = pass.window.RequestOf(p.batch, cell);
-  const Request r = p.batch[request];
-  const int chunk = pass.window.ChunkOf(p.batch, cell, request, r);
+  const auto [request, r, chunk] = pass.window.At(p.batch, cell);
   if (r.length > pass.share.longest_short && chunk >= 0 && chunk <= (r.length - 1) / kChunk) {
     const Strided<T> output({pass.activations, p.channels}, cell * kChunk + token, channel);
     ConvolveRun<T>(p, r, channel, chunk * kChunk + token, [&](int t, float (&y)[4]) {
@@ -33,8 +33,9 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void Activate(const Recurrence& p, const Pass& pass, const Queue& queue) {
-  const Grid grid{pass.window.Cells(p.conv.batch) * (p.conv.channels / kHeadSize), kThreads};
+void Activate(const Recurrence& p, const Pass& pass, bool gently, const Queue& queue) {
+  const Grid grid{pass.window.Cells(p.conv.batch) * (p.conv.channels / kHeadSize), kThreads,
+                  gently ? kGentleBytes : 0};
   WithHalfType(p.conv.type,
                [&](auto type) { Launch(ActivateKernel<type()>, grid, queue, p.conv, pass); });
 }

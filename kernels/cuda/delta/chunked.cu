@@ -13,11 +13,10 @@ namespace {
 // save by staying in L2.
 constexpr int64_t kBufferBytes = 58 << 20;
 
-// The size of the equal parts, none over `most`, that make `total`.
-int EvenPart(int64_t total, int64_t most) { return CeilDiv(total, CeilDiv(total, most)); }
-
 std::vector<Window> Cut(const Batch& batch, int cells, int lanes) {
   const Window whole = Window::Whole(batch);
+  // Every request has a cell, however short. That is no reason to cut what fits both buffers.
+  if (batch.offsets && batch.tokens / kChunk <= cells && whole.chunks <= 2 * cells) return {whole};
   int requests = whole.requests, chunks = EvenPart(whole.chunks, cells);
   if (!batch.offsets) {
     requests = EvenPart(whole.requests, std::max(std::min(lanes, cells), cells / whole.chunks));
@@ -49,7 +48,7 @@ bool FitsChunked(const Recurrence& p) {
          Aligned(d.output, 16);
 }
 
-void RunChunked(const Recurrence& p, const Share& share, const Queue& queue) {
+void RunChunked(const Recurrence& p, const Share& share, bool follows_short, const Queue& queue) {
   const DeltaParams& d = p.delta;
   if (queue.wgmma && !p.mixer) {  // needs no scratch
     return PrepareAndScanSm90(p, {Window::Whole(d.batch), share, true}, queue);
@@ -76,15 +75,19 @@ void RunChunked(const Recurrence& p, const Share& share, const Queue& queue) {
     return reinterpret_cast<float*>(buffer(i) + cells * cell_bytes);
   };
 
+  // Scans of so few heads leave the conv more multiprocessors than it needs.
+  const int together = d.batch.offsets ? 1 : largest.requests;
+  const bool leisure = queue.wgmma && SplitsHeadsSm90(together * d.heads.value_heads);
+
   for (size_t i = 0; i < windows.size(); ++i) {
     const Pass pass{windows[i],
                     share,
-                    i == 0,
+                    i == 0 && !(p.mixer && follows_short),
                     reinterpret_cast<Record*>(buffer(i)),
                     buffer(i) + cells * record_bytes,
                     carry(i + 1),
                     carry(i)};
-    if (p.mixer) Activate(p, pass, queue);
+    if (p.mixer) Activate(p, pass, i > 0 && leisure, queue);
     if (queue.wgmma) {
       PrepareAndScanSm90(p, pass, queue);
     } else {

@@ -51,7 +51,7 @@ using Record = Slab[kSlabs];
 struct Pass {
   Window window;
   Share share;
-  bool opening;     // the first of a call
+  bool opening;     // its first kernel must wait for the one before
   Record* records;  // [cell][value head]; Hopper's kernel keeps them in shared memory
   // The mixer's convolved q, k and v, as [cell * 64 + token][channel].
   void* activations;
@@ -61,9 +61,12 @@ struct Pass {
   float* carry_out;
 };
 
-void Activate(const Recurrence& p, const Pass& pass, const Queue& queue);
+// `gently` takes longer, and holds up the scan beside it less.
+void Activate(const Recurrence& p, const Pass& pass, bool gently, const Queue& queue);
 void PrepareSm80(const Recurrence& p, const Pass& pass, const Queue& queue);
 void ScanSm80(const Recurrence& p, const Pass& pass, const Queue& queue);
 void PrepareAndScanSm90(const Recurrence& p, const Pass& pass, const Queue& queue);
+// Whether it gives each of so many jobs two scanning blocks.
+bool SplitsHeadsSm90(int64_t jobs);
 
 }  // namespace ortgdn::cuda

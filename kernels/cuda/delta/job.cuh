@@ -34,10 +34,13 @@ struct Job {
     const Batch& batch = p.delta.batch;
     if (request >= batch.requests) return;
     r = batch[request];
+    if (r.length > pass.share.longest_short) span = pass.window.SpanOf(batch, request, r);
+  }
+
+  // Whether the short kernel has done this job after all (see Share).
+  ORTGDN_DEVICE bool Taken() const {
     const uint8_t* taken = pass.share.taken;
-    if (r.length <= pass.share.longest_short) return;
-    if (taken && taken[int64_t{request} * p.delta.heads.value_heads + head]) return;
-    span = pass.window.SpanOf(batch, request, r);
+    return taken && taken[int64_t{request} * p.delta.heads.value_heads + head];
   }
 
   // From here on, n counts the span's chunks.

@@ -10,7 +10,7 @@
 // registers.
 //
 // Keys are not normalised, which would round them again. With D their inverse norms, B D^2 in place
-// of B gives D X D, and what is left over is a factor on each row of M^T and W.
+// of B gives D X D. Scaling the rows of K K^T instead leaves X D, which is what M^T and W need.
 #pragma once
 
 #include "cuda/common/gates.cuh"
@@ -61,66 +61,80 @@ struct alignas(16) Decays {
   float to_end[kSlabs];
 };
 
+// The shared memory of one team of four warps, which may put more in the Workspace's place.
+template <size_t kSpareBytes = 1, size_t kAlignment = 128>
+struct alignas(kAlignment) DeskOf {
+  TokenTile query, key;
+  union {
+    Workspace work;
+    char spare[kSpareBytes];
+  };
+  Decays decays;
+};
+
 // Warp j of a team. Lanes l and l + 16 both hold the scalars of its l-th token.
 //
 // Products is WarpProducts or WarpgroupProducts. The builder overwrites both tiles.
-template <DType T, typename Products>
+template <DType T, typename Products, typename Desk>
 class RecordBuilder {
  public:
-  ORTGDN_DEVICE RecordBuilder(const Job& job, int team, int j, TokenTile& query, TokenTile& key,
-                              Workspace& work, Decays& decays)
-      : job_(job),
+  ORTGDN_DEVICE RecordBuilder(const Job& job, int team, int j)
+      : p_(job.p),
         d_(job.p.delta),
         team_(team),
         j_(j),
+        head_(Uniform(job.head)),
+        first_row_(Uniform(job.TokenRow(0))),
+        tokens_(Uniform(job.Remaining(0))),
         lane_(Kept(Lane())),
-        first_piece_(Kept(TokenTile::TokensFirst(16 * j, 0))),
-        query_(query),
-        key_(key),
-        work_(work),
-        decays_(decays) {
-    gates_.LoadWeights(d_, job.head, job.head);
-  }
+        first_piece_(Kept(TokenTile::TokensFirst(16 * j, 0))) {}
 
-  // For the next Build.
+  // For the next Build. Keeping the weights from one to the next would spill registers.
   ORTGDN_DEVICE void FetchGates(int n) {
-    const int64_t row = job_.TokenRow(n) + min(Token(), job_.Remaining(n) - 1);
-    gates_.LoadToken(d_, row, job_.head, job_.head);
+    gates_ = {};
+    gates_.Load(d_, GateRow(n), head_);
   }
 
   // Calls claim_workspace before it uses that, and release_tiles when no warp needs them any more.
   template <typename Claim, typename Release>
-  ORTGDN_DEVICE void Build(int n, Slab& slab, Claim claim_workspace, Release release_tiles) {
+  ORTGDN_DEVICE void Build(int n, Desk& desk, Slab& slab, Claim claim_workspace,
+                           Release release_tiles) {
     // Otherwise the compiler moves every address out of the caller's loop, and spills them.
     asm volatile("" : "+r"(lane_), "+r"(first_piece_));
-    const int tokens = job_.Remaining(n);
+    if (kHalf) asm volatile("" : "+r"(j_));
+    desk_ = &desk;
+    const int tokens = tokens_ - n * kChunk;
     const bool real = Token() < tokens;
     uint4 rows[8];
     float sums[32], own[8];
 
-    LoadRows(key_, rows);
-    const float power = (kHalf && d_.normalize) || tokens < kChunk ? TameKeys(rows, tokens) : 1;
-    Project<Products>(sums, rows, key_, j_ + 1);
+    LoadRows(desk_->key, rows);
+    float power = tokens < kChunk ? TameKeys(rows, tokens) : 1;
+    Project<Products>(sums, rows, desk_->key, j_ + 1);
     const float log_decay = SumLogDecays(real), plain_beta = gates_.Beta(d_);
-    Products::template Await<0>(sums);
-    LoadRows(query_, rows);
-    DiagonalBlock(sums, own);
-    const float key_squares = __fdividef(Diagonal(own), power * power);
-    const float key_inverse = InverseNorm(d_, real ? key_squares : 1);
+    float key_inverse = AwaitKeyGram(sums, own, rows, power, real);
+    if (kHalf && d_.normalize && tokens >= kChunk &&
+        Products::Any(team_, !(kLeastInverse <= key_inverse && key_inverse <= kMostInverse))) {
+      LoadRows(desk_->key, rows);
+      power = TameKeys(rows, tokens);
+      Project<Products>(sums, rows, desk_->key, j_ + 1);
+      key_inverse = AwaitKeyGram(sums, own, rows, power, real);
+    }
     // Only a key of zeros, or within four steps of them, meets this bound. It keeps X finite.
     const float unapplied = kHalf ? fminf(__fdividef(key_inverse, power), 128) : key_inverse;
-    const float beta = real ? plain_beta * unapplied * unapplied : 0;
+    const float beta = real ? plain_beta * unapplied : 0;
     claim_workspace();
-    KeepKeyGram(sums, own, beta);
+    KeepKeyGram(sums, own, beta, unapplied);
 
-    const float query_inverse = InverseNorm(d_, Squares(rows)) * (job_.p.mixer ? 1 : d_.scale);
-    Project<Products>(sums, rows, key_, j_ + 1);
+    const float query_inverse = InverseNorm(d_, Squares(rows)) * (p_.mixer ? 1 : d_.scale);
+    Project<Products>(sums, rows, desk_->key, j_ + 1);
     InvertDiagonal(beta);
+    Products::Sync(team_);
+
+    // The later a warp's slab, the more it has of the first, and the less of the second.
     Products::template Await<0>(sums);
     KeepQueryGram(sums, Rows(query_inverse));
     Products::Publish();
-    Products::Sync(team_);
-
     Split x[kSlabs];
     Solve(x);
     Products::Sync(team_);
@@ -128,10 +142,10 @@ class RecordBuilder {
     float more_sums[32], ends[kSlabs];
     StartM(sums, x);
     StartW(more_sums, x, 0);
-    LoadQuad<DType::kFloat32>(decays_.to_end, 0).To(ends);
+    LoadQuad<DType::kFloat32>(desk_->decays.to_end, 0).To(ends);
     StoreScales(slab.scales, ends, Exp2(log_decay), query_inverse, key_inverse);
     Products::template Await<1>(sums);
-    const ByRow to_end = StoreM(slab, sums, ends, log_decay, __fdividef(1, unapplied));
+    const ByRow to_end = StoreM(slab, sums, ends, log_decay);
     StartW(sums, x, 1);
     Products::template Await<1>(more_sums);
     StoreW(slab.w, more_sums, to_end);
@@ -143,6 +157,8 @@ class RecordBuilder {
 
  private:
   static constexpr bool kHalf = T == DType::kFloat16;
+  // Keys whose inverse norms lie within these are safe in float16 as they are.
+  static constexpr float kLeastInverse = 0x1p-7f, kMostInverse = 0x1p5f;
   // A lower log2 decay is already zero to a float, and would swamp the running sum.
   static constexpr float kLeastLogDecay = -100;
 
@@ -165,6 +181,9 @@ class RecordBuilder {
   }
 
   ORTGDN_DEVICE int Token() const { return 16 * j_ + lane_ % 16; }
+  ORTGDN_DEVICE int GateRow(int n) const {
+    return first_row_ + min(n * kChunk + Token(), tokens_ - 1);
+  }
   ORTGDN_DEVICE int Row(int e) const { return PairRow(e / 2, lane_); }
   ORTGDN_DEVICE int Column(int e) const { return PairColumn(e / 2, lane_) + e % 2; }
   static ORTGDN_DEVICE constexpr int StrictlyLower(int i, int m) { return i * (i - 1) / 2 + m; }
@@ -191,15 +210,22 @@ class RecordBuilder {
     return OfToken(lane_ & 4 ? ByRow{block[1], block[7]} : ByRow{block[0], block[6]});
   }
 
+  // Picks out the diagonal block, and returns the inverse norm of the key, which was taken times
+  // `power`. The queries take the keys' place in `rows`.
+  ORTGDN_DEVICE float AwaitKeyGram(float (&sums)[32], float (&own)[8], uint4 (&rows)[8],
+                                   float power, bool real) const {
+    Products::template Await<0>(sums);
+    LoadRows(desk_->query, rows);
+    DiagonalBlock(sums, own);
+    const float squares = Diagonal(own);
+    return InverseNorm(d_, !real ? 1 : kHalf ? __fdividef(squares, power * power) : squares);
+  }
+
   ORTGDN_DEVICE float Squares(const uint4 (&rows)[8]) const {
-    float sums[8] = {}, x[8];
+    float gram[8] = {};
 #pragma unroll
-    for (int k = 0; k < 8; ++k) {
-      UnpackBlock<T>(rows[k], x);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) sums[e % 4] += x[e] * x[e];
-    }
-    return OfToken({LaneSum<4>(sums[0] + sums[1]), LaneSum<4>(sums[2] + sums[3])});
+    for (const uint4& x : rows) Mma<T>(gram, x, {x.x, x.z, x.y, x.w});
+    return Diagonal(gram);
   }
 
   // Clears the keys past the end, which may be another request's NaN. For float16's sake it brings
@@ -218,7 +244,7 @@ class RecordBuilder {
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
       rows[k] = {tame(rows[k].x, 0), tame(rows[k].y, 2), tame(rows[k].z, 4), tame(rows[k].w, 6)};
-      StoreBlock(Piece(key_, k), rows[k]);
+      StoreBlock(Piece(desk_->key, k), rows[k]);
     }
     Products::Publish();
     Products::Sync(team_);
@@ -234,17 +260,19 @@ class RecordBuilder {
       const float before = __shfl_up_sync(kWholeWarp, sum, step, 16);
       if (lane_ % 16 >= step) sum += before;
     }
-    float* to = lane_ < 16 ? &decays_.to_token[j_][Scales::Place(lane_)] : &decays_.to_end[j_];
+    float* to =
+        lane_ < 16 ? &desk_->decays.to_token[j_][Scales::Place(lane_)] : &desk_->decays.to_end[j_];
     if (lane_ < 16 || lane_ == 31) *to = Exp2(sum);
     return sum;
   }
 
-  ORTGDN_DEVICE void KeepKeyGram(const float (&gram)[32], const float (&own)[8], float beta) const {
-    const float sign = d_.beta.data ? -1 : 0;
-    const ByRow factors = Rows(sign * beta);
+  ORTGDN_DEVICE void KeepKeyGram(const float (&gram)[32], const float (&own)[8], float beta,
+                                 float inverse) const {
+    const float minus = d_.beta.data ? -inverse : 0;
+    const ByRow factors = Rows(minus * beta), inverses = Rows(minus);
 #pragma unroll
     for (int e = 0; e < 8; e += 2) {
-      auto& pair = reinterpret_cast<float2&>(work_.minus_bkk[j_][Row(e)][Column(e)]);
+      auto& pair = reinterpret_cast<float2&>(desk_->work.minus_bkk[j_][Row(e)][Column(e)]);
       pair = {own[e] * factors[e], own[e + 1] * factors[e]};
     }
 #pragma unroll
@@ -253,8 +281,8 @@ class RecordBuilder {
       const float* x = gram + 8 * m;
       float turned[8] = {x[0], x[1], x[4], x[5], x[2], x[3], x[6], x[7]};
 #pragma unroll
-      for (int e = 0; e < 8; ++e) turned[e] *= sign;
-      work_.minus_kk[StrictlyLower(j_, m)].Set(lane_, Split::Of<T>(turned));
+      for (int e = 0; e < 8; ++e) turned[e] *= inverses[e / 2];
+      desk_->work.minus_kk[StrictlyLower(j_, m)].Set(lane_, Split::Of<T>(turned));
     }
     __syncwarp();
   }
@@ -262,8 +290,8 @@ class RecordBuilder {
   // lower(Q K^T) takes the place of this warp's queries: the high part, then the low.
   ORTGDN_DEVICE void KeepQueryGram(const float (&gram)[32], const ByRow& factors) const {
     const auto store = [&](int m, const Split& block) {
-      StoreBlock(Piece(query_, m), block.high);
-      StoreBlock(Piece(query_, m) + TokenTile::kHalf, block.low);
+      StoreBlock(Piece(desk_->query, m), block.high);
+      StoreBlock(Piece(desk_->query, m) + TokenTile::kHalf, block.low);
     };
     float x[8];
     DiagonalBlock(gram, x);
@@ -291,18 +319,18 @@ class RecordBuilder {
 #pragma unroll
       for (int quad = 0; quad < t; quad += 4) {
         float gram[4];
-        LoadQuad<DType::kFloat32>(work_.minus_bkk[j_][t], quad).To(gram);
+        LoadQuad<DType::kFloat32>(desk_->work.minus_bkk[j_][t], quad).To(gram);
 #pragma unroll
         for (int m = quad; m < quad + 4 && m < t; ++m) x[t] += gram[m - quad] * x[m];
       }
     }
 #pragma unroll
     for (int t = 0; t < 8; ++t) x[t] = lane_ < 16 ? x[t] : x[8 + t];
-    work_.diagonal[j_].Set(lane_, Split::Of<T>(x));
+    desk_->work.diagonal[j_].Set(lane_, Split::Of<T>(x));
   }
 
   ORTGDN_DEVICE void Solve(Split (&x)[kSlabs]) const {
-    const SharedSplit& first = work_.diagonal[j_];
+    const SharedSplit& first = desk_->work.diagonal[j_];
     const Split own{LoadBlock(&first.high[lane_]), LoadBlock(&first.low[lane_])};
     float sums[kSlabs][8] = {};
     x[0] = j_ == 0 ? own : Split{};
@@ -312,12 +340,12 @@ class RecordBuilder {
         x[m + 1] = j_ == m + 1 ? own : Split{};
         continue;
       }
-      const SharedSplit& next = work_.diagonal[m + 1];
+      const SharedSplit& next = desk_->work.diagonal[m + 1];
       const Split right{LoadBlockTransposed(&next.high[lane_]),
                         LoadBlockTransposed(&next.low[lane_])};
 #pragma unroll
       for (int i = m + 1; i < kSlabs; ++i) {
-        Mma<T>(sums[i], x[m], work_.minus_kk[StrictlyLower(i, m)].Get(lane_));
+        Mma<T>(sums[i], x[m], desk_->work.minus_kk[StrictlyLower(i, m)].Get(lane_));
       }
       float product[8] = {};
       Mma<T>(product, Split::Of<T>(sums[m + 1]), right);
@@ -330,9 +358,9 @@ class RecordBuilder {
 #pragma unroll
     for (int m = 0; m < kSlabs; ++m) {
       const int first = m < j_ ? kSlabs : m;
-      Products::Across(sum, x[m].low, query_, m, m > 0, first, kSlabs);
-      Products::Across(sum, x[m].high, query_, kSlabs + m, true, first, kSlabs);
-      Products::Across(sum, x[m].high, query_, m, true, first, kSlabs);
+      Products::Across(sum, x[m].low, desk_->query, m, m > 0, first, kSlabs);
+      Products::Across(sum, x[m].high, desk_->query, kSlabs + m, true, first, kSlabs);
+      Products::Across(sum, x[m].high, desk_->query, m, true, first, kSlabs);
     }
     Products::Commit();
   }
@@ -341,8 +369,8 @@ class RecordBuilder {
     Products::Begin();
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      Products::Along(sum, x[i].low, key_, i, half, i > 0, i >= j_);
-      Products::Along(sum, x[i].high, key_, i, half, true, i >= j_);
+      Products::Along(sum, x[i].low, desk_->key, i, half, i > 0, i >= j_);
+      Products::Along(sum, x[i].high, desk_->key, i, half, true, i >= j_);
     }
     Products::Commit();
   }
@@ -356,11 +384,11 @@ class RecordBuilder {
     if (lane_ == 0) scales.state = ends[0] * ends[1] * ends[2] * ends[3];
   }
 
-  // Returns each row's norm times its decay to the chunk's end.
+  // Returns each row's decay to the chunk's end.
   ORTGDN_DEVICE ByRow StoreM(Slab& slab, const float (&sum)[32], const float (&ends)[kSlabs],
-                             float log_decay, float norm) const {
-    const ByRow logs = Rows(log_decay), norms = Rows(norm);
-    ByRow factors = Rows(norm * Exp2(__shfl_sync(kWholeWarp, log_decay, 15) - log_decay));
+                             float log_decay) const {
+    const ByRow logs = Rows(log_decay);
+    ByRow factors = Rows(Exp2(__shfl_sync(kWholeWarp, log_decay, 15) - log_decay));
     float x[8], columns[4];
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
@@ -370,12 +398,12 @@ class RecordBuilder {
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       const float decay = Exp2(columns[e / 4 * 2 + e % 2] - logs[e]);
-      x[e] = Column(e) < Row(e) ? 0 : x[e] * norms[e] * decay;
+      x[e] = Column(e) < Row(e) ? 0 : x[e] * decay;
     }
     Products::Store(slab.m[j_], lane_, PackBlock<T>(x));
 #pragma unroll
     for (int i = 1; i < kSlabs; ++i) {
-      LoadQuad<DType::kFloat32>(decays_.to_token[i], lane_ % 4 * 4).To(columns);
+      LoadQuad<DType::kFloat32>(desk_->decays.to_token[i], lane_ % 4 * 4).To(columns);
       if (i <= j_) continue;
 #pragma unroll
       for (int e = 0; e < 8; ++e) x[e] = sum[8 * i + e] * factors[e] * columns[e / 4 * 2 + e % 2];
@@ -395,13 +423,13 @@ class RecordBuilder {
     }
   }
 
-  const Job& job_;
+  const Recurrence& p_;
   const DeltaParams& d_;
-  const int team_, j_;
+  const int team_;
+  int j_;
+  const int head_, first_row_, tokens_;
   unsigned lane_, first_piece_;
-  TokenTile &query_, &key_;
-  Workspace& work_;
-  Decays& decays_;
+  Desk* desk_;
   Gates gates_;
 };
 

@@ -26,14 +26,14 @@ void Route(const Recurrence& p, const Queue& queue) {
     return;
   }
   Share share{limit};
-  if (p.delta.type == DType::kFloat16 && p.delta.past) {
+  // Hopper's plain op copes with a huge state itself, which spares it a launch.
+  if (p.delta.type == DType::kFloat16 && p.delta.past && (p.mixer || !queue.wgmma)) {
     share.taken =
         static_cast<uint8_t*>(queue.scratch.Allocate(batch.requests * p.delta.heads.value_heads));
   }
-  if (batch.offsets || batch.lengths || batch.slots || p.delta.update || share.taken) {
-    RunShort(p, share, false, queue);
-  }
-  RunChunked(p, share, queue);
+  const bool mixed = !Alike(batch) || p.delta.update || share.taken;
+  if (mixed) RunShort(p, share, false, queue);
+  RunChunked(p, share, mixed, queue);
   if (p.mixer) FinishConv(p.conv, true, queue);
 }
 

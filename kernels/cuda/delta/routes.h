@@ -5,12 +5,16 @@
 
 namespace ortgdn::cuda {
 
-inline constexpr int kHeadSize = 128;  // of the short and chunked kernels
+inline constexpr int kHeadSize = 128;             // of the short and chunked kernels
+inline constexpr float kLargestHalfState = 1024;  // leaves float16 room for sums over a head
 
 // GatedDeltaNet, which sets only `delta`, or the whole mixer.
 struct Recurrence : MixerParams {
   bool mixer;
 };
+
+// Whether all requests are known to have the same length.
+ORTGDN_ANYWHERE bool Alike(const Batch& b) { return !b.offsets && !b.lengths && !b.slots; }
 
 // Any shape. Leaves the conv's state and update to FinishConv.
 void RunGeneric(const Recurrence& p, const Queue& queue);
@@ -33,7 +37,7 @@ void RunShort(const Recurrence& p, const Share& share, bool finishes_conv, const
 // On tensor cores, for the rest of the share. Needs FitsShort too. Leaves capture and padding to
 // RunShort, and the conv's state and update to FinishConv.
 bool FitsChunked(const Recurrence& p);
-void RunChunked(const Recurrence& p, const Share& share, const Queue& queue);
+void RunChunked(const Recurrence& p, const Share& share, bool follows_short, const Queue& queue);
 
 // `beside` lets it overlap the previous kernel, which must not read the conv's past state.
 void FinishConv(const ConvParams& p, bool beside, const Queue& queue);

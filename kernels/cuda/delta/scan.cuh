@@ -92,6 +92,58 @@ class StateRows {
     for (int i = 0; i < 64; ++i) s[i] *= decay;
   }
 
+  ORTGDN_DEVICE bool Huge() const {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) largest = fmaxf(largest, fabsf(s[i]));
+    return largest > kLargestHalfState;
+  }
+
+  // The plain op's token t of a chunk, in float. Its output takes the place of its values.
+  ORTGDN_DEVICE void Step(const DeltaParams& d, const Gates& gates, int t, const TokenTile& query,
+                          const TokenTile& key, TokenTile& values) {
+    const auto at = [t](auto& tile, int channel) {
+      return &tile.pieces[TokenTile::Index(t, channel)];
+    };
+    const auto pair = [&](const TokenTile& tile, int i) {
+      return Unpack<T>(reinterpret_cast<const uint32_t*>(at(tile, 8 * i))[Lane() % 4]);
+    };
+    // The lane's two rows times the normalised vector. Returns its inverse norm.
+    const auto recall = [&](const TokenTile& tile, float (&sums)[2]) {
+      float squares = sums[0] = sums[1] = 0;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const float2 x = pair(tile, i);
+        squares += x.x * x.x + x.y * x.y;
+#pragma unroll
+        for (int r = 0; r < 2; ++r) sums[r] += s[4 * i + 2 * r] * x.x + s[4 * i + 2 * r + 1] * x.y;
+      }
+      const float inverse = InverseNorm(d, LaneSum<4>(squares));
+      for (float& sum : sums) sum = LaneSum<4>(sum) * inverse;
+      return inverse;
+    };
+    float u[2], output[2];
+    Decay(expf(gates.LogDecay(d)));
+    const float inverse = recall(key, u);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float v = Load(at(values, row_ + 8 * r), T, Lane() / 4);
+      u[r] = gates.Beta(d) * (v - (d.beta.data ? u[r] : 0)) * inverse;
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const float2 k = pair(key, i / 2);
+      s[2 * i] += u[i % 2] * k.x, s[2 * i + 1] += u[i % 2] * k.y;
+    }
+    recall(query, output);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (Lane() % 4 == 0)
+        cuda::Store(at(values, row_ + 8 * r), T, Lane() / 4, output[r] * d.scale);
+    }
+  }
+
   ORTGDN_DEVICE void LoadValues(TokenTile& tile, uint4 (&values)[4]) const {
 #pragma unroll
     for (int k = 0; k < 4; ++k) values[k] = LoadBlockTransposed(Piece(tile, k));

@@ -121,12 +121,11 @@ class Block {
   static constexpr bool kOneStep = N == 1 || kParts > 1, kNormAcrossTwins = kMixer && kParts > 1;
 
   ORTGDN_DEVICE bool TakesHugeState() const {
-    constexpr float kLargest = 1024;  // leaves float16 room for sums over a head
     if (T != DType::kFloat16 || !options_.share.taken) return false;
     Tile tile;
     tile.Fetch(d_, d_.heads.StateOffset(r_.slot, head_), 0);
     tile.Settle(d_);
-    const bool huge = __syncthreads_or(tile.Largest() > kLargest);
+    const bool huge = __syncthreads_or(tile.Largest() > kLargestHalfState);
     if (threadIdx.x == 0) options_.share.taken[blockIdx.x] = huge;
     return huge;
   }

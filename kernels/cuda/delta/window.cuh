@@ -7,10 +7,20 @@ namespace ortgdn::cuda {
 
 inline constexpr int kChunk = 64;
 
+// The size of the equal parts, none over `most`, that make `total`.
+inline int EvenPart(int64_t total, int64_t most) { return CeilDiv(total, CeilDiv(total, most)); }
+
 // A request's chunks within a window.
 struct Span {
   int first, count;
   int cell;  // of the first
+};
+
+// Whose chunk a cell holds. The chunk may lie outside the request.
+struct Cell {
+  int request;
+  Request r;
+  int chunk;
 };
 
 // The chunks that one launch covers. Each has a cell, counted from 0; some cells stay empty.
@@ -47,10 +57,15 @@ struct Window {
     return low;
   }
 
-  // Which chunk of its request a cell would hold; it may lie outside the request.
   ORTGDN_DEVICE int ChunkOf(const Batch& batch, int cell, int request, const Request& r) const {
     if (!batch.offsets) return first + cell - (request - first_request) * chunks;
     return first + cell - static_cast<int>(r.start / kChunk) - request;
+  }
+
+  ORTGDN_DEVICE Cell At(const Batch& batch, int cell) const {
+    const int request = RequestOf(batch, cell);
+    const Request r = batch[request];
+    return {request, r, ChunkOf(batch, cell, request, r)};
   }
 
   ORTGDN_DEVICE Span SpanOf(const Batch& batch, int request, const Request& r) const {

@@ -30,6 +30,16 @@ struct Product : ProjectionParams {
   ORTGDN_ANYWHERE int Outputs() const { return swiglu ? 1 : count; }
 };
 
+// What the sweep and the tiled kernel take of it.
+struct PanelProduct {
+  int tokens, columns;
+  const void* input;
+  const void* residual;
+  bool constant_weights;
+  Routing routing;
+  Panels panels;
+};
+
 void Run(const Product& p, const Queue& queue);
 
 // Writes the normalised rows to scratch.

@@ -16,13 +16,7 @@ namespace {
 constexpr int kWarps = 8, kStages = 3;
 constexpr int kPitch = TokenPitch(kStepColumns);
 
-struct Tiled {
-  int tokens, columns;
-  const void* input;
-  const void* residual;
-  bool constant_weights;
-  Routing routing;
-  Panels panels;
+struct Tiled : PanelProduct {
   int token_tiles, split, stages;
   int tokens_at, stage_bytes;  // a stage has its slabs, then its tokens
   int rows_at;                 // the output's row for each token, and then the input's

@@ -8,18 +8,12 @@ namespace {
 
 constexpr int kThreads = 32 * kSlabs;
 
-struct alignas(128) Shared {
-  TokenTile query, key;
-  Workspace work;
-  Decays decays;
-};
-
 // Unless it follows Activate or opens the call, it runs beside the previous window's scan, which
 // uses the other buffer.
 template <DType T>
 __global__ void __launch_bounds__(kThreads, 3)
     PrepareKernel(const __grid_constant__ Recurrence p, const __grid_constant__ Pass pass) {
-  __shared__ Shared m;
+  __shared__ DeskOf<> m;
   const unsigned heads = p.delta.heads.value_heads;
   const int cell = blockIdx.x / heads;
   if (pass.opening || p.mixer) AwaitPredecessor();
@@ -29,10 +23,10 @@ __global__ void __launch_bounds__(kThreads, 3)
   if (n >= 0 && n < job.span.count) {
     CopyTile<T, kThreads>(m.query, job, n, 0);
     CopyTile<T, kThreads>(m.key, job, n, 1);
-    RecordBuilder<T, WarpProducts<T>> builder(job, 0, warp, m.query, m.key, m.work, m.decays);
+    RecordBuilder<T, WarpProducts<T>, DeskOf<>> builder(job, 0, warp);
     builder.FetchGates(n);
     AwaitCopies();
-    builder.Build(n, job.RecordOf(n)[warp], [] {}, [] {});
+    builder.Build(n, m, job.RecordOf(n)[warp], [] {}, [] {});
   }
   OutlastPredecessor();
 }

@@ -50,10 +50,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared& m = *reinterpret_cast<Shared*>(shared);
   TakeTurn();
   const Job job = Job::At(p, pass, blockIdx.x);
-  if (job.span.count <= 0) return;
+  if (job.span.count <= 0 || job.Taken()) return;
   CopyInputs<T>(job, 0, m);
   StateRows<T> state(job, Warp());
-  Writer<T, kMixer> writer(job, threadIdx.x / 32 * kWriterTokens);
+  Writer<T, kMixer> writer(job, static_cast<const uint4*>(p.norm.weight),
+                           threadIdx.x / 32 * kWriterTokens);
 
   for (int n = 0; n < job.span.count; ++n) {
     TokenTile& values = m.values[n % 2];
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int k = 0; k < kSlabs; ++k) Spread<T>(state.s, residual[k], m.record[k].w, 0);
     __syncthreads();
-    writer.Write(values);
+    writer.Write(values, [] {}, nullptr);
   }
   state.Store(job);
 }

@@ -17,18 +17,22 @@ ORTGDN_DEVICE uint64_t CachePolicy(bool last_use) {
   return last_use ? first : normal;
 }
 
-// `to` and `barrier` stand for their places in the other block of this pair.
-ORTGDN_DEVICE void CopyToTwin(void* to, const void* from, int bytes, Barrier& barrier) {
+// `to` and `barrier` stand for their places in the cluster's block of this rank.
+ORTGDN_DEVICE void CopyToBlock(unsigned rank, void* to, const void* from, int bytes,
+                               Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-      "[%3];" ::"r"(TwinAddress(to)),
-      "r"(SharedAddress(from)), "r"(bytes), "r"(TwinAddress(&barrier))
+      "[%3];" ::"r"(AddressIn(rank, to)),
+      "r"(SharedAddress(from)), "r"(bytes), "r"(AddressIn(rank, &barrier))
       : "memory");
 }
 
-ORTGDN_DEVICE void ArriveAtTwin(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(TwinAddress(&barrier))
-               : "memory");
+ORTGDN_DEVICE void ArriveInBlockIf(bool wanted, unsigned rank, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0;"
+      "@wanted mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(AddressIn(rank, &barrier)),
+      "r"(int{wanted})
+      : "memory");
 }
 
 // Whether this is the one lane of its warp that issues copies.
@@ -39,16 +43,19 @@ ORTGDN_DEVICE bool Elected() {
   return elected;
 }
 
-// Copies as many tokens as the boxes of `map` have, which are 64 channels wide, to `token` on.
+// Copies as many tokens as the boxes of `map` have, which are 64 channels wide, to `token` on. It
+// takes kHalves halves of the channels, from `first` on.
+template <int kHalves = 2>
 ORTGDN_DEVICE void TileCopy(TokenTile& to, int token, const CUtensorMap& map, int row, int column,
-                            uint64_t policy, Barrier& barrier) {
+                            uint64_t policy, Barrier& barrier, int first = 0) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int i = 0; i < kHalves; ++i) {
+    const int channel = 64 * (first + i);
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(
-            SharedAddress(&to.pieces[TokenTile::Index(token & ~7, 64 * half)])),
-        "l"(&map), "r"(column + 64 * half), "r"(row + token), "r"(SharedAddress(&barrier)),
+            SharedAddress(&to.pieces[TokenTile::Index(token & ~7, channel)])),
+        "l"(&map), "r"(column + channel), "r"(row + token), "r"(SharedAddress(&barrier)),
         "l"(policy)
         : "memory");
   }

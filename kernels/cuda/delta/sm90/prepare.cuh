@@ -1,54 +1,83 @@
-// The building block of a pair. Its warpgroups take chunks in rotation, which hides the latency of
-// the inverse, and each warp sends its Slab straight into the scanning block's shared memory.
+// A building block of a crew. The warpgroups take chunks in rotation, which hides the latency of
+// the inverse, and each warp sends its Slab straight into the scanning blocks' shared memory.
 #pragma once
 
-#include "cuda/delta/sm90/pair.cuh"
+#include "cuda/delta/sm90/crew.cuh"
 
 namespace ortgdn::cuda {
 
+// One warp's work, over all the jobs of its crew.
 template <DType T>
-ORTGDN_DEVICE void BuildRecords(const Job& job, int warp, const Maps& maps, PairMemory& m) {
+class Clerk {
+ public:
   // Slabs differ in their work, so each scheduler's four warps take one of each.
-  const unsigned index = warp / kSlabs, j = (warp + index) % kSlabs;
-  const unsigned chunks = Uniform(job.span.count);
-  if (index >= chunks) return;
-  const int first_row = Uniform(job.InputRow(0)), column = Uniform(job.InputColumn(0));
-  Desk& desk = m.desks[index];
-  RecordBuilder<T, WarpgroupProducts<T>> builder(job, index, j, desk.query, desk.key, desk.work,
-                                                 desk.decays);
-  const auto fetch = [&](unsigned n) {
-    if (n >= chunks || j < 2 || !Elected()) return;  // the last warps have the least of M to store
-    const CUtensorMap& map = maps.of[j % 2];
-    m.loaded[index].ArriveExpecting(sizeof(TokenTile));
-    TileCopy(j % 2 ? desk.key : desk.query, 0, map, first_row + n * kChunk, column,
-             CachePolicy(false), m.loaded[index]);
-    if (n + kDesks < chunks) PrefetchTile(map, first_row + (n + kDesks) * kChunk, column);
-  };
-  // A slab's zero squares lie over the end of the one before.
-  Slab& slab = *reinterpret_cast<Slab*>(desk.outbox + SentBytes(j) - j * sizeof(Square));
+  ORTGDN_DEVICE Clerk(const Crew& crew, unsigned builder, int warp, const Maps& maps, CrewMemory& m)
+      : crew_(crew),
+        maps_(maps),
+        m_(m),
+        index_(warp / kSlabs),
+        j_((warp + index_) % kSlabs),
+        n_(index_ * crew.builders + builder) {}
 
-  fetch(index);
-  builder.FetchGates(index);
-  unsigned n = index;
+  ORTGDN_DEVICE void Work(const Job& job) {
+    const unsigned chunks = Uniform(job.span.count), step = crew_.Desks();
+    const int first_row = Uniform(job.InputRow(0)), column = Uniform(job.InputColumn(0));
+    // Several builders have time to wait, and the mixer's conv would push the lines out again.
+    const bool prefetches = crew_.builders == 1 && !job.p.mixer;
+    const auto fetch = [&](unsigned n) {
+      if (n >= chunks || j_ < 2 || !Elected())
+        return;  // the last warps have the least of M to store
+      const CUtensorMap& map = maps_.of[j_ % 2];
+      m_.loaded[index_].ArriveExpecting(sizeof(TokenTile));
+      TileCopy(j_ % 2 ? Own().key : Own().query, 0, map, first_row + n * kChunk, column,
+               CachePolicy(false), m_.loaded[index_]);
+      if (prefetches && n + step < chunks)
+        PrefetchTile(map, first_row + (n + step) * kChunk, column);
+    };
+
+    fetch(n_);
+    RecordBuilder<T, WarpgroupProducts<T>, Desk> builder(job, index_, j_);
+    builder.FetchGates(n_);
 #pragma unroll 1
-  for (; n < chunks; n += kDesks) {
-    m.loaded[index].Wait(n / kDesks);
-    builder.Build(
-        n, slab,
-        [&] {
-          if (n >= kDesks) m.delivered[index].Wait(n / kDesks - 1);
-        },
-        [&] { fetch(n + kDesks); });
-    FenceBeforeCopies();
-    __syncwarp();
-    builder.FetchGates(min(n + kDesks, chunks - 1));
-    if (n >= kStages) m.admitted[index].Wait((n - kStages) / kDesks);
-    if (Elected()) {
-      CopyToTwin(&m.stages[n % kStages].record[j].m[j], &slab.m[j],
-                 sizeof(Slab) - j * sizeof(Square), m.filled[n % kStages]);
+    for (; n_ < chunks; n_ += step, ++built_) {
+      // A slab's zero squares lie over the end of the one before.
+      Slab& slab = *reinterpret_cast<Slab*>(Own().spare + SentBytes(j_) - j_ * sizeof(Square));
+      m_.loaded[index_].Wait(built_);
+      builder.Build(n_, Own(), slab, [&] { AwaitDelivery(); }, [&] { fetch(n_ + step); });
+      FenceBeforeCopies();
+      __syncwarp();
+      builder.FetchGates(n_ + step);
+      const unsigned stage = (before_ + n_) % kStages;
+      m_.admitted[index_].Wait(built_);
+      if (Elected()) {
+        const auto send = [&](unsigned rank) {
+          CopyToBlock(rank, &m_.stages[stage].record[j_].m[j_], &slab.m[j_],
+                      sizeof(Slab) - j_ * sizeof(Square), m_.filled[stage]);
+        };
+        send(0);
+        if (crew_.scanners > 1) send(1);
+      }
     }
+    n_ -= chunks;
+    before_ += chunks;
   }
-  m.delivered[index].Wait(n / kDesks - 1);  // the outbox must outlive its copies
-}
+
+  // The outbox must outlive its copies.
+  ORTGDN_DEVICE void AwaitDelivery() {
+    if (built_ > 0) m_.delivered[index_].Wait(built_ - 1);
+  }
+
+ private:
+  // The quotient is zero. It keeps the compiler from moving every descriptor out of the loop.
+  ORTGDN_DEVICE Desk& Own() const { return m_.desks[index_ + built_ / (1u << 31)]; }
+
+  const Crew& crew_;
+  const Maps& maps_;
+  CrewMemory& m_;
+  const unsigned index_, j_;
+  unsigned n_;           // the desk's next chunk, within the job
+  unsigned before_ = 0;  // chunks in the earlier jobs
+  unsigned built_ = 0;   // by this desk
+};
 
 }  // namespace ortgdn::cuda

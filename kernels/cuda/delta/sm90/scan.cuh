@@ -1,8 +1,8 @@
-// The scanning block of a pair. Two warpgroups hold 64 state rows each; every accumulator becomes
-// the next wgmma's register operand. The other warps feed them through TMA and write their outputs.
+// The warps of a scanning block that hold the state. A warpgroup has 64 of its rows, and every
+// accumulator becomes the next wgmma's register operand.
 #pragma once
 
-#include "cuda/delta/sm90/pair.cuh"
+#include "cuda/delta/sm90/crew.cuh"
 
 namespace ortgdn::cuda {
 
@@ -20,11 +20,62 @@ ORTGDN_DEVICE void Spread(float (&sum)[N], const uint4 (&residual)[kSlabs],
   CommitProducts();
 }
 
-// Each stretch of arithmetic runs under one of this warpgroup's own products.
+// A warp's place in the stream of chunks, which runs on from one job to the next.
+class Intake {
+ public:
+  // The `herald` is the one thread that tells the builders of each delivery.
+  ORTGDN_DEVICE Intake(const Crew& crew, bool herald, CrewMemory& m)
+      : crew_(crew), herald_(herald), m_(m) {}
+
+  ORTGDN_DEVICE Stage& Take() {
+    m_.filled[ring_.at].Wait(ring_.phase);
+    rota_.SignalIf(herald_, crew_, m_.delivered);
+    return m_.stages[ring_.at];
+  }
+
+  // Returns the barrier for Leave.
+  ORTGDN_DEVICE Barrier& Advance() {
+    Barrier& consumed = m_.consumed[ring_.at];
+    ring_.Advance();
+    rota_.Advance(crew_);
+    return consumed;
+  }
+
+  static ORTGDN_DEVICE void Leave(Barrier& consumed) {
+    __syncwarp();
+    if (Elected()) consumed.Arrive();
+  }
+
+ private:
+  const Crew& crew_;
+  const bool herald_;
+  CrewMemory& m_;
+  Ring ring_;
+  Rota rota_;
+};
+
+// For rows that float16 products could not hold. It ignores the Records.
 template <DType T>
-ORTGDN_DEVICE void Scan(const Job& job, int warp, PairMemory& m) {
+ORTGDN_DEVICE void ScanInFloat(const Job& job, StateRows<T>& state, Intake& intake) {
+#pragma unroll 1
+  for (int n = 0; n < Uniform(job.span.count); ++n) {
+    Stage& stage = intake.Take();
+#pragma unroll 1
+    for (int t = 0; t < Uniform(min(job.Remaining(n), kChunk)); ++t) {
+      Gates gates;
+      gates.Load(job.p.delta, job.TokenRow(n) + t, job.head);
+      state.Step(job.p.delta, gates, t, stage.query, stage.key, stage.values);
+    }
+    Intake::Leave(intake.Advance());
+  }
+}
+
+// The more registers a warp has, the more of its work it does under its own products. Shared memory
+// answers late behind a queue of them, so loads go before it where they can.
+template <DType T, int kRegisters>
+ORTGDN_DEVICE void Scan(const Job& job, StateRows<T>& state, Intake& intake) {
   using Products = WarpgroupProducts<T>;
-  StateRows<T> state(job, warp);
+  constexpr bool kEager = kRegisters >= 208, kEarlyScales = kRegisters >= 232;
   uint4 operand[8];
   state.Operand(operand);
   Pin(operand);
@@ -32,79 +83,38 @@ ORTGDN_DEVICE void Scan(const Job& job, int warp, PairMemory& m) {
   const unsigned chunks = Uniform(job.span.count);
   const int tokens = Uniform(job.Remaining(0));
   for (unsigned n = 0; n < chunks; ++n) {
-    Stage& stage = m.stages[n % kStages];
+    Stage& stage = intake.Take();
     const Slab& slab = stage.record[0];
     uint4 residual[kSlabs];
     float recalled[32], output[32];
-    m.filled[n % kStages].Wait(n / kStages);
-    if (warp == 0 && Elected()) ArriveAtTwin(m.delivered[n % kDesks]);
     const float decay = slab.scales.state;
     state.LoadValues(stage.values, residual);
     Project<Products>(recalled, operand, stage.key);
+    const ColumnScales key_scales = state.Mine(slab.scales.key, sizeof(Slab));
+    ColumnScales query_scales =
+        kEarlyScales ? state.Mine(slab.scales.query, sizeof(Slab)) : key_scales;
     state.Decay(decay);
     Pin(state.s);
-    Project<Products>(output, operand, stage.query);
+    if (kEager) Project<Products>(output, operand, stage.query);
 
-    Products::template Await<1>(recalled);
-    const ColumnScales key_scales = state.Mine(slab.scales.key, sizeof(Slab));
+    Products::template Await<kEager>(recalled);
     state.Residual(residual, recalled, key_scales, tokens - n * kChunk);
     Pin(residual);
-    const ColumnScales query_scales = state.Mine(slab.scales.query, sizeof(Slab));
+    if (!kEarlyScales) query_scales = state.Mine(slab.scales.query, sizeof(Slab));
+    if (!kEager) Project<Products>(output, operand, stage.query);
     Spread<T>(state.s, residual, slab.w);
 
     Products::template Await<1>(output);
     query_scales.Apply(output);
     Spread<T>(output, residual, slab.m);
+    Barrier& consumed = intake.Advance();
 
     Products::template Await<1>(state.s);
     state.Operand(operand);
     Pin(operand);
     Products::template Await<0>(output);
     state.StageOutput(output, stage.values);
-    __syncwarp();
-    if (Elected()) m.consumed[n % kStages].Arrive();
-  }
-  state.Store(job);
-}
-
-template <DType T, bool kMixer>
-ORTGDN_DEVICE void Feed(const Job& job, int warp, const Maps& maps, PairMemory& m) {
-  const int token = warp * kWriterTokens, first_row = Uniform(job.InputRow(0));
-  const int key_column = Uniform(job.InputColumn(0)), value_column = Uniform(job.InputColumn(2));
-  const unsigned chunks = Uniform(job.span.count);
-  const auto copy_operands = [&](unsigned n) {
-    if (n >= chunks || warp > 3 || !Elected()) return;
-    Stage& stage = m.stages[n % kStages];
-    Barrier& filled = m.filled[n % kStages];
-    if (warp < 2) {
-      TileCopy(warp ? stage.key : stage.query, 0, maps.of[warp], first_row + n * kChunk, key_column,
-               CachePolicy(false), filled);
-    } else if (warp == 2) {
-      filled.ArriveExpecting(3 * sizeof(TokenTile) + SentBytes(kSlabs));
-    } else if (n >= kStages) {
-      ArriveAtTwin(m.admitted[n % kDesks]);
-    }
-  };
-  // The values come later, each warp's once it has written the outputs that took their place.
-  const auto copy_values = [&](unsigned n) {
-    if (n >= chunks || !Elected()) return;
-    TileCopy(m.stages[n % kStages].values, token, maps.of[2], first_row + n * kChunk, value_column,
-             CachePolicy(true), m.filled[n % kStages]);
-  };
-
-  Writer<T, kMixer> writer(job, token);
-#pragma unroll 1
-  for (unsigned n = 0; n < kStages; ++n) {
-    copy_operands(n);
-    copy_values(n);
-  }
-#pragma unroll 1
-  for (unsigned n = 0; n < chunks; ++n) {
-    m.consumed[n % kStages].Wait(n / kStages);
-    copy_operands(n + kStages);
-    writer.Write(m.stages[n % kStages].values);
-    __syncwarp();
-    copy_values(n + kStages);
+    Intake::Leave(consumed);
   }
 }
 

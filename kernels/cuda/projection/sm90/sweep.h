@@ -18,13 +18,7 @@ ORTGDN_ANYWHERE constexpr int StageBytes(int slab_bytes, int columns, int tile_t
 
 // A tile is kSweepWarps slabs by `tile_tokens` tokens. A panel's tiles are numbered along its rows
 // first, and a block's share counts steps, on from tile to tile.
-struct Sweep {
-  int tokens, columns;
-  const void* input;
-  const void* residual;
-  bool constant_weights;
-  Routing routing;
-  Panels panels;
+struct Sweep : PanelProduct {
   int tile_tokens, token_tiles;
   // The sums of the first and the last tile of each block, unless it has all their steps:
   // [block][2][tile_tokens / 8][thread]. If null, blocks take whole tiles in turn.

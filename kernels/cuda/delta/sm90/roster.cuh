@@ -1,0 +1,105 @@
+// Which jobs each crew of a launch takes, decided on the device.
+#pragma once
+
+#include "cuda/delta/sm90/crew.cuh"
+
+namespace ortgdn::cuda {
+
+// A window whose requests differ may have a lead: one so long that it gets larger crews, in a
+// launch of its own.
+enum class Pick { kAll, kLead, kRest };
+
+inline constexpr int kStartChunks = 4;  // what starting a request costs
+
+struct Shift {
+  Crew crew;
+  Pick pick;
+  unsigned crews;
+  // In a pair's time for one chunk: what the lead's crews save on each, and what a chunk of another
+  // request takes when its heads share the GPU.
+  float saving, cost;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// Crews take the heads of the chunked requests in rotation. All lanes of a warp call it together.
+class Roster {
+ public:
+  ORTGDN_DEVICE Roster(const Recurrence& p, const Pass& pass, const Shift& shift)
+      : p_(p), pass_(pass), shift_(shift), request_(pass.window.first_request) {
+    if (pass.window.first > 0) request_ = pass.window.RequestOf(p.delta.batch, 0);
+    end_ = request_ + pass.window.requests;
+    if (shift.pick != Pick::kAll) lead_ = Lead();
+    awaits_ = (shift.pick == Pick::kLead) == (lead_ >= 0);
+    if (shift.pick == Pick::kLead) request_ = max(lead_, 0), end_ = lead_ + 1, lead_ = -1;
+    Skip(blockIdx.x / shift.crew.Size());
+  }
+
+  ORTGDN_DEVICE bool Done() const { return request_ >= end_; }
+
+  // Whether the launch waits for the one before it. The rest run beside a lead, and a launch that
+  // finds no lead leaves the waiting to them.
+  ORTGDN_DEVICE bool Awaits() const { return awaits_; }
+
+  template <typename Work>
+  ORTGDN_DEVICE void ForEach(Work work) {
+#pragma unroll 1
+    for (; !Done(); Skip(head_ + shift_.crews)) {
+      const Job job(p_, pass_, request_, head_);
+      if (!Uniform(job.Taken())) work(job);
+    }
+  }
+
+ private:
+  ORTGDN_DEVICE int Chunks(int request) const {
+    return request < end_ && request != lead_ ? Job(p_, pass_, request, 0).span.count : 0;
+  }
+
+  // To the job that lies this far from the current request's first.
+  ORTGDN_DEVICE void Skip(unsigned jobs) {
+    const unsigned heads = p_.delta.heads.value_heads;
+    int skipped = jobs / heads;
+    head_ = jobs % heads;
+    if (end_ - request_ <= skipped || Alike(p_.delta.batch) || shift_.pick == Pick::kLead) {
+      request_ += skipped;
+      return;
+    }
+#pragma unroll 1
+    for (; request_ < end_; request_ += 32) {
+      const unsigned chunked = __ballot_sync(kWholeWarp, Chunks(request_ + Lane()) > 0);
+      if (skipped < __popc(chunked)) {
+        request_ += __popc(__ballot_sync(kWholeWarp, __popc(chunked << (31 - Lane())) <= skipped));
+        return;
+      }
+      skipped -= __popc(chunked);
+    }
+  }
+
+  // The longest request, if the others would end within the time that it can save; or -1.
+  ORTGDN_DEVICE int Lead() const {
+    int total = 0, most = 0, second = 0, longest = -1;
+#pragma unroll 1
+    for (int request = request_ + Lane(); request < end_; request += 32) {
+      const int count = max(Chunks(request), 0);
+      total += count ? count + kStartChunks : 0;
+      second = max(second, min(count, most));
+      if (count > most) most = count, longest = request;
+    }
+    const int greatest = __reduce_max_sync(kWholeWarp, most);
+    const int lead = __reduce_max_sync(kWholeWarp, most == greatest ? longest : -1);
+    second = __reduce_max_sync(kWholeWarp, longest == lead ? second : most);
+    const int rest = __reduce_add_sync(kWholeWarp, total) - greatest - kStartChunks;
+    const float others = fmaxf(second, rest * shift_.cost);
+    return others + kStartChunks <= greatest * shift_.saving ? lead : -1;
+  }
+
+  const Recurrence& p_;
+  const Pass& pass_;
+  const Shift& shift_;
+  int request_, head_, end_, lead_ = -1;
+  bool awaits_;
+};
+
+#endif
+
+}  // namespace ortgdn::cuda
