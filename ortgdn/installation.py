@@ -11,7 +11,7 @@ def runtime_clash() -> str | None:
     """What is wrong with the runtime that Python would import, and its remedy; or None."""
     for place in map(Path, sys.path):
         found = map(importlib.metadata.PathDistribution, place.glob("onnxruntime*.dist-info"))
-        owners = [each for each in found if f"{_MODULE}," in (each.read_text("RECORD") or "")]
+        owners = [each for each in found if f"\n{_MODULE}," in f"\n{each.read_text('RECORD')}"]
         names, present = sorted(each.name for each in owners), (place / _MODULE).is_file()
         if len(names) > 1:
             return (
