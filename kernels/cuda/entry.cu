@@ -53,12 +53,12 @@ bool IsSet(const char* name, const std::string& value, const std::string& usual)
 
 }  // namespace
 
-void Configure(const void* kernel, int64_t blocks) {
+void Configure(const void* kernel, const Grid& grid) {
   thread_local std::map<std::pair<int, const void*>, int> carveouts;
   int index;
   Check(cudaGetDevice(&index));
   const Device device = CurrentDevice();
-  const int carveout = blocks <= kSmallGridWaves * device.multiprocessors
+  const int carveout = !grid.keeps_cache && grid.blocks <= kSmallGridWaves * device.multiprocessors
                            ? cudaSharedmemCarveoutMaxShared
                            : cudaSharedmemCarveoutDefault;
   const auto last = carveouts.find({index, kernel});
@@ -80,7 +80,7 @@ int ClustersAtOnce(const void* kernel, const Grid& grid) {
   Check(cudaGetDevice(&index));
   const auto [place, fresh] = known.try_emplace({index, kernel, grid.cluster});
   if (fresh) {
-    Configure(kernel, grid.blocks);
+    Configure(kernel, grid);
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
     const cudaLaunchConfig_t config{

@@ -47,12 +47,13 @@ struct Grid {
   // What the kernel reads only once, which is then the first to leave L2.
   const void* streamed = nullptr;
   size_t streamed_bytes = 0;
+  bool keeps_cache = false;  // however small it is: see Configure
 };
 
 // Lets a kernel have all the shared memory that the current device offers. Two kernels can share a
 // multiprocessor only if they divide its memory alike, so small grids all ask for the most. Large
 // ones keep the default, and with it more L1 cache.
-void Configure(const void* kernel, int64_t blocks);
+void Configure(const void* kernel, const Grid& grid);
 
 // How many of the grid's clusters the current device runs at once.
 int ClustersAtOnce(const void* kernel, const Grid& grid);
@@ -63,7 +64,7 @@ void Launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the batch is too large for one launch");
-  Configure(reinterpret_cast<const void*>(kernel), grid.blocks);
+  Configure(reinterpret_cast<const void*>(kernel), grid);
   cudaLaunchAttribute attributes[3];
   unsigned count = 0;
   if (queue.overlap) {
