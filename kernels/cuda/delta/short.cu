@@ -430,7 +430,7 @@ class Block {
 };
 
 template <DType T, bool kMixer, int N, int kParts>
-__global__ void __launch_bounds__(kThreads, !kMixer && N == 1 && kParts > 1 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, 2)
     ShortKernel(const __grid_constant__ Recurrence p, const __grid_constant__ Options options) {
   __shared__ Shared<N> shared;
   Block<T, kMixer, N, kParts> block(p, options, shared);
@@ -481,8 +481,8 @@ void RunShort(const Recurrence& p, const Share& share, bool finishes_conv, const
   const Options options{share, finishes_conv, cluster > 1,
                         static_cast<unsigned>(p.delta.heads.Group()), wave};
   Grid grid{heads * parts, kThreads, 0, cluster};
-  // Only a mixer that fits at once gains by sharing multiprocessors with the projections.
-  grid.keeps_cache = !p.mixer || heads > 2 * queue.multiprocessors;
+  // Only the mixer lies between projections, with which it can share multiprocessors.
+  grid.keeps_cache = !p.mixer;
   const bool decode = batch.MostRows() == 1;
   WithType(p.delta.type, [&](auto type) {
     Launch(
