@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from ortgdn.bench.decoders import PREFILLS, StepTime, time_sessions
 from ortgdn.bench.generation import PROMPTS, Throughput, time_lanes
 from ortgdn.bench.plain import DeviceDecoder
 from ortgdn.bench.random_model import export_random_model
+from ortgdn.bench.timing import Step, seconds_of
 from ortgdn.bench.traffic import Traffic, bandwidth
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import Request
@@ -114,13 +114,9 @@ def _tokens(model: ModelFolder, count: int, seed: int = 0) -> list[int]:
     return [*map(int, np.random.default_rng(seed).integers(model.vocab_size, size=count))]
 
 
-def _median_ms(run: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(_WARM_UPS + repeats):
-        began = time.perf_counter()
-        run()
-        times.append((time.perf_counter() - began) * 1e3)
-    return statistics.median(times[_WARM_UPS:])
+def _median_ms(step: Step, repeats: int) -> float:
+    times = [seconds_of(step) for _ in range(_WARM_UPS + repeats)]
+    return statistics.median(times[_WARM_UPS:]) * 1e3
 
 
 def _time_decoding(

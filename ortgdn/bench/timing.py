@@ -115,7 +115,7 @@ def session_step(work: Workload, layers: int, memory: Memory, threads: int = 0) 
     return step
 
 
-def _seconds(step: Step) -> float:
+def seconds_of(step: Step) -> float:
     began = time.perf_counter()
     step()
     return time.perf_counter() - began
@@ -129,6 +129,6 @@ def median_seconds(steps: Mapping[str, Step]) -> dict[str, float]:
             deadline = time.perf_counter() + _SECONDS_A_ROUND
             runs: list[float] = []
             while len(runs) < _WARM_UPS + _REPEATS and time.perf_counter() < deadline:
-                runs.append(_seconds(step))
+                runs.append(seconds_of(step))
             times[name] += runs[min(_WARM_UPS, len(runs) - 1) :]
     return {name: statistics.median(runs) for name, runs in times.items()}

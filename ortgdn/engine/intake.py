@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortgdn.engine.arguments import require_integer, require_type, token_ids
+from ortgdn.engine.arguments import require_in_vocabulary, require_integer, require_type, token_ids
 from ortgdn.engine.reply import Reply
 from ortgdn.engine.request import Request, TokenMask
 from ortgdn.engine.sampling import Sampling
@@ -68,11 +68,7 @@ def _prompt_tokens(engine: "Engine", prompt: str | Sequence[int]) -> list[int]:
     vocab_size, context = engine.folder.vocab_size, engine.context_length
     if isinstance(prompt, str):
         tokens = engine.tokenizer.encode(prompt)
-        if (highest := max(tokens, default=0)) >= vocab_size:
-            raise OrtgdnError(
-                f"the tokenizer gives token {highest}, but the model has only {vocab_size}: "
-                "use the tokenizer that came with the checkpoint"
-            )
+        require_in_vocabulary(tokens, vocab_size)
     else:
         tokens = token_ids("a prompt that is not text", prompt, vocab_size)
     if not tokens:

@@ -39,12 +39,8 @@ class _Plan:
 
 class ModelRunner:
     def __init__(self, model: LoadedModel, device: Cpu, limits: Limits, *, verifies: bool) -> None:
-        self._session, self._head, self._device, spec = (
-            model.session,
-            model.head,
-            device,
-            model.spec,
-        )
+        self._session, self._head, self._device = model.session, model.head, device
+        spec = model.spec
         self.packer = Packer(spec.vocab_size, verifies=verifies, pads=device.records)
         self.replays = 0
         """Steps that ran as a CUDA graph."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ortgdn.engine.arguments import require_in_vocabulary
 from ortgdn.errors import OrtgdnError
 from ortgdn.evaluate.decoder import PlainDecoder
 from ortgdn.folder import ModelFolder
@@ -152,9 +153,5 @@ class _Text:
             raise OrtgdnError(
                 "the models' tokenizers split the text differently: compare two exports"
             )
-        if tokens and max(tokens) >= self._vocab_size:
-            raise OrtgdnError(
-                f"the tokenizer gives token {max(tokens)}, but the model has only "
-                f"{self._vocab_size}: use the tokenizer that came with the checkpoint"
-            )
+        require_in_vocabulary(tokens, self._vocab_size)
         return tokens

@@ -107,19 +107,13 @@ def write_random_tensors(folder: Path, shapes: Shapes, *, seed: int) -> None:
 def _shapes(family: Family, mtp: bool) -> Shapes:
     config = family.config
     hidden, geometry = config.hidden_size, config.geometry
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     common = {
         "input_layernorm.weight": (hidden,),
         "post_attention_layernorm.weight": (hidden,),
     } | _feed_forward_shapes(family)
-    attention = {
-        "self_attn.q_proj.weight": (2 * queries, hidden),
-        "self_attn.k_proj.weight": (keys, hidden),
-        "self_attn.v_proj.weight": (keys, hidden),
-        "self_attn.o_proj.weight": (hidden, queries),
-        "self_attn.q_norm.weight": (config.head_size,),
-        "self_attn.k_norm.weight": (config.head_size,),
-    }
+    attention = attention_shapes(
+        hidden, config.heads, config.kv_heads, config.head_size, gated=True
+    )
     linear = {
         "linear_attn.in_proj_qkv.weight": (geometry.conv_channels, hidden),
         "linear_attn.in_proj_z.weight": (geometry.value_channels, hidden),
@@ -146,6 +140,18 @@ def _shapes(family: Family, mtp: bool) -> Shapes:
         shapes |= {f"mtp.{name}.weight": (hidden,) for name in norms}
         shapes["mtp.fc.weight"] = (hidden, 2 * hidden)
     return shapes
+
+
+def attention_shapes(hidden: int, heads: int, kv_heads: int, size: int, *, gated: bool) -> Shapes:
+    queries, keys = heads * size, kv_heads * size
+    return {
+        "self_attn.q_proj.weight": (2 * queries if gated else queries, hidden),
+        "self_attn.k_proj.weight": (keys, hidden),
+        "self_attn.v_proj.weight": (keys, hidden),
+        "self_attn.o_proj.weight": (hidden, queries),
+        "self_attn.q_norm.weight": (size,),
+        "self_attn.k_norm.weight": (size,),
+    }
 
 
 def mlp_shapes(name: str, hidden: int, inner: int) -> Shapes:

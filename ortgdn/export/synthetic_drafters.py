@@ -7,7 +7,7 @@ from typing import Any
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
 from ortgdn.export.drafters.dflash_config import DFlashConfig, read_config
 from ortgdn.export.families import read_family
-from ortgdn.export.synthetic import Shapes, mlp_shapes, write_random_tensors
+from ortgdn.export.synthetic import Shapes, attention_shapes, mlp_shapes, write_random_tensors
 
 _PUBLISHED = {
     "architectures": ["DFlash2DraftModel"],
@@ -45,18 +45,10 @@ def write_random_dflash(folder: Path, checkpoint: Path, **changes: Any) -> Path:
 
 
 def _shapes(config: DFlashConfig, hidden: int, vocab_size: int) -> Shapes:
-    settings, size = config.settings, config.head_size
-    queries, keys = config.heads * size, config.kv_heads * size
-    layer = mlp_shapes("mlp", hidden, settings.integer("intermediate_size")) | {
-        "input_layernorm.weight": (hidden,),
-        "post_attention_layernorm.weight": (hidden,),
-        "self_attn.q_proj.weight": (queries, hidden),
-        "self_attn.k_proj.weight": (keys, hidden),
-        "self_attn.v_proj.weight": (keys, hidden),
-        "self_attn.o_proj.weight": (hidden, queries),
-        "self_attn.q_norm.weight": (size,),
-        "self_attn.k_norm.weight": (size,),
-    }
+    settings = config.settings
+    layer = mlp_shapes("mlp", hidden, settings.integer("intermediate_size"))
+    layer |= {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
+    layer |= attention_shapes(hidden, config.heads, config.kv_heads, config.head_size, gated=False)
     shapes: Shapes = {"fc.weight": (hidden, len(config.taps) * hidden)}
     shapes |= dict.fromkeys(("hidden_norm.weight", "norm.weight"), (hidden,))
     if config.second:
