@@ -6,10 +6,10 @@ import pytest
 from ortgdn.engine.draft_planner import DraftPlanner
 
 
-def seconds_a_token(cost, acceptance, rounds=3000):
+def seconds_a_token(cost, acceptance):
     """`acceptance` gives each round's chance that a draft stands."""
     planner, rng, seconds, tokens = DraftPlanner(7), np.random.default_rng(0), 0, 0
-    for index in range(rounds):
+    for index in range(3000):
         length = planner.choose(1)
         accepted = min(rng.geometric(1 - acceptance(index)) - 1, length)
         spent = cost(length) * rng.uniform(1, 1.04)

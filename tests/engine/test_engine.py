@@ -1,7 +1,6 @@
 """What `Engine` does with one request's options, and when something goes wrong."""
 
 import gc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +9,8 @@ import safetensors.numpy
 import ortgdn
 from support.checkpoints import random_checkpoint
 from support.decoders import BareDecoder
-from support.engines import alone, assert_no_leak, finish
+from support.engines import alone, assert_no_leak, finish, forcing
+from support.memory import needs_proc, resident_bytes
 
 
 @pytest.fixture(scope="module")
@@ -71,11 +71,9 @@ def test_a_mask_sees_the_reply_so_far(engine):
 )
 def test_stop_strings(engine, stop, text, tokens):
     script = engine.tokenizer.encode("abcdéfg")
-
-    def follow(reply):
-        return np.packbits(np.arange(288) == script[len(reply)], bitorder="little").view(np.int32)
-
-    request = run(engine, "a", token_mask=follow, stop=stop, max_new_tokens=len(script))
+    request = run(
+        engine, "a", token_mask=forcing(script, 264), stop=stop, max_new_tokens=len(script)
+    )
     assert (request.text, len(request.new_tokens)) == (text, tokens)
     assert request.finish_reason == ("length" if text.endswith("g") else "stop")
 
@@ -139,6 +137,7 @@ def test_a_small_cache_shortens_the_context(small):
         engine.add("x" * 64)
 
 
+@needs_proc
 def test_memory_is_flat_over_ten_thousand_requests(small):
     engine, rng = (
         ortgdn.Engine(small / "target", state_slots=40, threads=1),
@@ -154,8 +153,7 @@ def test_memory_is_flat_over_ten_thousand_requests(small):
                     engine.abort(request)
             finish(engine)
         gc.collect()
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return len(gc.get_objects()), pages * 4096
+        return len(gc.get_objects()), resident_bytes()
 
     (objects, size), (more_objects, later_size) = serve(2000), serve(8000)
     assert more_objects - objects < 500

@@ -13,18 +13,15 @@ from ortgdn.engine.loading import pack
 from ortgdn.folder import ModelFolder
 from support.checkpoints import copy_of, random_checkpoint, random_ids
 from support.decoders import BareDecoder
-from support.engines import finish
+from support.engines import finish, forcing
 
 
 def assert_logprobs(folder, ids, logits, tolerance, **options):
     """Force `ids` as two replies that run together, after prompts of 70 tokens and of 5."""
     engine = ortgdn.Engine(folder, prefill_chunk=32, **options)
-    words, requests = np.arange(logits.shape[-1] + -logits.shape[-1] % 32), []
+    requests = []
     for row, start in zip(ids, (70, 5), strict=True):
-
-        def follow(reply, rest=row[start:]):
-            return np.packbits(words == rest[len(reply)], bitorder="little").view(np.int32)
-
+        follow = forcing(row[start:], logits.shape[-1])
         forced = {"token_mask": follow, "logprobs": 0, "stop_tokens": (), "max_new_tokens": 30}
         requests.append(engine.add(row[:start], **forced))
     finish(engine)

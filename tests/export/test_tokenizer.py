@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 import ortgdn
-from ortgdn.tokenizer import TextStream, Tokenizer
+from ortgdn.tokenizer import Tokenizer
 from support.checkpoints import edit_json, nest_config
 
 TEXT = "Cafe\u0301 \u0915\u093f 2024\r\n<think>it's</think> <|im_end|><|endoftext|><pad> <x><y>"
@@ -241,11 +241,3 @@ def test_templates_run_in_a_sandbox(text, message, checkpoint):
     template(text)(checkpoint)
     with pytest.raises(ortgdn.OrtgdnError, match=message):
         Tokenizer(checkpoint).render(CHAT)
-
-
-def test_characters_are_streamed_whole(checkpoint):
-    tokenizer = Tokenizer(checkpoint)
-    stream, tokens = TextStream(tokenizer), tokenizer.encode("aü漢🙂b")
-    pieces = [stream.add([token], last=False) for token in tokens]
-    assert [piece for piece in pieces if piece] == list("aü漢🙂b")
-    assert stream.add(tokens[1:2], last=True) == "\N{REPLACEMENT CHARACTER}"

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import pytest
 
 from ortgdn import cli
+from support.folders import contents
 from support.source_graphs import Source
 
 
@@ -63,11 +64,11 @@ def test_fuse_in_place_through_a_folder(ortgdn, write, tmp_path):
     folder.mkdir()
     ir.save(Source().model(), folder / "decoder.onnx", external_data="decoder.onnx.data")
     assert ortgdn("fuse", folder, folder)[0] == 0
-    files = {file.name: file.read_bytes() for file in folder.iterdir()}
-    assert files.keys() == {"decoder.onnx", "decoder.onnx.data"}
+    files = contents(folder)
+    assert set(map(str, files)) == {"decoder.onnx", "decoder.onnx.data"}
     code, out, _ = ortgdn("fuse", folder, folder, "--json")
     assert (code, json.loads(out)["layers"][0]["status"]) == (0, "already fused")
-    assert {file.name: file.read_bytes() for file in folder.iterdir()} == files
+    assert contents(folder) == files
     assert ortgdn("verify", original, folder)[0] == 0
 
 

@@ -18,6 +18,7 @@ from ortgdn.runtime import CUDA_PROVIDER, create_session
 from ortgdn.verify import compare
 from ortgdn.verify.compare import run
 from support.checkpoints import random_checkpoint
+from support.folders import contents
 from support.fusing import (
     assert_close,
     assert_gives_the_recorded_outputs,
@@ -67,9 +68,9 @@ def test_export_fuses_and_gives_its_recorded_outputs(test_data, tmp_path, name, 
     for library in (False, True):
         assert_gives_the_recorded_outputs(create_session(target, library=library), folder)
 
-    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    before = contents(tmp_path)
     assert statuses(fuse_folder(target, target, ops=ops)) == ["already fused"] * layers
-    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("name", ["dynamo_next_decode", "hf_q35_multi_decode", "mobius_standard"])

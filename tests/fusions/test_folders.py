@@ -19,15 +19,12 @@ from ortgdn.atomic import staging_for
 from ortgdn.verify import compare
 from support.checkpoints import random_checkpoint
 from support.decoders import needs_genai
+from support.folders import contents
 from support.source_graphs import Source
 
 
 def read(file):
     return json.loads(file.read_text())
-
-
-def contents(folder):
-    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 
 
 def session_options(folder, part="decoder"):
@@ -54,8 +51,8 @@ def test_whole_folder(folder):
     for _ in range(2):
         assert ortgdn.fuse(folder, out).written == out / "text.onnx"
     after = contents(out)
-    assert after.keys() == before.keys() | {"libortgdn.so"}
-    changed = {name for name in before if before[name] != after[name]}
+    assert after.keys() == before.keys() | {Path("libortgdn.so")}
+    changed = {str(name) for name in before if before[name] != after[name]}
     assert changed == {"text.onnx", "text.onnx.data", "genai_config.json"}
     assert session_options(out)["custom_ops_library"] == "libortgdn.so"
     assert session_options(out, "vision") == {"provider_options": []}
@@ -89,7 +86,7 @@ def test_another_models_folder_is_refused(folder, name):
     (out / name).write_text("theirs")
     with pytest.raises(OrtgdnError, match="another model's"):
         ortgdn.fuse(folder, out)
-    assert contents(out) == {name: b"theirs"}
+    assert contents(out) == {Path("extra"): True, Path(name): b"theirs"}
 
 
 def test_config_of_another_provider_is_left_alone(folder):

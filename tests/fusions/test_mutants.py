@@ -3,6 +3,7 @@
 `ORTGDN_MUTANTS=500 pytest tests/fusions/test_mutants.py -k real -s` runs the whole set.
 """
 
+import contextlib
 import itertools
 import os
 from collections import Counter
@@ -45,13 +46,11 @@ def feed(graph, batch, length):
 def source_results(mutant, proto):
     """Feeds and outputs at the sizes that the mutant supports."""
     results = []
-    try:
+    with contextlib.suppress(Exception):
         session = create_session(proto.SerializeToString(), library=False)
         for size in mutant.sizes:
             inputs = feed(mutant.model.graph, *size)
             results.append((inputs, run(session, inputs)))
-    except Exception:
-        return results
     return results
 
 

@@ -57,21 +57,6 @@ def test_template_renders_as_in_transformers(folder, place, variables):
 
 
 @pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ messages.clear() }}", "unsafe"),
-        ("{{ raise_exception('No user turn') }}", "No user turn"),
-        ("{% if %}", "template failed"),
-    ],
-)
-def test_template_runs_in_a_sandbox(folder, template, message):
-    (folder / "chat_template.jinja").write_text(template)
-    with pytest.raises(ortgdn.OrtgdnError, match=message):
-        Tokenizer(folder).render(MESSAGES)
-
-
-@pytest.mark.parametrize(
     ("history", "expected"),
     [
         ([1], []),

@@ -5,10 +5,9 @@ import pytest
 
 from ortgdn import reference
 from support.op_case import BF16, DTYPES, F16, F32, assert_close
-from support.op_inputs import LENGTHS, MIXED, conv_case, subsets, varlen_case
+from support.op_inputs import LENGTHS, MIXED, QWEN_CONV, conv_case, subsets, varlen_case
 
 LAST = {"channels_last": 1}
-QWEN = {"activation": "silu", "channels_last": 1, "state_channels_last": 0}
 
 FORMS = [
     {},
@@ -20,12 +19,12 @@ FORMS = [
     {"state_window": 1},
     {"state_window": 4, "activation": "silu"},
     {"state_window": 8, "dilation": 2, **LAST},
-    QWEN,
-    {"state_length": 4, **QWEN},
-    {"state_length": 4, "state_update_capacity": 7, **QWEN},
+    QWEN_CONV,
+    {"state_length": 4, **QWEN_CONV},
+    {"state_length": 4, "state_update_capacity": 7, **QWEN_CONV},
     {"state_length": 19, "state_channels_last": 1, "dilation": 2, **LAST},
     {"state_update_capacity": 1, **LAST},
-    {"state_update_capacity": 8, **QWEN},
+    {"state_update_capacity": 8, **QWEN_CONV},
 ]
 
 
@@ -36,7 +35,7 @@ def test_every_form_at_every_length(runner, dtype, form):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
-@pytest.mark.parametrize("form", [{}, LAST, QWEN])
+@pytest.mark.parametrize("form", [{}, LAST, QWEN_CONV])
 def test_widths_and_channel_counts(runner, dtype, form):
     shapes = [(1, 4), (37, 1), (37, 2), (37, 4), (64, 3), (16, 5), (9, 17), (1160, 4)]
     runner.check_all(
@@ -46,7 +45,7 @@ def test_widths_and_channel_counts(runner, dtype, form):
     )
 
 
-@pytest.mark.parametrize("form", [{}, QWEN, {"dilation": 200, **LAST}])
+@pytest.mark.parametrize("form", [{}, QWEN_CONV, {"dilation": 200, **LAST}])
 def test_long_sequences_in_place(runner, form):
     runner.check_all((conv_case(F16, (2, n), 40, **form) for n in (1031, 8200)), in_place=True)
 
@@ -56,7 +55,7 @@ def test_long_sequences_in_place(runner, form):
 def test_channel_slice_of_a_wider_input(runner, dtype, offset, input_width):
     form = {"input_channels": 64, "input_channel_offset": offset, "state_update_capacity": 3}
     runner.check_all(
-        conv_case(dtype, (2, steps), 64, input_width=input_width, **form, **QWEN)
+        conv_case(dtype, (2, steps), 64, input_width=input_width, **form, **QWEN_CONV)
         for steps in (0, 1, 8, 70)
     )
 
@@ -69,7 +68,7 @@ def test_trailing_axes_together_make_the_channels(runner, window):
 
 
 @pytest.mark.parametrize("omitted", subsets("bias", "past_state"))
-@pytest.mark.parametrize("form", [{"state_window": 2}, {"state_update_capacity": 4, **QWEN}])
+@pytest.mark.parametrize("form", [{"state_window": 2}, {"state_update_capacity": 4, **QWEN_CONV}])
 @pytest.mark.parametrize("unnamed", subsets("state_update"))
 def test_omitted_inputs_and_outputs(runner, omitted, form, unnamed):
     runner.check_all(
@@ -121,7 +120,7 @@ def test_ragged_capture_counts_are_clamped(runner, omitted, unnamed):
 
 
 def test_replaying_a_captured_prefix_equals_running_it(runner):
-    case = conv_case(F16, (1, 20), state_length=4, state_update_capacity=8, **QWEN)
+    case = conv_case(F16, (1, 20), state_length=4, state_update_capacity=8, **QWEN_CONV)
     (update,), (past,) = runner.check(case)["state_update"], case.inputs["past_state"]
     for count in range(9):
         prefix = case.with_inputs(input=case.inputs["input"][:, :count])

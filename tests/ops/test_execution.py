@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -11,6 +10,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import ortgdn
+from support.memory import needs_proc, resident_bytes
 from support.op_case import BF16, F16, F32, assert_same_bits
 from support.op_inputs import (
     MIXED,
@@ -105,11 +105,7 @@ def test_concurrent_runs_on_one_session(runner):
         list(pool.map(repeat, cases, expected))
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
-
-
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's /proc")
+@needs_proc
 def test_memory_stays_flat_over_10000_runs(runner):
     """On a GPU, leaked scratch would exhaust the arena's limit."""
     limited = replace(runner, threads=1, cuda_options=(("gpu_mem_limit", str(256 << 20)),))

@@ -10,6 +10,7 @@ from ortgdn import reference
 from support.op_case import BF16, DTYPES, F16, F32, TOLERANCE, Case, assert_close
 from support.op_inputs import (
     LENGTHS,
+    QWEN_CONV,
     SMALL,
     TUNED,
     commit_case,
@@ -23,7 +24,6 @@ from support.op_inputs import (
 )
 from support.op_runner import needs_stock_ops
 
-QWEN_CONV = {"activation": "silu", "channels_last": 1, "state_channels_last": 0}
 POSITIVE_LENGTHS = LENGTHS[1:]
 
 

@@ -6,6 +6,7 @@ from support.op_case import BF16, F16, F32
 from support.op_inputs import (
     MIXED,
     ODD,
+    QWEN_CONV,
     TUNED,
     commit_case,
     conv_case,
@@ -19,7 +20,6 @@ from support.op_products import DENSE, INT4, INT8, Form, experts_case, projectio
 
 SWIGLU = {"norm": True, "activation": "swiglu"}
 CAPTURE = {"state_update_capacity": 7}
-QWEN_CONV = {"activation": "silu", "channels_last": 1, "state_channels_last": 0}
 
 CASES = {
     "conv_decode": lambda: conv_case(BF16, (2, 1), 256, **QWEN_CONV),

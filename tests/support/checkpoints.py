@@ -68,8 +68,8 @@ def transformers_logits(model, ids):
         return model(torch.from_numpy(np.asarray(ids)), use_cache=False).logits.float().numpy()
 
 
-def random_ids(batch, length, seed=0):
-    return np.random.default_rng(seed).integers(256, size=(batch, length))
+def random_ids(batch, length):
+    return np.random.default_rng(0).integers(256, size=(batch, length))
 
 
 def edit_json(file, **changes):

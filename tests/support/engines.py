@@ -2,6 +2,8 @@
 
 import collections
 
+import numpy as np
+
 import ortgdn
 
 
@@ -11,6 +13,12 @@ def finish(engine):
     while engine.busy:
         updates += engine.step()
     return updates
+
+
+def forcing(tokens, vocab_size):
+    """A token mask that allows no reply but `tokens`."""
+    ids = np.arange(vocab_size + -vocab_size % 32)
+    return lambda reply: np.packbits(ids == tokens[len(reply)], bitorder="little").view(np.int32)
 
 
 def assert_no_leak(scheduler):

@@ -16,6 +16,7 @@ LENGTHS = [0, 1, 2, 3, 5, 8, 9, 16, 17, 24, 63, 64, 65, 257]
 BORDERS = [12, 13, 16, 17, 24, 25]
 # Prefill, empty, decode and verify requests in one call.
 MIXED = [70, 0, 1, 8, 0, 3, 129, 1, 9]
+QWEN_CONV = {"activation": "silu", "channels_last": 1, "state_channels_last": 0}
 
 
 class Heads(NamedTuple):
@@ -59,7 +60,7 @@ def offsets(lengths):
 
 
 class _Draw:
-    def __init__(self, dtype, seed):
+    def __init__(self, dtype, seed=0):
         self.dtype, self.rng = dtype, np.random.default_rng(seed)
 
     def __call__(self, *shape, scale=1.0, dtype=None):
@@ -84,9 +85,9 @@ def _case(op, attributes, **inputs):
     return case
 
 
-def conv_case(dtype, rows, channels=40, width=4, *, input_width=None, seed=0, **attributes):
+def conv_case(dtype, rows, channels=40, width=4, *, input_width=None, **attributes):
     """`channels` may be a tuple of trailing axes."""
-    draw, (batch, steps) = _Draw(dtype, seed), rows
+    draw, (batch, steps) = _Draw(dtype), rows
     axes = channels if isinstance(channels, tuple) else (channels,)
     count = int(np.prod(axes))
     length = attributes.get("state_length") or (width - 1) * attributes.get("dilation", 1)
@@ -106,8 +107,8 @@ def conv_case(dtype, rows, channels=40, width=4, *, input_width=None, seed=0, **
     )
 
 
-def varlen_case(dtype, lengths, channels=40, width=4, *, counts=None, seed=0, **attributes):
-    draw = _Draw(dtype, seed)
+def varlen_case(dtype, lengths, channels=40, width=4, *, counts=None, **attributes):
+    draw = _Draw(dtype)
     return _case(
         "VarlenCausalConvWithState",
         attributes,
@@ -120,8 +121,8 @@ def varlen_case(dtype, lengths, channels=40, width=4, *, counts=None, seed=0, **
     )
 
 
-def norm_case(dtype, shape, size, *, seed=0, **attributes):
-    draw = _Draw(dtype, seed)
+def norm_case(dtype, shape, size, **attributes):
+    draw = _Draw(dtype)
     return _case(
         "GatedRMSNorm", attributes, X=draw(*shape), scale=draw(size), gate=draw(*shape, scale=3)
     )
@@ -136,11 +137,10 @@ def delta_case(
     per_key=False,
     gate_dtype=F32,
     counts=None,
-    seed=0,
     **attributes,
 ):
     """Keys, decays and rates are given ready for use unless an attribute activates them."""
-    draw, (tokens, batch, cu_seqlens) = _Draw(dtype, seed), _split(rows)
+    draw, (tokens, batch, cu_seqlens) = _Draw(dtype), _split(rows)
     key_heads, value_heads, key_size, value_size = heads
     q, k = draw(2, *tokens, key_heads, key_size, dtype=F32)
     if not attributes.get("qk_l2_norm"):
@@ -230,10 +230,9 @@ def commit_case(
     state_dtype=F32,
     slots=None,
     pool_rows=None,
-    seed=0,
     **attributes,
 ):
-    draw, batch = _Draw(dtype, seed), len(accepted)
+    draw, batch = _Draw(dtype), len(accepted)
     state_rows = pool_rows or batch
     state_shape = heads.state_shape(state_rows, attributes.get("state_layout", "vk"))
     factors = capacity * (heads.key_heads * heads.key_size + heads.value_width)

@@ -61,10 +61,10 @@ def _activations(rng, dtype, tokens, columns, norm):
 
 
 def projection_case(
-    dtype, tokens, columns, rows, form=DENSE, *, norm=False, residual=False, seed=0, **attributes
+    dtype, tokens, columns, rows, form=DENSE, *, norm=False, residual=False, **attributes
 ):
     """`tokens` is a count or a shape. `rows` and `form` are lists for several matrices."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     tokens = tokens if isinstance(tokens, tuple) else (tokens,)
     rows = rows if isinstance(rows, list) else [rows]
     forms = form if isinstance(form, list) else [form] * len(rows)
@@ -92,11 +92,10 @@ def experts_case(
     router_form=DENSE,
     norm=True,
     residual=True,
-    seed=0,
     **attributes,
 ):
     """`shared` has the rows of the shared expert's gate and up, of both as one, or nothing."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     shape = (*tokens, hidden) if isinstance(tokens, tuple) else (tokens, hidden)
     count = int(np.prod(shape[:-1]))
     router = matrix(rng, "router", router_form, dtype, experts, hidden)

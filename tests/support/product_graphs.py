@@ -9,6 +9,7 @@ from support.op_products import DENSE, matrix
 
 FLOAT = ir.DataType.FLOAT
 HIDDEN, WIDTH = 64, 128
+EPSILON = 0.25
 
 
 class Source(Builder):
@@ -69,17 +70,17 @@ class Source(Builder):
         sizes = {"K": columns, "N": rows, "bits": form.bits, "block_size": form.block_size}
         return self.contrib("MatMulNBits", x, *inputs, **sizes, **attributes)
 
-    def norm(self, x, style="simplified", *, epsilon=0.25, axis=-1, power=2):
+    def norm(self, x, style="simplified", *, axis=-1, power=2):
         if style in ("simplified", "standard"):
             op_type = "RMSNormalization" if style == "standard" else "SimplifiedLayerNormalization"
-            return self.op(op_type, x, self.gain(), axis=axis, epsilon=epsilon)
+            return self.op(op_type, x, self.gain(), axis=axis, epsilon=EPSILON)
         wide = self.op("Cast", x, to=FLOAT)
         square = self.op("Pow", wide, self.constant(power, FLOAT))
         if self.opset < 18:
             mean = self.op("ReduceMean", square, axes=[axis])
         else:
             mean = self.op("ReduceMean", square, self.constant([axis]))
-        root = self.op("Sqrt", self.op("Add", mean, self.constant(epsilon, FLOAT)))
+        root = self.op("Sqrt", self.op("Add", mean, self.constant(EPSILON, FLOAT)))
         if style == "reciprocal":  # Qwen3.5 applies its gain in float
             unit = self.op("Mul", wide, self.op("Reciprocal", root))
             return self.cast(self.op("Mul", unit, self.gain(FLOAT)), FLOAT, self.dtype)
@@ -96,7 +97,7 @@ class Source(Builder):
             *(x, skip, self.gain(), bias),
             outputs=4,
             domain=CONTRIB_DOMAIN,
-            epsilon=0.25,
+            epsilon=EPSILON,
         ).outputs
         outputs[1].name = outputs[2].name = ""
         return outputs[0], outputs[3]

@@ -73,7 +73,8 @@ def gptq(bits=4, group_size=32, sym=True, desc_act=False):
     return {"quant_method": "gptq", **settings}, write
 
 
-def awq(group_size=32):
+def awq():
+    group_size = 32
     packer = oracle("awq.modules.linear.gemm").WQLinear_GEMM
     unpack = oracle("awq.utils.packing_utils").dequantize_gemm
 

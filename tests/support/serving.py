@@ -13,6 +13,7 @@ import ortgdn
 from ortgdn.serve.app import create_app
 from ortgdn.serve.server import running
 from support.checkpoints import edit_json, random_checkpoint
+from support.engines import forcing
 
 SPECIAL = ["<|im_start|>", "<|im_end|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -105,10 +106,5 @@ def wait_until(condition):
 
 
 def _only(tokens, grammar, vocab_size):
-    def mask(reply):
-        words = np.zeros(-(-vocab_size // 32), np.uint32)
-        word, bit = divmod(tokens[len(reply)], 32)
-        words[word] = 1 << bit
-        return words & grammar(reply).view(np.uint32) if grammar else words
-
-    return mask
+    forced = forcing(tokens, vocab_size)
+    return (lambda reply: forced(reply) & grammar(reply).view(np.int32)) if grammar else forced

@@ -91,9 +91,7 @@ def step_or_loop(build, geometry, *inputs):
 
 def chunk(build, geometry, q, k, v, g, beta, state):
     """The matrix form, traced on one chunk: it fails on more tokens."""
-
-    def op(*arguments):
-        return build.op(*arguments)
+    op = build.op
 
     def transposed(x):
         return build.op("Transpose", x, perm=[0, 1, 3, 2])
