@@ -131,7 +131,7 @@ class Block {
         CopyPiece(Piece(tiles, t, channel), Advance(from, T, i * kSize), t < real);
       }
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    CommitCopies();
   }
 
   ORTGDN_DEVICE void FetchQueries(const void* queries) const {

@@ -16,6 +16,11 @@ inline void Check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+template <typename T>
+T* Allocate(int64_t count, const Queue& queue) {
+  return static_cast<T*>(queue.scratch.Allocate(count * sizeof(T)));
+}
+
 inline bool Aligned(const void* data, int64_t bytes) {
   return reinterpret_cast<uintptr_t>(data) % bytes == 0;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/gates.cuh"
+#include "cuda/common/order.cuh"
 #include "cuda/common/threads.cuh"
 #include "params/experts.h"
 
@@ -12,15 +13,8 @@ struct Choice {
   float weight;
 };
 
-// Unsigned numbers in the order of the floats, with both zeros as one. No float gives 0.
-ORTGDN_DEVICE uint32_t SortKey(float x) {
-  const uint32_t bits = __float_as_uint(x + 0.f);
-  return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
-}
-
-ORTGDN_DEVICE float FromSortKey(uint32_t key) {
-  return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
-}
+// No float gives 0, which marks an expert that is taken.
+ORTGDN_DEVICE uint32_t SortKey(float x) { return max(Ordered(x), 1u); }
 
 template <int kEach>
 ORTGDN_DEVICE Choice ChooseAmong(const ExpertsParams& p, const float* logits) {
@@ -42,13 +36,13 @@ ORTGDN_DEVICE Choice ChooseAmong(const ExpertsParams& p, const float* logits) {
     expert = __reduce_min_sync(kWholeWarp, best == top ? expert : kMaxExperts);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) keys[i] = 32 * i + Lane() == expert ? 0 : keys[i];
-    if (slot == 0) largest = FromSortKey(top);
-    if (slot == Lane()) mine = {static_cast<int>(expert), __expf(FromSortKey(top) - largest)};
+    if (slot == 0) largest = FromOrdered(top);
+    if (slot == Lane()) mine = {static_cast<int>(expert), __expf(FromOrdered(top) - largest)};
   }
   float total = mine.weight;
   if (!p.renormalize) {
 #pragma unroll
-    for (const uint32_t key : keys) total += key ? __expf(FromSortKey(key) - largest) : 0;
+    for (const uint32_t key : keys) total += key ? __expf(FromOrdered(key) - largest) : 0;
   }
   mine.weight /= LaneSum(total);
   return mine;

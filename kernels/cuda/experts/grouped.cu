@@ -29,11 +29,7 @@ __global__ void __launch_bounds__(kThreads)
 // The sum of `value` over the earlier threads of a block of 1024.
 ORTGDN_DEVICE int SumBefore(int value) {
   __shared__ int warp_sums[32];
-  int sum = value;
-  for (int step = 1; step < 32; step *= 2) {
-    const int other = __shfl_up_sync(kWholeWarp, sum, step);
-    if (Lane() >= step) sum += other;
-  }
+  const int sum = SumThroughLane(value);
   __syncthreads();
   if (Lane() == 31) warp_sums[threadIdx.x / 32] = sum;
   __syncthreads();

@@ -6,11 +6,6 @@
 
 namespace ortgdn::cuda {
 
-template <typename T>
-T* Allocate(int64_t count, const Queue& queue) {
-  return static_cast<T*>(queue.scratch.Allocate(count * sizeof(T)));
-}
-
 // Up to four tokens in three launches. False, with nothing launched, if it cannot take them.
 bool TryFewTokens(const ExpertsParams& p, const Queue& queue);
 

@@ -149,23 +149,18 @@ __global__ void __launch_bounds__(32)
   if (token >= 0 && wanted >= 0) WriteLogprobs(p, w, row, token, wanted);
 }
 
-template <typename Element>
-void Allocate(Element*& to, int64_t count, const Queue& queue) {
-  to = static_cast<Element*>(queue.scratch.Allocate(count * sizeof(Element)));
-}
-
 }  // namespace
 
 void Run(const SampleParams& p, const Queue& queue) {
   Workspace w{static_cast<int>(CeilDiv(p.vocabulary, kSlice))};
   const int64_t blocks = int64_t{p.rows} * w.slices;
-  Allocate(w.best, blocks, queue);
+  w.best = Allocate<Ranked>(blocks, queue);
   if (p.settings) {
-    Allocate(w.drawn, blocks, queue);
-    Allocate(w.softmax, blocks, queue);
-    Allocate(w.leaders, blocks * kMostAlternatives, queue);
-    Allocate(w.adjusted, blocks * kSlice, queue);
-    Allocate(w.searches, p.rows, queue);
+    w.drawn = Allocate<Ranked>(blocks, queue);
+    w.softmax = Allocate<float2>(blocks, queue);
+    w.leaders = Allocate<Ranked>(blocks * kMostAlternatives, queue);
+    w.adjusted = Allocate<float>(blocks * kSlice, queue);
+    w.searches = Allocate<Search>(p.rows, queue);
   }
   WithType(p.type,
            [&](auto type) { Launch(ReadKernel<type()>, {blocks, kSliceThreads}, queue, p, w); });

@@ -1,18 +1,13 @@
 // What the sampling kernels share. A block takes one slice of one row's vocabulary.
 #pragma once
 
+#include "cuda/common/order.cuh"
 #include "cuda/common/threads.cuh"
 #include "params/sample.h"
 
 namespace ortgdn::cuda {
 
 inline constexpr int kSliceThreads = 256, kSliceEach = 8, kSlice = kSliceThreads * kSliceEach;
-
-// An integer in the order of the floats.
-ORTGDN_DEVICE uint32_t Ordered(float x) {
-  const uint32_t bits = __float_as_uint(__fadd_rn(x, 0));  // -0 becomes 0
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
 
 // A score and its token as one integer: the highest is the first of the highest scores.
 using Ranked = uint64_t;
