@@ -8,7 +8,6 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-import onnx_ir as ir
 import typer
 from rich.table import Table
 
@@ -22,12 +21,12 @@ from ortgdn.bench.random_model import export_random_model
 from ortgdn.bench.workloads import KEY_HEADS, Size
 from ortgdn.cli.output import JsonFlag, err, out, print_json
 from ortgdn.errors import OrtgdnError
+from ortgdn.export.graph import FLOAT_TYPES
 from ortgdn.export.options import Dtype, Quantize
 from ortgdn.export.synthetic import GEOMETRIES
 from ortgdn.folder import HEAD_FILES, ModelFolder
 from ortgdn.runtime import Device, default_device
 
-_TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _Work = StrEnum("_Work", ops.WORKS)  # type: ignore[misc]  # typer wants an enum in a list
 
 
@@ -226,7 +225,7 @@ def _bench_ops(
         )
     if device == "cpu" and dtype not in (None, "fp32"):
         raise OrtgdnError("stock ONNX Runtime's CPU kernels need --dtype fp32")
-    element = _TYPES[dtype or ("bf16" if device == "cuda" else "fp32")]
+    element = FLOAT_TYPES[dtype or ("bf16" if device == "cuda" else "fp32")]
     shapes = [_shape(text) for text in shape or ()]
     if errors:
         if len(shapes) > 1:
