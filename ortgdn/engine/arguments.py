@@ -45,14 +45,5 @@ def token_ids(name: str, values: Any, vocab_size: float = math.inf) -> list[int]
     return tokens
 
 
-def require_in_vocabulary(encoded: Iterable[int], vocab_size: int) -> None:
-    """`encoded` is what a tokenizer made of the caller's text."""
-    if (highest := max(encoded, default=0)) >= vocab_size:
-        raise OrtgdnError(
-            f"the tokenizer gives token {highest}, but the model has only {vocab_size}: "
-            "use the tokenizer that came with the checkpoint"
-        )
-
-
 def _refusal(name: str, value: object, expected: str) -> OrtgdnError:
     return OrtgdnError(f"{name} is {reprlib.repr(value)}, but must be {expected}")

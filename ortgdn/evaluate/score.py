@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ortgdn.engine.arguments import require_in_vocabulary
 from ortgdn.errors import OrtgdnError
 from ortgdn.evaluate.decoder import PlainDecoder
 from ortgdn.folder import ModelFolder
 from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, default_device
-from ortgdn.tokenizer import Tokenizer
+from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
 
 DEFAULT_CONTEXT = 2048
 _LOGITS_A_STEP = 2**24

@@ -1,6 +1,6 @@
 """Between text and tokens, with the results of transformers' `AutoTokenizer`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,14 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.tokenizer.files import TOKENIZER_CONFIG, TOKENIZER_FILE, read_definition
 from ortgdn.tokenizer.template import Messages, read_templates, render_chat
 
-__all__ = ["TOKENIZER_CONFIG", "TOKENIZER_FILE", "Messages", "TextStream", "Tokenizer"]
+__all__ = [
+    "TOKENIZER_CONFIG",
+    "TOKENIZER_FILE",
+    "Messages",
+    "TextStream",
+    "Tokenizer",
+    "require_in_vocabulary",
+]
 
 
 class Tokenizer:
@@ -75,3 +82,12 @@ class TextStream:
         new = text[len(self._tokenizer.decode(self._context)) :]
         self._context, self._pending = self._pending, []
         return new
+
+
+def require_in_vocabulary(encoded: Iterable[int], vocab_size: int) -> None:
+    """`encoded` is what a tokenizer made of the caller's text."""
+    if (highest := max(encoded, default=0)) >= vocab_size:
+        raise OrtgdnError(
+            f"the tokenizer gives token {highest}, but the model has only {vocab_size}: "
+            "use the tokenizer that came with the checkpoint"
+        )
