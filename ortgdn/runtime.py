@@ -1,29 +1,36 @@
 """Creating ONNX Runtime sessions on a chosen device, never silently on another."""
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
 import onnxruntime as ort
-from onnxruntime.capi import _pybind_state
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.library import build_info, register
 
 Device = Literal["cpu", "cuda"]
 CUDA_PROVIDER = "CUDAExecutionProvider"
-RUNTIME_ERRORS = (
-    RuntimeError,
-    _pybind_state.Fail,
-    _pybind_state.InvalidArgument,
-    _pybind_state.InvalidGraph,
-    _pybind_state.NotImplemented,
-    _pybind_state.RuntimeException,
-)
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class RuntimeFailure(OrtgdnError):
+    """ONNX Runtime could not load or run a model."""
+
+
+@contextlib.contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    """Turn ONNX Runtime's exceptions, which have no common base, into a `RuntimeFailure`."""
+    try:
+        yield
+    except OrtgdnError:
+        raise
+    except Exception as error:
+        raise RuntimeFailure(f"{problem}: {' '.join(str(error).split())}") from error
 
 
 def cuda_problem() -> str | None:

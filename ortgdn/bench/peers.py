@@ -157,8 +157,9 @@ def recurrence_steps(size: Size, layers: int) -> dict[str, Step]:
 
 def recurrence_results(size: Size, arrays: Sequence[Any]) -> dict[str, Sequence[Any]]:
     """Each installed peer's output and final state, given `_inputs` as float arrays."""
-    torch, results = _torch(), {}
+    torch = _torch()
+    results: dict[str, Sequence[Any]] = {}
     for name, peer in _installed(size).items():
         tensors = _narrow(torch, size, [torch.from_numpy(x).cuda() for x in arrays])
         results[name] = [x.float().cpu().numpy() for x in peer(*tensors)()]
-    return dict(results)
+    return results

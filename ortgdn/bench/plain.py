@@ -1,12 +1,10 @@
 """Any decoder's own graph, run step by step without the engine, so it needs no library."""
 
-import ctypes
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime as ort
 
 from ortgdn import modelfile
@@ -17,9 +15,9 @@ from ortgdn.folder import GENAI_CONFIG, ModelFolder
 from ortgdn.fusions.folders import find_decoder
 from ortgdn.graph.flow import static_dims
 from ortgdn.reference.elementwise import Array
-from ortgdn.runtime import RUNTIME_ERRORS, Device, create_session
-from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+from ortgdn.runtime import Device, create_session, failing_as
 from ortgdn.verify.feeds import HEAD_SIZES, Driver, Feed
+from ortgdn.verify.running import takes_library, to_array, to_value
 
 
 class DeviceDecoder:
@@ -32,14 +30,12 @@ class DeviceDecoder:
         self, source: Path, device: Device, *, library: bool, threads: int | None = None
     ) -> None:
         self._path, self._device = find_decoder(source), device
-        self._graph = graph = modelfile.load(self._path).graph
-        library &= not graph.opset_imports.keys().isdisjoint({CONTRIB_DOMAIN, DOMAIN})
-        try:
+        self._graph = modelfile.load(self._path).graph
+        library &= takes_library(self._graph)
+        with failing_as(f"{self._path} does not load"):
             self._session = create_session(
                 self._path, device, library=library, options=options_for_turns(threads)
             )
-        except RUNTIME_ERRORS as error:
-            raise OrtgdnError(f"{self._path} does not load: {error}") from error
         self._outputs = [output.name for output in self._session.get_outputs()]
         self.context_length = sys.maxsize
         if self._path.with_name(GENAI_CONFIG).exists():
@@ -68,7 +64,7 @@ class DeviceDecoder:
         """The next step, which may run any number of times. Inputs not `given` are made up."""
         carried = {name: np.empty(0) for name in self._states}
         feed = self._driver.feed(0, length, carried | (given or {}))
-        inputs = {name: self._states.get(name) or _value(array) for name, array in feed.items()}
+        inputs = {name: self._states.get(name) or to_value(array) for name, array in feed.items()}
         self._binding = binding = self._session.io_binding()
         for name, value in inputs.items():
             binding.bind_ortvalue_input(name, value)
@@ -76,11 +72,8 @@ class DeviceDecoder:
             binding.bind_output(name, "cpu" if given and name == "logits" else self._device)
 
         def step(_keep_inputs: object = inputs) -> None:
-            try:
+            with failing_as(f"{self._path} does not run"):
                 self._session.run_with_iobinding(binding)
-            except RUNTIME_ERRORS as error:
-                cause = " ".join(str(error).split())
-                raise OrtgdnError(f"{self._path} does not run: {cause}") from error
 
         return step
 
@@ -93,10 +86,8 @@ class DeviceDecoder:
     def advance(self, tokens: Sequence[int]) -> Array:
         """Float logits `[tokens or fewer, vocabulary]`."""
         self.prepare(len(tokens), {"input_ids": np.array([tokens])})()
-        logits = self.carry()["logits"]
-        data = ctypes.string_at(logits.data_ptr(), logits.tensor_size_in_bytes())
-        values = np.frombuffer(data, ir.DataType(logits.element_type()).numpy())
-        return values.reshape(logits.shape()[1:]).astype(np.float32)
+        logits: Array = to_array(self.carry()["logits"])[0]
+        return logits.astype(np.float32)
 
     def _find_head_size(self) -> None:
         """A graph may leave that of its attention cache open."""
@@ -109,8 +100,3 @@ class DeviceDecoder:
             except OrtgdnError as error:
                 failure = error
         raise failure
-
-
-def _value(array: Array) -> ort.OrtValue:
-    element = int(ir.DataType.from_numpy(array.dtype))
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, element)

@@ -7,11 +7,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
-import onnxruntime as ort
 
+from ortgdn.engine import cudart
 from ortgdn.errors import OrtgdnError
 from ortgdn.runtime import Device, host_memory, require_cuda
 
@@ -88,20 +87,20 @@ class Cuda(Cpu):
     def __init__(self) -> None:
         require_cuda()
         self._stream = stream = c_void_p()
-        _call("cudaStreamCreateWithFlags", byref(stream), self._NON_BLOCKING)
-        weakref.finalize(self, _runtime().cudaStreamDestroy, stream).atexit = False
+        cudart.call("cudaStreamCreateWithFlags", byref(stream), self._NON_BLOCKING)
+        weakref.finalize(self, cudart.library().cudaStreamDestroy, stream).atexit = False
 
     def provider_options(self) -> dict[str, str]:
         return {"has_user_compute_stream": "1", "user_compute_stream": str(self._stream.value)}
 
     def free_bytes(self) -> int:
         free, total = c_size_t(), c_size_t()
-        _call("cudaMemGetInfo", byref(free), byref(total))
+        cudart.call("cudaMemGetInfo", byref(free), byref(total))
         return free.value
 
     def zeros(self, size: int) -> Memory:
         memory = self._allocate("cudaMalloc", "cudaFree", size)
-        _call("cudaMemsetAsync", c_void_p(memory.address), 0, c_size_t(size), self._stream)
+        cudart.call("cudaMemsetAsync", c_void_p(memory.address), 0, c_size_t(size), self._stream)
         return memory
 
     def twin(self, memory: Memory, size: int) -> Memory:
@@ -111,11 +110,11 @@ class Cuda(Cpu):
         way = self._BY_ADDRESS, self._stream
         if count > 1 and pitch <= self._LARGEST_PITCH:
             ends = c_void_p(to), c_size_t(pitch), c_void_p(source), c_size_t(pitch)
-            _call("cudaMemcpy2DAsync", *ends, c_size_t(size), c_size_t(count), *way)
+            cudart.call("cudaMemcpy2DAsync", *ends, c_size_t(size), c_size_t(count), *way)
             return
         for run in range(count):
             start = run * pitch
-            _call(
+            cudart.call(
                 "cudaMemcpyAsync",
                 c_void_p(to + start),
                 c_void_p(source + start),
@@ -124,40 +123,42 @@ class Cuda(Cpu):
             )
 
     def wait(self) -> None:
-        _call("cudaStreamSynchronize", self._stream)
+        cudart.call("cudaStreamSynchronize", self._stream)
 
     def record(self, work: Work) -> Work | None:
-        graph, program, runtime = c_void_p(), c_void_p(), _runtime()
-        _call("cudaStreamBeginCapture", self._stream, self._RELAXED)
+        graph, program, runtime = c_void_p(), c_void_p(), cudart.library()
+        cudart.call("cudaStreamBeginCapture", self._stream, self._RELAXED)
         try:
             work()
         finally:
             ended = runtime.cudaStreamEndCapture(self._stream, byref(graph))
-        _check("cudaStreamEndCapture", ended)
+        cudart.check("cudaStreamEndCapture", ended)
         try:
             if not self._stays_on_device(graph):
                 return None
-            _call("cudaGraphInstantiateWithFlags", byref(program), graph, ctypes.c_ulonglong(0))
+            cudart.call(
+                "cudaGraphInstantiateWithFlags", byref(program), graph, ctypes.c_ulonglong(0)
+            )
         finally:
             runtime.cudaGraphDestroy(graph)
-        replay = functools.partial(_call, "cudaGraphLaunch", program, self._stream)
+        replay = functools.partial(cudart.call, "cudaGraphLaunch", program, self._stream)
         weakref.finalize(replay, runtime.cudaGraphExecDestroy, program).atexit = False
         return replay
 
     def _stays_on_device(self, graph: c_void_p) -> bool:
         """Some stock kernels upload their arguments from a buffer that a callback then frees."""
         count, kind = c_size_t(), c_int()
-        _call("cudaGraphGetNodes", graph, None, byref(count))
+        cudart.call("cudaGraphGetNodes", graph, None, byref(count))
         nodes = (c_void_p * count.value)()
-        _call("cudaGraphGetNodes", graph, nodes, byref(count))
+        cudart.call("cudaGraphGetNodes", graph, nodes, byref(count))
         for node in nodes:
-            _call("cudaGraphNodeGetType", c_void_p(node), byref(kind))
+            cudart.call("cudaGraphNodeGetType", c_void_p(node), byref(kind))
             if kind.value == self._CALLBACK_NODE:
                 return False
         return True
 
     def _allocate(self, allocate: str, free: str, size: int) -> Memory:
-        address, runtime = c_void_p(), _runtime()
+        address, runtime = c_void_p(), cudart.library()
         if getattr(runtime, allocate)(byref(address), c_size_t(size)):
             runtime.cudaGetLastError()
             raise _no_room(self.name, size)
@@ -166,30 +167,6 @@ class Cuda(Cpu):
 
 def open_device(name: Device) -> Cpu:
     return Cuda() if name == "cuda" else Cpu()
-
-
-@functools.cache
-def _runtime() -> Any:
-    """The CUDA runtime that ONNX Runtime uses."""
-    try:
-        runtime = ctypes.CDLL(f"libcudart.so.{ort.cuda_version.split('.')[0]}")
-    except OSError as error:
-        raise OrtgdnError(
-            f"cannot use CUDA: {error}; install NVIDIA's libraries with `pip install '.[cuda]'`"
-        ) from error
-    runtime.cudaGetErrorString.restype = ctypes.c_char_p
-    return runtime
-
-
-def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_runtime(), name)(*arguments):
-        _check(name, status)
-
-
-def _check(name: str, status: int) -> None:
-    if status:
-        _runtime().cudaGetLastError()
-        raise OrtgdnError(f"{name} failed: {_runtime().cudaGetErrorString(status).decode()}")
 
 
 def _no_room(device: Device, size: int) -> OrtgdnError:

@@ -10,8 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ortgdn.engine.device import Cpu, Tensor
-from ortgdn.errors import OrtgdnError
-from ortgdn.runtime import RUNTIME_ERRORS, create_session, require_utf8
+from ortgdn.runtime import create_session, failing_as, require_utf8
 
 _LARGEST_INLINE_BYTES = 2**16
 
@@ -39,12 +38,10 @@ class Session:
                 _place_weights(model, Path(scratch).resolve()),
             )
             serialized = ir.to_proto(model).SerializeToString()
-            try:
+            with failing_as("ONNX Runtime cannot load the model"):
                 self._session = create_session(
                     serialized, device.name, options=options, cuda_options=device.provider_options()
                 )
-            except RUNTIME_ERRORS as error:
-                raise OrtgdnError(f"ONNX Runtime cannot load the model: {error}") from error
         self._binding = self._session.io_binding()
         self._binders = {
             **{value.name: self._binding.bind_input for value in model.graph.inputs},
@@ -80,10 +77,8 @@ class Session:
 
     def run(self, max_length: int) -> None:
         self._max_length.value = max_length
-        try:
+        with failing_as("ONNX Runtime cannot run the model"):
             self._session.run_with_iobinding(self._binding, self._options)
-        except RUNTIME_ERRORS as error:
-            raise OrtgdnError(f"ONNX Runtime cannot run the model: {error}") from error
 
 
 def _place_weights(model: ir.Model, scratch: Path) -> str:

@@ -8,13 +8,9 @@ from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS, ModelFolder
 from ortgdn.reference.elementwise import Array
-from ortgdn.runtime import Device, create_session
-from ortgdn.verify.compare import run
+from ortgdn.runtime import Device, create_session, failing_as
 from ortgdn.verify.feeds import Driver
-
-
-class RuntimeFailure(OrtgdnError):
-    """ONNX Runtime could not load or run the model."""
+from ortgdn.verify.running import run
 
 
 class PlainDecoder:
@@ -42,12 +38,8 @@ class PlainDecoder:
         if every_token and folder.device is not None:
             model, key = _without_selection(folder), "model_external_initializers_file_folder_path"
             options.add_session_config_entry(f"session.{key}", str(folder.path.absolute()))
-        try:
+        with failing_as(f"{folder.model} does not load"):
             self._session = create_session(model, device, options=options)
-        except OrtgdnError:
-            raise
-        except Exception as error:  # the runtime's errors have no common base
-            raise RuntimeFailure(f"{folder.model} does not load: {_line(error)}") from error
         self.reset()
 
     def reset(self, batch: int = 1) -> None:
@@ -58,10 +50,8 @@ class PlainDecoder:
         """Float logits `[B, S or fewer, vocabulary]` for the last of `ids [B, S]`."""
         self._mask = np.hstack([self._mask, np.ones_like(ids) if mask is None else mask])
         feed = self._driver.feed(0, ids.shape[1], {"input_ids": ids, "attention_mask": self._mask})
-        try:
+        with failing_as(f"{self.folder.model} does not run"):
             outputs = run(self._session, feed)
-        except Exception as error:
-            raise RuntimeFailure(f"{self.folder.model} does not run: {_line(error)}") from error
         self._driver.carry(outputs)
         return outputs.get(VERIFY_LOGITS, outputs["logits"]).astype(np.float32, copy=False)
 
@@ -78,7 +68,3 @@ def _without_selection(folder: ModelFolder) -> bytes:
         if len(dims) == 3 and value.name in ("logits", VERIFY_LOGITS):
             dims[1].Clear()
     return bytes(model.SerializeToString())
-
-
-def _line(error: Exception) -> str:
-    return " ".join(str(error).split())

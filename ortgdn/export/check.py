@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.evaluate.decoder import PlainDecoder, RuntimeFailure
+from ortgdn.evaluate.decoder import PlainDecoder
 from ortgdn.export.options import ExportOptions
 from ortgdn.folder import ModelFolder
-from ortgdn.runtime import cuda_problem, host_memory
+from ortgdn.runtime import RuntimeFailure, cuda_problem, host_memory
 
 _TOKENS = 8
 _OUT_OF_MEMORY = re.compile(
