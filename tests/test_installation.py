@@ -1,14 +1,10 @@
-"""What the commands say of their installation and their options."""
+"""What the commands say of their installation."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from typer.testing import CliRunner
-
-from ortgdn.cli import app
 from ortgdn.installation import runtime_clash
 
 
@@ -52,10 +48,3 @@ def test_other_packages_and_hidden_runtimes_are_no_clash(tmp_path, monkeypatch):
     (tmp_path / "own/onnxruntime/__init__.py").touch()
     monkeypatch.setattr(sys, "path", [str(tmp_path / "own"), str(tmp_path / "system")])
     assert runtime_clash() is None
-
-
-@pytest.mark.parametrize("command", ["", *(command.name for command in app.registered_commands)])
-def test_flags_show_no_value(command):
-    text = CliRunner().invoke(app, [*command.split(), "--help"]).output
-    assert "Show this message" in text
-    assert "bool" not in text.lower()

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 import ortgdn
 from ortgdn.folder import ModelFolder
 from support.checkpoints import (
+    YARN,
     edit_json,
     nest_config,
     random_checkpoint,
@@ -223,7 +224,6 @@ def test_the_embedding_overrules_a_stale_vocabulary_size(checkpoint):
     assert ModelFolder.open(report.folder).vocab_size == 264
 
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 NOTED = {
     "ignored rope_theta, rms_norm_eps beside text_config": (
         "nested",

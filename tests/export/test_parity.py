@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 import ortgdn
-from support.checkpoints import greedy_cases, random_ids, transformers_logits, transformers_model
+from support.checkpoints import (
+    YARN,
+    greedy_cases,
+    random_ids,
+    transformers_logits,
+    transformers_model,
+)
 from support.decoders import BareDecoder
 
 TOLERANCE = 1e-4
@@ -136,7 +142,6 @@ def test_verify_logits_are_the_last_tokens(dense, tmp_path):
     assert decoder.output("state_update.0.conv_value").shape == (1, 4, 256)
 
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
     "tied": ("dense", {"tie_word_embeddings": True}),
     "four rotary pairs": ("dense", {"head_dim": 32, "mrope_section": [2, 1, 1]}),

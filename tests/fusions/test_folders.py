@@ -20,6 +20,7 @@ from ortgdn.verify import compare
 from support.checkpoints import random_checkpoint
 from support.decoders import needs_genai
 from support.folders import contents
+from support.fusing import without_layers
 from support.source_graphs import Source
 
 
@@ -72,10 +73,7 @@ def test_decoder_among_models_without_a_config(folder):
     (folder / "genai_config.json").unlink()
     with pytest.raises(OrtgdnError, match="name the model file"):
         ortgdn.fuse(folder, folder.parent / "out")
-    x = ir.val("x", ir.DataType.FLOAT, [1])
-    node = ir.node("Neg", [x])
-    graph = ir.Graph([x], node.outputs, nodes=[node], opset_imports={"": 17})
-    ir.save(ir.Model(graph, ir_version=8), folder / "vision.onnx")
+    onnx.save(without_layers(), folder / "vision.onnx")
     assert ortgdn.fuse(folder, folder.parent / "out").written.name == "text.onnx"
 
 

@@ -8,7 +8,7 @@ import pytest
 import ortgdn
 from ortgdn.fusions.layer import Geometry
 from ortgdn.graph.flow import literal
-from support.fusing import assert_same_results, census, fused, nodes, statuses
+from support.fusing import assert_same_results, census, fused, nodes, statuses, without_layers
 from support.mutants import SWAPS
 from support.source_graphs import Source
 
@@ -189,8 +189,5 @@ def test_function_named_like_a_built_in_op_must_compute_it(activation, status):
 def test_api_warns_of_what_it_leaves():
     with pytest.warns(UserWarning, match="layer 0 is not fused: it is not a gated delta net"):
         ortgdn.fuse(Source(tiled_heads=True).proto())
-    empty = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
-    )
     with pytest.warns(UserWarning, match="no gated delta net layer"):
-        assert census(ortgdn.fuse(empty)) == {"Neg": 1}
+        assert census(ortgdn.fuse(without_layers())) == {"Neg": 1}

@@ -8,18 +8,10 @@ import pytest
 from ortgdn.fusions.gated_delta_mixer.identify import runner
 from ortgdn.graph.builder import END, Builder
 from support.fusing import assert_same_results, fused, nodes, statuses
+from support.mutants import insert
 from support.source_graphs import Source
 
 FLOAT = ir.DataType.FLOAT
-
-
-def insert(value, change):
-    """Pass `value` through `change(build, value)`."""
-    build, uses = Builder(f"{value.name}/inserted"), list(value.uses())
-    new = change(build, value)
-    value.producer().append(build.nodes)
-    for node, index in uses:
-        node.replace_input_with(index, new)
 
 
 def size(b, x, axis):

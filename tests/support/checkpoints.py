@@ -21,6 +21,7 @@ SMALL = {
     "linear_value_head_dim": 32,
     "max_position_embeddings": 512,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,

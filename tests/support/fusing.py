@@ -20,6 +20,12 @@ def fused(proto, **options):
     return ir.to_proto(model), report
 
 
+def without_layers():
+    return onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
+    )
+
+
 def statuses(report):
     return [layer.status for layer in report.layers]
 

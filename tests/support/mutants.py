@@ -23,6 +23,15 @@ SWAPS = {
 _LONGEST = {"unrolled steps": 1, "unrolled chunks": 64}
 
 
+def insert(value, change, build=None):
+    """Pass `value` through `change(build, value)`."""
+    build, uses = build or Builder(f"{value.name}/inserted"), list(value.uses())
+    new = change(build, value)
+    value.producer().append(build.nodes)
+    for node, index in uses:
+        node.replace_input_with(index, new)
+
+
 class Mutant:
     """Changes `model` in place."""
 
@@ -66,12 +75,11 @@ class Mutant:
 
     def insert(self, change):
         """Pass an activation through `change`, in float."""
-        old, build = self.activation(), self.build
-        uses = list(old.uses())
-        new = build.op("CastLike", change(build.op("Cast", old, to=int(FLOAT))), old)
-        old.producer().append(build.nodes)
-        for node, index in uses:
-            node.replace_input_with(index, new)
+
+        def in_float(build, old):
+            return build.op("CastLike", change(build.op("Cast", old, to=int(FLOAT))), old)
+
+        insert(self.activation(), in_float, self.build)
 
     def number(self, value):
         return self.build.constant(value, FLOAT)

@@ -7,7 +7,7 @@ from ortgdn.graph.builder import Builder, typed
 from ortgdn.schemas import CONTRIB_DOMAIN
 from support.op_products import DENSE, matrix
 
-FLOAT = ir.DataType.FLOAT
+FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 HIDDEN, WIDTH = 64, 128
 EPSILON = 0.25
 

@@ -1,4 +1,4 @@
-"""The passes that make Projection and Experts nodes."""
+"""The pass that makes Projection nodes."""
 
 from collections import Counter
 
@@ -8,56 +8,17 @@ import onnx_ir as ir
 import pytest
 
 import ortgdn
-from ortgdn import modelfile, reference
-from ortgdn.passes import ExpertsPass, ProjectionPass, StockProductsPass, pipeline
+from ortgdn import modelfile
+from ortgdn.passes import pipeline
 from support.checkpoints import random_checkpoint
-from support.fusing import assert_close, assert_same_results, outputs
-from support.op_case import BF16, F16, TOLERANCE
+from support.fusing import assert_close, outputs
+from support.op_case import BF16, F16
 from support.op_products import DENSE, INT4, INT8, Form
 from support.op_runner import needs_stock_ops
-from support.product_graphs import FLOAT, HIDDEN, WIDTH, Source
+from support.product_graphs import FLOAT, FLOAT16, HIDDEN, WIDTH, Source
+from support.product_passes import BLOCK, check, run_passes, steps
 
 pytestmark = needs_stock_ops
-FLOAT16 = ir.DataType.FLOAT16
-RENORMALISE = {"normalize_routing_weights": 1}
-
-
-def run_passes(model, **options):
-    results = [step(**options)(model) for step in (ExpertsPass, ProjectionPass)]
-    reasons = [finding.reason for result in results for finding in result.refusals]
-    return any(result.modified for result in results), reasons
-
-
-def steps(model):
-    """The nodes in order, with what each of ours holds."""
-
-    def describe(node):
-        if node.domain != "ai.ortgdn" or node.op_type == "GatedDeltaMixer":
-            return node.op_type
-        parts = ["norm"] * bool(node.inputs[1]) + [str(sum(map(bool, node.inputs[3::3])))]
-        parts += ["swiglu"] * ("activation" in node.attributes) + ["add"] * bool(node.inputs[2])
-        return f"{node.op_type.partition('_')[0]}({' '.join(parts)})"
-
-    return [describe(node) for node in model.graph if node.op_type != "Constant"]
-
-
-def check(source, *results, tolerance=1e-4, **options):
-    """Fuse; compare with and without the library; fuse again. Returns the model and refusals."""
-    proto = source.model(*results)
-    model = ir.from_proto(onnx.ModelProto.FromString(proto.SerializeToString()))
-    _, reasons = run_passes(model, **options)
-    result = ir.to_proto(model)
-    assert_same_results(result, proto, source.feed(), tolerance)
-    assert list(result.graph.output) == list(proto.graph.output)
-    assert {node.op_identifier() for node in model.graph.all_nodes()} >= set(model.functions)
-    assert all(value.uses() for value in model.graph.initializers.values())
-    again = ir.from_proto(result)
-    assert not run_passes(again, **options)[0]
-    assert ir.to_proto(again) == result
-    return model, reasons
-
-
-BLOCK = ["Projection(norm 2 swiglu)", "Projection(1 add)"]
 
 
 @pytest.mark.parametrize("dtype", [FLOAT, FLOAT16])
@@ -291,114 +252,6 @@ def test_a_tied_head_shares_the_embeddings_table(tie, tmp_path):
     assert_close(outputs(onnx.load(tmp_path / "out.onnx"), feed, library=True), expected)
 
 
-@pytest.mark.parametrize(
-    ("routed", "shared", "matrices"),
-    [
-        ({}, None, 3),
-        ({"bias": 0, **RENORMALISE}, {"gated_add": True}, 7),
-        ({"form": Form(dtype=BF16)}, {"style": "quick", "form": Form(dtype=BF16)}, 7),
-        (
-            {"form": INT4, "weights_prepacked": 0, **RENORMALISE},
-            {"style": "split", "form": INT4},
-            6,
-        ),
-        ({"form": Form(4, 64, True, F16), "k": 3, **RENORMALISE}, {"form": INT4}, 7),
-    ],
-    ids=str,
-)
-def test_experts(routed, shared, matrices):
-    s = Source()
-    x = s.norm(s.x)
-    y = s.routed(x, **routed)
-    x, _ = s.skip_norm(s.x, y if shared is None else s.with_shared(y, x, **shared))
-    model, reasons = check(s, s.linear(x, 10))
-    assert steps(model) == [f"Experts(norm {matrices} add)", "Projection(norm 1)"]
-    assert not reasons
-
-
-def test_quantised_experts_that_do_not_renormalise():
-    """The stock CPU `QMoE` ignores the attribute, so the reference is the judge."""
-    s = Source()
-    ExpertsPass()(model := ir.from_proto(s.model(s.routed(s.x, INT4))))
-    (node,), feed = model.graph, s.feed()
-    weights = [value and value.const_value.numpy() for value in node.inputs[1:]]
-    expected = {node.outputs[0].name: reference.experts(feed["x"], *weights, k=2)}
-    for library in (False, True):
-        assert_close(outputs(ir.to_proto(model), feed, library=library), expected)
-
-
-def test_a_shared_expert_of_another_input_stays_apart():
-    s = Source()
-    model, _ = check(s, s.with_shared(s.routed(s.x), s.op("Neg", s.x)))
-    assert "Experts(3)" in steps(model)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "settings", "reason"),
-    [
-        (FLOAT, {"bias": 0.5}, "adds a bias"),
-        (FLOAT, {"swiglu_limit": 1.0}, "swiglu_limit is 1.0"),
-        (FLOAT, {"activation_alpha": 1.5}, "activation_alpha is 1.5"),
-        (FLOAT, {"swiglu_fusion": 2}, "swiglu_fusion is 2"),
-        (FLOAT, {"use_sparse_mixer": 1}, "use_sparse_mixer is 1"),
-        (FLOAT, {"router_input": True}, "logits are not"),
-        (FLOAT, {"form": Form(4, 16)}, "blocks of 16"),
-        (FLOAT, {"form": INT4, "weights_prepacked": 1}, "prepacked"),
-        (FLOAT16, {"form": INT4}, "prepacked"),
-    ],
-    ids=str,
-)
-def test_declined_experts(dtype, settings, reason):
-    s = Source(dtype)
-    if "router_input" in settings:
-        settings = {"router_input": s.op("Neg", s.x)}
-    result = ExpertsPass()(ir.from_proto(s.model(s.routed(s.x, **settings))))
-    assert not result.modified
-    assert reason in result.refusals[0].reason
-
-
-def moe_block():
-    """A graph whose nodes leave out inputs at every place where they can."""
-    s = Source()
-    x = s.op("Add", s.x, s.feed_forward(s.norm(s.x, "divide")))
-    x = s.with_shared(s.routed(x, INT4, **RENORMALISE), x)
-    model, _ = check(s, s.linear(x, 8), s.linear(x, 8, form=INT4), s.linear(x, 4))
-    return model, s.feed()
-
-
-def test_the_fallbacks_survive_onnxslim():
-    onnxslim = pytest.importorskip("onnxslim")
-    model, feed = moe_block()
-    proto = ir.to_proto(model)
-    assert_same_results(onnxslim.slim(ir.to_proto(model)), proto, feed)
-
-
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [
-        ("cpu", FLOAT16),
-        pytest.param("cuda", FLOAT16, marks=pytest.mark.gpu),
-        pytest.param("cuda", ir.DataType.BFLOAT16, marks=pytest.mark.gpu),
-    ],
-)
-@pytest.mark.parametrize("form", [DENSE, INT4], ids=str)
-def test_half_precision_fallbacks_agree_with_the_kernels(device, dtype, form):
-    s = Source(dtype)
-    s.x.dtype = FLOAT  # which NumPy can feed
-    x = s.cast(s.x, FLOAT, dtype)
-    x = s.op("Add", x, s.feed_forward(s.norm(x), "split", form=form))
-    normalised = s.norm(x)
-    # Every expert is active, so that rounding cannot send a token to other ones.
-    routed = s.routed(normalised, form, k=4, **({"weights_prepacked": 0} if form.bits else {}))
-    y = s.cast(s.op("Add", x, s.with_shared(routed, normalised, form=form)), dtype, FLOAT)
-    y.dtype = FLOAT
-    run_passes(model := ir.from_proto(s.model(y)), device=device)
-    assert steps(model)[1:-1] == ["Projection(norm 1 swiglu)", BLOCK[1], "Experts(norm 7 add)"]
-    feed = {"x": s.feed()["x"].astype(np.float32)}
-    stock, ours = (outputs(ir.to_proto(model), feed, device, library) for library in (False, True))
-    assert_close(stock, ours, 2 * TOLERANCE[dtype.numpy()])
-
-
 def test_a_broadcast_that_the_graph_does_not_declare_is_an_error_not_an_answer():
     s = Source()
     pooled = s.op("ReduceMean", s.x, s.constant([1]))
@@ -411,15 +264,6 @@ def test_a_malformed_neighbour_gives_a_message():
     s = Source()
     with pytest.raises(ortgdn.OrtgdnError, match=r"not valid \(Mul has no input 1"):
         run_passes(ir.from_proto(s.model(s.op("Mul", s.linear(s.x, 8)))))
-
-
-def test_writing_the_nodes_out_as_stock_ops():
-    model, feed = moe_block()
-    proto = ir.to_proto(model)
-    assert StockProductsPass()(model).modified
-    assert not model.functions
-    assert all(node.domain != "ai.ortgdn" and node.op_type != "Dropout" for node in model.graph)
-    assert_same_results(ir.to_proto(model), proto, feed)
 
 
 LAYER = ["Projection(norm 1)", "GatedDeltaMixer", "Projection(1 add)", *BLOCK]
