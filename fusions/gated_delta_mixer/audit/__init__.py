@@ -7,12 +7,11 @@ layer explains. `thresholds` requires each threshold on a size to lie among the 
 
 from collections.abc import Sequence
 
-import onnx
-
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit.formula import Operands
 from ortgdn.fusions.gated_delta_mixer.audit.thresholds import Thresholds
 from ortgdn.fusions.gated_delta_mixer.audit.trace import Trace
+from ortgdn.fusions.gated_delta_mixer.identify.cutout import Cutout
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.probe import Probe
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError
@@ -23,7 +22,7 @@ from ortgdn.fusions.gated_delta_mixer.identify.trials import Trial
 class Audit:
     """Watches the trials that it runs. Making one declines a node that no layer may hold."""
 
-    def __init__(self, cutout: onnx.ModelProto, probe: Probe) -> None:
+    def __init__(self, cutout: Cutout, probe: Probe) -> None:
         trace = Trace(cutout)
         self._probe, self._trace = probe, trace
         self._operands, self._thresholds = Operands(trace), Thresholds(trace)
@@ -34,7 +33,7 @@ class Audit:
         """As `Probe.run_if_supported`."""
         probe, trace = self._probe, self._trace
         try:
-            wanted = [*probe.region.exits, *trace.outputs.values()]
+            wanted = [*probe.region.exits, *trace.outputs]
             results = self._runner.run(probe.feeds(trial), wanted)
         except RunError as error:
             if probe.run_if_supported(trial) is None:

@@ -69,10 +69,8 @@ _OPERANDS: dict[str, tuple[Use, range | tuple[int, ...]]] = {
 """For each op, what a constant is to it, and at which inputs."""
 _ATTRIBUTES: dict[str, Use] = {"alpha": "factor", "scale": "factor", "epsilon": "epsilon"}
 _NORMS = ("Sqrt", "Pow", "ReduceL2", "ReduceSum", "ReduceSumSquare")
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
-"""A cutout has float in place of the layer's own half-precision type."""
 _FINEST = 1 + 2.0**-23
-"""A number that only those types keep."""
+"""A number that only float and double keep."""
 _LINEAR_SOFTPLUS = 15
 """From here on, softplus(x) rounds to x in float."""
 _MASKED = -1e4
@@ -86,16 +84,19 @@ class Operands:
     def __init__(self, trace: Trace) -> None:
         self._watched: list[tuple[ir.Node, Use, Watch]] = []
         for node in filter(trace.is_activation, trace.nodes):
+            if node.op_type == "CastLike":
+                self._watched.append((node, "type", trace.cast_like(node, _FINEST)))
+                continue
             for use, value in _operands(node, trace):
                 if value is not None and value not in trace.activations:
                     self._watched.append((node, use, trace.elements(value)))
             for name in _ATTRIBUTES.keys() & node.attributes.keys():
-                number = Watch([np.array([node.attributes[name].value], np.float64)])
+                number = Watch(np.array([node.attributes[name].value], np.float64))
                 self._watched.append((node, _ATTRIBUTES[name], number))
 
     def check(self, hypothesis: Hypothesis) -> None:
         for node, use, watch in self._watched:
-            for sample in {sample.tobytes(): sample for sample in watch.samples}.values():
+            for sample in watch.distinct.values():
                 numbers = np.unique(sample)
                 stray = numbers[~_is_explained(numbers, sample.size, use, hypothesis)]
                 if stray.size:
@@ -107,22 +108,19 @@ class Operands:
 
 def _operands(node: ir.Node, trace: Trace) -> Iterator[tuple[Use, ir.Value | None]]:
     op, inputs = node.op_type, node.inputs
-    users = {user.op_type for user in node.outputs[0].consumers()}
+    users = {user.op_type for user in trace.users(node)}
     fixed = [value for value in inputs if value not in trace.activations]
     if op in ("Max", "Min", "Clip") and len(fixed) == len(inputs) - 1:
         floors = {"Max": fixed, "Min": [], "Clip": inputs[1:2]}[op]
-        maker = next(x.producer() for x in inputs if x and x in trace.activations)
+        maker = next(trace.maker(x) for x in inputs if x in trace.activations)
         if not any(floors) or (maker is not None and maker.op_type in _NORMS):
             yield from (("floor", value) for value in floors)
             cap: Use = "zero cap" if users == {"Exp"} else "cap"  # a log decay is never positive
             caps = inputs[2:] if op == "Clip" else fixed if op == "Min" else []
             yield from ((cap, value) for value in caps)
             return
-    elif op in ("Greater", "GreaterOrEqual") and _switches_softplus(node) and fixed:
+    elif op in ("Greater", "GreaterOrEqual") and _switches_softplus(node, trace) and fixed:
         yield "switch", inputs[1]
-        return
-    elif op == "CastLike":
-        yield "type", trace.cast_like(node, _FINEST)
         return
     elif op == "Add" and users and users <= {"Sqrt", "Pow"}:
         yield from (("epsilon", value) for value in inputs)
@@ -130,7 +128,7 @@ def _operands(node: ir.Node, trace: Trace) -> Iterator[tuple[Use, ir.Value | Non
     elif _is_smooth(node, users, trace):
         use, slots = _OPERANDS.get(op, ("fill", ()))
         yield from ((use, value) for slot, value in enumerate(inputs) if slot in slots)
-        results = [x for body in subgraphs(node) for x in body.outputs if x.dtype in _FLOATS]
+        results = [x for body in subgraphs(node) for x in body.outputs if x.dtype in trace.floats]
         yield from (("fill", value) for value in results)
         return
     raise DeclinedError(f"{describe(node)} is no part of a gated delta net")
@@ -139,7 +137,7 @@ def _operands(node: ir.Node, trace: Trace) -> Iterator[tuple[Use, ir.Value | Non
 def _is_smooth(node: ir.Node, users: set[str], trace: Trace) -> bool:
     op = node.op_type
     if op == "Cast":
-        return node.attributes.get_int("to") in _FLOATS
+        return node.attributes.get_int("to") in trace.floats
     if op == "Abs":
         return users == {"Pow"}
     if op == "Dropout":
@@ -151,27 +149,28 @@ def _is_smooth(node: ir.Node, users: set[str], trace: Trace) -> bool:
     return op in MOVEMENTS or op in _SMOOTH or op in _OPERANDS
 
 
-def _switches_softplus(node: ir.Node) -> bool:
+def _switches_softplus(node: ir.Node, trace: Trace) -> bool:
     """Whether the node is the test in `Where(x > threshold, x, Softplus(x))`, and nothing more."""
-    x = _origin(node.inputs[0])
+    x = _origin(node.inputs[0], trace)
+
+    def is_x(value: ir.Value | None) -> bool:
+        return _origin(value, trace) is x
 
     def is_softplus(value: ir.Value | None) -> bool:
-        maker = value.producer() if value else None
-        return maker is not None and maker.op_type == "Softplus" and _origin(maker.inputs[0]) is x
+        maker = trace.maker(_origin(value, trace))
+        return maker is not None and maker.op_type == "Softplus" and is_x(maker.inputs[0])
 
     return all(
-        user.op_type == "Where"
-        and _origin(user.inputs[1]) is x
-        and is_softplus(_origin(user.inputs[2]))
-        for user in node.outputs[0].consumers()
+        user.op_type == "Where" and is_x(user.inputs[1]) and is_softplus(user.inputs[2])
+        for user in trace.users(node)
     )
 
 
-def _origin(value: ir.Value | None) -> ir.Value | None:
+def _origin(value: ir.Value | None, trace: Trace) -> ir.Value | None:
     """What `value` is a copy of. Unoptimised exports cast, multiply and divide by one."""
-    while value is not None and (node := value.producer()) is not None:
+    while (node := trace.maker(value)) is not None:
         if node.op_type in ("Mul", "Div"):
-            factor = literal(_origin(node.inputs[1]))
+            factor = literal(_origin(node.inputs[1], trace))
             if factor is None or (factor.numpy() != 1).any():
                 break
         elif node.op_type not in ("Identity", "Cast", "CastLike"):

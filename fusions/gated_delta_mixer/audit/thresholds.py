@@ -29,7 +29,6 @@ _REGULAR = {
 }
 _LOOKUPS = ("Gather", "GatherElements", "GatherND", "SequenceAt")
 _INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _UNBOUNDED = 2**31 - 1
 _OPEN_END, _FAR = 10**6, 4096
 """A bound of a million or more, and this many times its axis's size, stands for the end."""
@@ -48,8 +47,14 @@ class _Margin:
     """Makes the margin from one run's elements of each watch."""
 
     def samples(self) -> list[Array]:
-        runs = zip(*(watch.samples for watch in self.watches), strict=True)
-        return [self.measure(*run) if all(map(len, run)) else np.empty(0) for run in runs]
+        """The margin in each run. Most runs repeat another's operands."""
+        runs = list(zip(*(watch.samples for watch in self.watches), strict=True))
+        keys = [tuple(map(id, run)) for run in runs]
+        measured = {
+            key: self.measure(*run) if all(map(len, run)) else np.empty(0)
+            for key, run in dict(zip(keys, runs, strict=True)).items()
+        }
+        return [measured[key] for key in keys]
 
 
 class Thresholds:
@@ -103,11 +108,11 @@ class Thresholds:
         elif op in ("Div", "Mod"):
             self._divisions.append((node, trace.elements(inputs[0]), trace.elements(inputs[1])))
         elif op in ("Floor", "Ceil", "Round") or to in _INTEGERS:
-            self._divisions.append((node, trace.elements(inputs[0]), Watch([_ONE])))
+            self._divisions.append((node, trace.elements(inputs[0]), Watch(_ONE)))
         elif op in _LOOKUPS:
             if trace.is_constant(inputs[0]):
                 self._fixed.append((node, trace.elements(inputs[1])))
-        elif op not in _REGULAR and to not in _FLOATS:
+        elif op not in _REGULAR and to not in trace.floats:
             read = inputs[:1] if op == "CastLike" else inputs
             self._fixed += [(node, trace.elements(value)) for value in read]
 
@@ -185,6 +190,8 @@ def _spare_turns(count: Array, turns: Array) -> Array:
 
 def _series(samples: list[Array], sizes: Sequence[Size]) -> Iterator[dict[Size, Array]]:
     """A margin at each size, element by element if their number is fixed; none that stays put."""
+    if len({sample.tobytes() for sample in samples}) == 1:
+        return
     seen = {size: sample for size, sample in zip(sizes, samples, strict=True) if sample.size}
     if len({sample.size for sample in seen.values()}) > 1:
         yield seen

@@ -1,8 +1,9 @@
 """Watching the values of a cutout that are no activations: its constants, sizes and indices."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,26 +11,33 @@ import onnx
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.gated_delta_mixer.identify.cutout import Cutout
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError, Runner
-from ortgdn.graph.builder import Builder
-from ortgdn.graph.flow import Flow, Kind, literal, nested, subgraphs
+from ortgdn.graph.flow import Kind, literal, nested, subgraphs
 from ortgdn.reference.elementwise import Array
 
-_DOUBLE = ir.DataType.DOUBLE
+_DOUBLE = onnx.TensorProto.DOUBLE
 
 
-@dataclass
 class Watch:
-    samples: list[Array] = field(default_factory=list)
-    """The flat elements in each run, over all turns of a loop; none in a branch not taken."""
+    def __init__(self, *samples: Array) -> None:
+        self.samples: list[Array] = []
+        """The flat elements in each run, over all turns of a loop; none in a branch not taken."""
+        self.distinct: dict[bytes, Array] = {}
+        """Equal samples are one object."""
+        for sample in samples:
+            self.add(sample)
+
+    def add(self, sample: Array) -> None:
+        self.samples.append(self.distinct.setdefault(sample.tobytes(), sample))
 
     def is_steady(self) -> bool:
         """Whether all runs gave the very same elements."""
-        return len({x.tobytes() for x in self.samples}) <= 1
+        return len(self.distinct) <= 1
 
     def varies(self) -> bool:
         """Whether the runs differ in the numbers that occur."""
-        numbers = (np.unique(x).tobytes() for x in self.samples if x.size)
+        numbers = (np.unique(x).tobytes() for x in self.distinct.values() if x.size)
         return not self.is_steady() and len(set(numbers)) > 1
 
 
@@ -37,34 +45,47 @@ def describe(node: ir.Node) -> str:
     return f"the {node.op_type} that makes {node.outputs[0].name}"
 
 
+@dataclass(frozen=True)
+class _Scope:
+    """A graph of the watched copy. A subgraph is a `branch` of its `owner`, which is in `outer`."""
+
+    graph: onnx.GraphProto
+    owner: onnx.NodeProto | None = None
+    outer: "_Scope | None" = None
+    branch: int = 0
+
+
 class Trace:
-    """Hands out watches, which `record` fills."""
+    """Hands out watches, which `record` fills. What they need is added to a copy of the cutout."""
 
-    def __init__(self, cutout: onnx.ModelProto) -> None:
-        bare = copy.deepcopy(cutout.graph)
-        del bare.output[:]  # having no types, they would erase those of their values
-        graph = ir.serde.deserialize_graph(bare)
-        self._cutout, self._flow = cutout, Flow(graph)
-        self.nodes = list(nested(graph))
-        self.activations: set[ir.Value] = set()
+    def __init__(self, cutout: Cutout) -> None:
+        self._flow, self._proto = cutout.flow, copy.deepcopy(cutout.proto)
+        self.floats = cutout.floats
+        self.nodes = dict.fromkeys(nested(cutout.nodes))
+        self.activations = set(cutout.activations)
         """The values that depend on the elements of the layer's inputs or states."""
-        self._mark(graph)
-        self._build = Builder("trace")
-        self._watches: dict[ir.Value, Watch] = {}
-        self._shapes: dict[object, Watch] = {}
-        self._literals: dict[ir.Value, Array] = {}
-        self.outputs: dict[ir.Value, ir.Value] = {}
-        """For each watched value that is computed, the runner's output that holds its elements."""
+        self._main = _Scope(self._proto.graph)
+        self._scopes: dict[ir.Graph | None, _Scope] = {}
+        self._mark(cutout.nodes, self._main)
+        self._numbers = itertools.count()
+        self._watches: dict[object, Watch] = {}
+        self._literals: list[tuple[Watch, Array]] = []
+        self.outputs: dict[ir.Value, Watch] = {}
+        """The runner's outputs that hold the elements of the watches."""
 
-    def _mark(self, graph: ir.Graph) -> None:
-        counters = 2 if (owner := self._flow.owner.get(graph)) and owner.op_type == "Loop" else 0
-        inputs = graph.inputs[counters:]
-        self.activations.update(x for x in inputs if not x.dtype or x.dtype.is_floating_point())
-        for node in graph:
+    def _mark(self, nodes: Iterable[ir.Node], scope: _Scope) -> None:
+        for index, node in enumerate(nodes):
             read = self._flow.content_operands(node)
-            for body in subgraphs(node):
-                self._mark(body)
-                read = [*read, *body.outputs]
+            if bodies := subgraphs(node):
+                owner = scope.graph.node[index]
+                for branch, body in enumerate(bodies):
+                    inputs = body.inputs[2 if node.op_type == "Loop" else 0 :]  # no counters
+                    self.activations.update(
+                        x for x in inputs if not x.dtype or x.dtype.is_floating_point()
+                    )
+                    self._scopes[body] = _Scope(_bodies(owner)[branch], owner, scope, branch)
+                    self._mark(body, self._scopes[body])
+                    read = [*read, *body.outputs]
             if not self.activations.isdisjoint(read):
                 self.activations.update(node.outputs)
 
@@ -74,77 +95,95 @@ class Trace:
     def is_constant(self, *values: ir.Value | None) -> bool:
         return all(value is None or self._flow.kind(value) == Kind.CONSTANT for value in values)
 
+    def maker(self, value: ir.Value | None) -> ir.Node | None:
+        """The producer, if it is in the cutout."""
+        return node if value and (node := value.producer()) in self.nodes else None
+
+    def users(self, node: ir.Node) -> list[ir.Node]:
+        """The consumers of its first output that are in the cutout."""
+        return [user for user in node.outputs[0].consumers() if user in self.nodes]
+
     def elements(self, value: ir.Value) -> Watch:
         if value not in self._watches:
-            self._watches[value] = Watch()
             if (tensor := literal(value)) is None:
-                self.outputs[value] = self._exposed(value)
+                self._watches[value] = self._watch(self._scope(value), _name(value))
             else:
-                self._literals[value] = np.asarray(tensor.numpy(), np.float64).ravel()
+                self._watches[value] = watch = Watch()
+                self._literals.append((watch, np.asarray(tensor.numpy(), np.float64).ravel()))
         return self._watches[value]
 
     def shape(self, node: ir.Node) -> Watch:
         """The shape of the node's first input."""
-        if (key := (node.graph, node.inputs[0])) not in self._shapes:
-            self._shapes[key] = self.elements(self._before(node, "Shape", node.inputs[0]))
-        return self._shapes[key]
+        if (key := (node.graph, node.inputs[0])) not in self._watches:
+            scope = self._scope(node)
+            shape = self._add(scope.graph, "Shape", _name(node.inputs[0]))
+            self._watches[key] = self._watch(scope, shape)
+        return self._watches[key]
 
     def difference(self, node: ir.Node, left: ir.Value, right: ir.Value) -> Watch:
-        sides = [self._before(node, "Cast", side, to=int(_DOUBLE)) for side in (left, right)]
-        return self.elements(self._before(node, "Sub", *sides))
+        scope = self._scope(node)
+        sides = [self._add(scope.graph, "Cast", _name(side), to=_DOUBLE) for side in (left, right)]
+        return self._watch(scope, self._add(scope.graph, "Sub", *sides))
 
-    def cast_like(self, node: ir.Node, number: float) -> ir.Value:
+    def cast_like(self, node: ir.Node, number: float) -> Watch:
         """What the `CastLike` node would make of `number`, unless its type is an activation's."""
-        value = self._before(node, "Constant", value_float=number)
-        like = node.inputs[1]
-        return value if like in self.activations else self._before(node, "CastLike", value, like)
+        if node.inputs[1] in self.activations:
+            return Watch(np.array([number]))
+        scope = self._scope(node)
+        value = self._add(scope.graph, "Constant", value_float=number)
+        return self._watch(scope, self._add(scope.graph, "CastLike", value, _name(node.inputs[1])))
 
-    def _before(self, node: ir.Node, op: str, *inputs: ir.Value | None, **named: Any) -> ir.Value:
-        value = self._build.op(op, *inputs, **named)
-        node.prepend(self._build.nodes[-1])
-        return value
+    def _scope(self, item: ir.Node | ir.Value) -> _Scope:
+        return self._scopes.get(item.graph, self._main)
 
-    def _exposed(self, value: ir.Value) -> ir.Value:
-        """A value of the main graph with the elements of `value`, passed out of every subgraph."""
-        build = self._build
-        while (graph := value.graph) is not None and graph in self._flow.owner:
-            owner = self._flow.owner[graph]
-            for body in subgraphs(owner):
-                first = len(build.nodes)
-                inner = value if body is graph else build.constant([], _DOUBLE)
-                flat = build.reshape(build.op("Cast", inner, to=int(_DOUBLE)), [-1])
-                flat.dtype = _DOUBLE
-                body.extend(build.nodes[first:])
-                body.outputs.append(flat)
-            for name in ("scan_output_axes", "scan_output_directions"):
-                if given := owner.attributes.get_ints(name):
-                    owner.attributes[name] = ir.AttrInt64s(name, [*given, 0])
-            owner.resize_outputs(len(owner.outputs) + 1)
-            value = owner.outputs[-1]
-            value.name = f"{flat.name}/outer"
-        return value
+    def _new_name(self) -> str:
+        return f"ortgdn.trace/{next(self._numbers)}"
+
+    def _add(self, graph: onnx.GraphProto, op: str, *inputs: str, **attributes: Any) -> str:
+        name = self._new_name()
+        graph.node.append(onnx.helper.make_node(op, inputs, [name], **attributes))
+        return name
+
+    def _watch(self, scope: _Scope, name: str) -> Watch:
+        """Pass the elements of a computed value out of every subgraph, and to a new watch."""
+        while scope.owner is not None and scope.outer is not None:
+            for branch, body in enumerate(_bodies(scope.owner)):
+                inner = name if branch == scope.branch else self._constant(body, np.empty(0))
+                wide = self._add(body, "Cast", inner, to=_DOUBLE)
+                flat = self._add(body, "Reshape", wide, self._constant(body, np.array([-1])))
+                body.output.append(onnx.helper.make_tensor_value_info(flat, _DOUBLE, None))
+            for attribute in scope.owner.attribute:
+                if attribute.name.startswith("scan_output_") and attribute.ints:
+                    attribute.ints.append(0)
+            scope.owner.output.append(name := self._new_name())
+            scope = scope.outer
+        self.outputs[ir.Value(name=name)] = watch = Watch()
+        return watch
+
+    def _constant(self, graph: onnx.GraphProto, array: Array) -> str:
+        return self._add(graph, "Constant", value=onnx.numpy_helper.from_array(array))
 
     def runner(self, exits: Sequence[ir.Value]) -> Runner:
         """For `outputs` and the region's `exits`, once every watch has been handed out."""
-        proto, graph = copy.deepcopy(self._cutout), self._flow.main
-        added = dict.fromkeys(node for node in self._build.nodes if node.graph is graph)
-        for stored, node in zip(
-            proto.graph.node, (n for n in graph if n not in added), strict=True
-        ):
-            if subgraphs(node):  # no other node has changed
-                stored.CopyFrom(ir.serde.serialize_node(node))
-        proto.graph.node.extend(map(ir.serde.serialize_node, added))
-        del proto.graph.output[:]
-        for name in dict.fromkeys(value.name for value in (*exits, *self.outputs.values())):
-            proto.graph.output.add(name=name)
+        del self._proto.graph.output[:]
+        for name in dict.fromkeys(map(_name, (*exits, *self.outputs))):
+            self._proto.graph.output.add(name=name)
         try:
-            return Runner(proto)
+            return Runner(self._proto)
         except RunError as error:
             raise DeclinedError(f"its sizes cannot be followed: {error}") from error
 
     def record(self, results: Results) -> None:
         """Add one run's `outputs` to the watches."""
-        for value, output in self.outputs.items():
-            self._watches[value].samples.append(np.asarray(results[output], np.float64).ravel())
-        for value, elements in self._literals.items():
-            self._watches[value].samples.append(elements)
+        for output, watch in self.outputs.items():
+            watch.add(np.asarray(results[output], np.float64).ravel())
+        for watch, elements in self._literals:
+            watch.add(elements)
+
+
+def _name(value: ir.Value | None) -> str:
+    return (value and value.name) or ""
+
+
+def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [body for a in node.attribute for body in ([a.g] if a.HasField("g") else a.graphs)]

@@ -1,7 +1,9 @@
 """A region as a model of its own, in float32, that ONNX Runtime can run."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -11,15 +13,29 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import outer_dims
 from ortgdn.fusions.gated_delta_mixer.region import STATE_RANKS, Region
-from ortgdn.graph.flow import literal, subgraphs
+from ortgdn.graph.flow import Flow, literal, subgraphs
 from ortgdn.reference.elementwise import Array
 
 _MOST_CONSTANT_BYTES = 256 * 2**20
 _FLOAT, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
+_FLOATS = frozenset({_FLOAT, ir.DataType.DOUBLE})
 _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type")
 
 
-def cut_out(region: Region, model: ir.Model, taps: Sequence[ir.Value]) -> onnx.ModelProto:
+@dataclass(frozen=True)
+class Cutout:
+    proto: onnx.ModelProto
+    nodes: Sequence[ir.Node]
+    """Those of `proto`, in its order. They may be the source's own, and are only to be read."""
+    flow: Flow
+    """Of the graph that holds `nodes`."""
+    activations: Sequence[ir.Value]
+    """The sources and the past states."""
+    floats: frozenset[ir.DataType]
+    """The types among `nodes` that are at least float in `proto`."""
+
+
+def cut_out(region: Region, model: ir.Model, flow: Flow, taps: Sequence[ir.Value]) -> Cutout:
     """The region with its exits and `taps` as outputs.
 
     The layer's half-precision type becomes float32 throughout, so that one tight tolerance suits
@@ -55,12 +71,12 @@ def cut_out(region: Region, model: ir.Model, taps: Sequence[ir.Value]) -> onnx.M
     called = {node.op_identifier() for node in region.all_nodes}
     if called & model.functions.keys():
         proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
-    halves = {
-        region.dtype,
-        *(region.inputs[role].dtype for role in STATE_RANKS.keys() & region.inputs),
-    }
-    _widen(proto, {int(dtype) for dtype in halves if dtype and dtype != _FLOAT})
-    return proto
+    states = [value for role, value in region.inputs.items() if role in STATE_RANKS]
+    own_types = {region.dtype, *(state.dtype for state in states if state.dtype)}
+    _widen(proto, {int(dtype) for dtype in own_types - {_FLOAT}})
+    activations = [*(source.value for source in region.sources), *states]
+    floats = _FLOATS | own_types
+    return Cutout(proto, region.nodes, flow, activations, floats)
 
 
 def _inline(value: ir.Value) -> onnx.TensorProto:
@@ -141,6 +157,11 @@ def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[Array]]:
     return digest.digest(), vectors
 
 
-def with_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model as a runtime without built-in ops of its functions' names would read it."""
-    return onnx.inliner.inline_local_functions(model)
+def with_bodies(cutout: Cutout) -> Cutout:
+    """As a runtime without built-in ops of its functions' names would read it."""
+    proto = onnx.inliner.inline_local_functions(cutout.proto)
+    bare = copy.deepcopy(proto.graph)
+    del bare.output[:]  # having no types, they would erase those of their values
+    graph = ir.serde.deserialize_graph(bare)
+    activations = [value for value in graph.inputs if value.dtype == _FLOAT]
+    return Cutout(proto, list(graph), Flow(graph), activations, _FLOATS)

@@ -21,8 +21,14 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit import Audit
-from ortgdn.fusions.gated_delta_mixer.identify import cutout, trials
+from ortgdn.fusions.gated_delta_mixer.identify import trials
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import Taps
+from ortgdn.fusions.gated_delta_mixer.identify.cutout import (
+    Cutout,
+    cut_out,
+    fingerprint,
+    with_bodies,
+)
 from ortgdn.fusions.gated_delta_mixer.identify.errors import errors
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.probe import Probe
@@ -68,7 +74,7 @@ class _Layer:
     @functools.cached_property
     def essence(self) -> tuple[bytes, list[str | bytes]]:
         """Equal for twins: the nodes, and each vector as the weight that it holds or as itself."""
-        structure, vectors = cutout.fingerprint(self.proto)
+        structure, vectors = fingerprint(self.proto)
         return structure, [self.hypothesis.name_of(x) or x.tobytes() for x in vectors]
 
 
@@ -83,7 +89,8 @@ class Identifier:
     def identify(self, region: Region) -> Identified:
         """Raises `DeclinedError` unless the region computes a gated delta net layer."""
         taps = Taps(region, self._flow)
-        proto = cutout.cut_out(region, self._model, taps.values())
+        cutout = cut_out(region, self._model, self._flow, taps.values())
+        proto = cutout.proto
         probe = Probe(proto, taps, self._flow, self._last_start)
         self._last_start = probe.start
         exits = tuple((exit.role, exit.reshape) for exit in probe.exits)
@@ -105,22 +112,22 @@ class Identifier:
                 continue
             try:
                 hypothesis = _choose_formula(probe, rough, probe.candidates.formulas(rough.formula))
-                notes = _check_sizes(proto, probe, hypothesis)
+                notes = _check_sizes(cutout, probe, hypothesis)
             except DeclinedError as error:
                 refusals.append(str(error))
                 continue
             if proto.functions:
-                self._check_bodies(cutout.with_bodies(proto), taps, probe.start, hypothesis)
+                self._check_bodies(with_bodies(cutout), taps, probe.start, hypothesis)
             self._checked[key].append(_Layer(proto, hypothesis, notes))
             return Identified(hypothesis, probe.exits, notes)
         raise DeclinedError(next(iter(refusals), _NO_FIT))
 
     def _check_bodies(
-        self, inlined: onnx.ModelProto, taps: Taps, start: Size, hypothesis: Hypothesis
+        self, inlined: Cutout, taps: Taps, start: Size, hypothesis: Hypothesis
     ) -> None:
         """A built-in op overrides a local function of its name here, but may not elsewhere."""
         try:
-            probe = Probe(inlined, taps, self._flow, start)
+            probe = Probe(inlined.proto, taps, self._flow, start)
             _check_sizes(inlined, probe, _choose_formula(probe, hypothesis, [hypothesis.formula]))
         except DeclinedError as error:
             raise DeclinedError(f"with the bodies of its local functions, {error}") from error
@@ -168,7 +175,7 @@ def _choose_formula(probe: Probe, rough: Hypothesis, formulas: Iterable[Formula]
     raise DeclinedError(max(mismatches, key=lambda mismatch: mismatch[0])[1])
 
 
-def _check_sizes(proto: onnx.ModelProto, probe: Probe, hypothesis: Hypothesis) -> list[str]:
+def _check_sizes(cutout: Cutout, probe: Probe, hypothesis: Hypothesis) -> list[str]:
     """Returns notes on where the replacement and the source accept different inputs."""
 
     def check(size: Size, run: Callable[[Trial], Results | None]) -> bool:
@@ -187,7 +194,7 @@ def _check_sizes(proto: onnx.ModelProto, probe: Probe, hypothesis: Hypothesis) -
         sizes += [dataclasses.replace(smallest, past=past) for past in (0, LONGEST_PAST)]
     if CAPTURE_SWITCH in probe.region.inputs:
         sizes.append(dataclasses.replace(min(sizes, key=Size.order), captures=False))
-    audit = Audit(proto, probe)
+    audit = Audit(cutout, probe)
     unsupported = [size for size in dict.fromkeys(sizes) if not check(size, audit.run_if_supported)]
     for size in audit.check(hypothesis, sizes):
         check(size, probe.run_if_supported)
