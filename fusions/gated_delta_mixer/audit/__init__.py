@@ -23,27 +23,30 @@ class Audit:
     """Watches the trials that it runs. Making one declines a node that no layer may hold."""
 
     def __init__(self, cutout: Cutout, probe: Probe) -> None:
-        trace = Trace(cutout)
-        self._probe, self._trace = probe, trace
+        self._trace = trace = Trace(cutout)
         self._operands, self._thresholds = Operands(trace), Thresholds(trace)
         self._runner = trace.runner(probe.region.exits) if trace.outputs else probe.runner
+        self._probe = probe
         self._watched: list[Size] = []
 
-    def run_if_supported(self, trial: Trial) -> Results | None:
+    def run_if_supported(self, each: Sequence[Trial]) -> list[Results | None]:
         """As `Probe.run_if_supported`."""
-        probe, trace = self._probe, self._trace
-        try:
-            wanted = [*probe.region.exits, *trace.outputs]
-            results = self._runner.run(probe.feeds(trial), wanted)
-        except RunError as error:
-            if probe.run_if_supported(trial) is None:
-                return None
-            raise DeclinedError(f"its sizes cannot be followed: {error}") from error
-        if not probe.fits(trial, results):
-            return None
-        trace.record(results)
-        self._watched.append(trial.size)
-        return results
+        probe = self._probe
+        wanted = [*probe.region.exits, *self._trace.outputs]
+        outcomes = self._runner.run(list(map(probe.feeds, each)), wanted)
+        runs = list(zip(each, outcomes, strict=True))
+        failed = [(trial, error) for trial, error in runs if isinstance(error, RunError)]
+        unwatched = probe.run_if_supported([trial for trial, _ in failed])
+        for (_, error), results in zip(failed, unwatched, strict=True):
+            if results is not None:
+                raise DeclinedError(f"its sizes cannot be followed: {error}")
+
+        supported = [probe.supported(trial, outcome) for trial, outcome in runs]
+        for trial, results in zip(each, supported, strict=True):
+            if results is not None:
+                self._trace.record(results)
+                self._watched.append(trial.size)
+        return supported
 
     def check(self, hypothesis: Hypothesis, attempted: Sequence[Size]) -> list[Size]:
         """Decline unless the trials speak for all inputs. Returns sizes that must pass too."""

@@ -36,10 +36,9 @@ class Probe:
             raise DeclinedError(f"ONNX Runtime cannot load it: {error}") from error
         for size in self._starts(hint):
             trial = self.template(size)
-            try:
-                seen = self.run(trial, taps.values())
-            except RunError as error:
-                problem = str(error)
+            (seen,) = self.run([trial], taps.values())
+            if isinstance(seen, RunError):
+                problem = str(seen)
                 continue
             self.candidates = Candidates(taps, seen, flow)
             self.exits = [self._classify(v, seen[v].shape, trial) for v in self.region.exits]
@@ -115,27 +114,22 @@ class Probe:
         feeds |= {value: trial.inputs[role] for role, value in region.inputs.items()}
         return feeds | self.sizes.outer_shapes(trial.size)
 
-    def run(self, trial: Trial, taps: Sequence[ir.Value] = ()) -> Results:
-        return self.runner.run(self.feeds(trial), [*self.region.exits, *taps])
+    def run(self, each: Sequence[Trial], taps: Sequence[ir.Value] = ()) -> list[Results | RunError]:
+        return self.runner.run(list(map(self.feeds, each)), [*self.region.exits, *taps])
 
-    def run_if_supported(self, trial: Trial) -> Results | None:
-        """None where the source fails or does not fit."""
-        try:
-            results = self.run(trial)
-        except RunError:
+    def run_if_supported(self, each: Sequence[Trial]) -> list[Results | None]:
+        return list(map(self.supported, each, self.run(each)))
+
+    def supported(self, trial: Trial, results: Results | RunError) -> Results | None:
+        """None if the source failed, or is a trace that plainly was not made for this size."""
+        if isinstance(results, RunError) or not self._is_whole(trial, results):
             return None
-        return results if self.fits(trial, results) else None
-
-    def fits(self, trial: Trial, results: Results) -> bool:
-        """False if the source is a trace that plainly was not made for the trial's size."""
-        if not self._is_whole(trial, results):
-            return False
         # A trace of a longer prompt does not pad a short one to fill the conv state.
         widths = [
             results[exit.value].shape[-1] for exit in self.exits if exit.role == "present_conv"
         ]
         unpadded = trial.size.length in widths and trial.size.length < (self.history or 0)
-        return not unpadded or "past_conv" in self.state_shapes
+        return results if not unpadded or "past_conv" in self.state_shapes else None
 
     def _is_whole(self, trial: Trial, results: Results) -> bool:
         """False if unrolled nodes stopped at their traced length, leaving tokens out or zero."""

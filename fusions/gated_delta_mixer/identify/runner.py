@@ -1,10 +1,7 @@
 """Running a cutout in ONNX Runtime, for a limited time."""
 
-import math
-import threading
-import time
-import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 import onnx_ir as ir
@@ -19,26 +16,11 @@ from ortgdn.runtime import create_session
 Results = dict[ir.Value, Array]
 
 _LONGEST_RUN_SECONDS = 120.0
+_RUNS_AT_ONCE = 2
 
 
 class RunError(Exception):
     """ONNX Runtime could not load a cutout, or could not run it on some input."""
-
-
-class _Watchdog:
-    """Ends a run that passes its deadline. A thread for each run would cost as much as the run."""
-
-    def __init__(self) -> None:
-        self.options = ort.RunOptions()
-        self.options.log_severity_level = 4
-        self.deadline = math.inf
-        self.dismissed = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
-
-    def _watch(self) -> None:
-        while not self.dismissed.wait(_LONGEST_RUN_SECONDS / 100):
-            if time.monotonic() > self.deadline:
-                self.options.terminate = True
 
 
 class Runner:
@@ -64,22 +46,28 @@ class Runner:
             raise
         except Exception as error:  # the runtime's exceptions have no common base
             raise RunError(_summary(error)) from error
-        self._watchdog = _Watchdog()
-        weakref.finalize(self, self._watchdog.dismissed.set)
+        self._threads = ThreadPoolExecutor(_RUNS_AT_ONCE)
 
-    def run(self, feeds: Results, wanted: Sequence[ir.Value]) -> Results:
-        wanted, watchdog = list(dict.fromkeys(wanted)), self._watchdog
-        named = {value.name: array for value, array in feeds.items()}
-        watchdog.deadline = time.monotonic() + _LONGEST_RUN_SECONDS
+    def run(self, feeds: Sequence[Results], wanted: Sequence[ir.Value]) -> list[Results | RunError]:
+        """For each feed, the `wanted` values or the reason that there are none."""
+        wanted = list(dict.fromkeys(wanted))
+        names, options = [value.name for value in wanted], ort.RunOptions()
+        options.log_severity_level = 4
+
+        def run_one(feed: Results) -> Results | RunError:
+            named = {value.name: array for value, array in feed.items()}
+            try:
+                return dict(zip(wanted, self._session.run(names, named, options), strict=True))
+            except Exception as error:
+                return RunError(_summary(error))
+
+        runs = [self._threads.submit(run_one, feed) for feed in feeds]
         try:
-            results = self._session.run([value.name for value in wanted], named, watchdog.options)
-        except Exception as error:
-            if watchdog.options.terminate:
-                raise DeclinedError(f"it runs for over {_LONGEST_RUN_SECONDS:g} s") from error
-            raise RunError(_summary(error)) from error
+            return [run.result(_LONGEST_RUN_SECONDS) for run in runs]
+        except TimeoutError as error:
+            raise DeclinedError(f"it runs for over {_LONGEST_RUN_SECONDS:g} s") from error
         finally:
-            watchdog.deadline = math.inf
-        return dict(zip(wanted, results, strict=True))
+            options.terminate = True  # after a timeout or Ctrl-C, some are still running
 
 
 def _summary(error: Exception) -> str:

@@ -13,7 +13,8 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import onnx
@@ -105,21 +106,24 @@ class Identifier:
                 if twin.essence == checked.essence and _holds_at_every_exit(probe, hypothesis):
                     return Identified(hypothesis, probe.exits, checked.notes)
 
-        refusals = []
-        loud_runs: dict[bytes, _Run] = {}
-        for key, rough in options.items():
-            if not _fits_roughly(probe, rough, loud_runs):
-                continue
-            try:
-                hypothesis = _choose_formula(probe, rough, probe.candidates.formulas(rough.formula))
-                notes = _check_sizes(cutout, probe, hypothesis)
-            except DeclinedError as error:
-                refusals.append(str(error))
-                continue
-            if proto.functions:
-                self._check_bodies(with_bodies(cutout), taps, probe.start, hypothesis)
-            self._checked[key].append(_Layer(proto, hypothesis, notes))
-            return Identified(hypothesis, probe.exits, notes)
+        with ThreadPoolExecutor(1) as aside:
+            audit = aside.submit(Audit, cutout, probe)  # which loads during the first trials
+            refusals = []
+            loud_runs: dict[bytes, _Run] = {}
+            for key, rough in options.items():
+                if not _fits_roughly(probe, rough, loud_runs):
+                    continue
+                try:
+                    formulas = probe.candidates.formulas(rough.formula)
+                    hypothesis = _choose_formula(probe, rough, formulas)
+                    notes = _check_sizes(audit.result(), probe, hypothesis)
+                except DeclinedError as error:
+                    refusals.append(str(error))
+                    continue
+                if proto.functions:
+                    self._check_bodies(with_bodies(cutout), taps, probe.start, hypothesis)
+                self._checked[key].append(_Layer(proto, hypothesis, notes))
+                return Identified(hypothesis, probe.exits, notes)
         raise DeclinedError(next(iter(refusals), _NO_FIT))
 
     def _check_bodies(
@@ -128,7 +132,8 @@ class Identifier:
         """A built-in op overrides a local function of its name here, but may not elsewhere."""
         try:
             probe = Probe(inlined.proto, taps, self._flow, start)
-            _check_sizes(inlined, probe, _choose_formula(probe, hypothesis, [hypothesis.formula]))
+            hypothesis = _choose_formula(probe, hypothesis, [hypothesis.formula])
+            _check_sizes(Audit(inlined, probe), probe, hypothesis)
         except DeclinedError as error:
             raise DeclinedError(f"with the bodies of its local functions, {error}") from error
 
@@ -139,15 +144,14 @@ def _holds_at_every_exit(probe: Probe, hypothesis: Hypothesis) -> bool:
 
 
 def _runs(
-    probe: Probe, hypothesis: Hypothesis, regimes: Iterable[Regime], size: Size, draw: int = 0
+    probe: Probe, hypothesis: Hypothesis, regimes: Sequence[Regime], size: Size, draw: int = 0
 ) -> list[_Run]:
     runs, template = [], probe.template(size)
-    for regime in regimes:
-        trial = trials.randomised(template, hypothesis, regime, draw)
-        try:
-            runs.append(_Run(regime, trial, probe.run(trial)))
-        except RunError as error:
-            raise DeclinedError(f"it fails on {regime.name} inputs of {size}: {error}") from error
+    each = [trials.randomised(template, hypothesis, regime, draw) for regime in regimes]
+    for regime, trial, results in zip(regimes, each, probe.run(each), strict=True):
+        if isinstance(results, RunError):
+            raise DeclinedError(f"it fails on {regime.name} inputs of {size}: {results}")
+        runs.append(_Run(regime, trial, results))
     return runs
 
 
@@ -162,7 +166,7 @@ def _choose_formula(probe: Probe, rough: Hypothesis, formulas: Iterable[Formula]
     """The first that fits every edge trial. Else the refusal tells of the one that got furthest."""
     size = probe.sized(*probe.sizes.around(probe.start)[0], past=probe.start.past)
     usual = trials.randomised(probe.template(size), rough, trials.ORDINARY)
-    if (results := probe.run_if_supported(usual)) is None:
+    if (results := probe.run_if_supported([usual])[0]) is None:
         runs = _runs(probe, rough, [trials.ORDINARY, *trials.EDGES], probe.start)
     else:
         runs = [_Run(trials.ORDINARY, usual, results), *_runs(probe, rough, trials.EDGES, size)]
@@ -175,17 +179,21 @@ def _choose_formula(probe: Probe, rough: Hypothesis, formulas: Iterable[Formula]
     raise DeclinedError(max(mismatches, key=lambda mismatch: mismatch[0])[1])
 
 
-def _check_sizes(cutout: Cutout, probe: Probe, hypothesis: Hypothesis) -> list[str]:
+def _check_sizes(audit: Audit, probe: Probe, hypothesis: Hypothesis) -> list[str]:
     """Returns notes on where the replacement and the source accept different inputs."""
 
-    def check(size: Size, run: Callable[[Trial], Results | None]) -> bool:
-        """False if the source does not support the size."""
-        trial = trials.randomised(probe.template(size), hypothesis, trials.LONG_MEMORY)
-        if (results := run(trial)) is None:
-            return False
-        if problem := _mismatch(probe, hypothesis, _Run(trials.LONG_MEMORY, trial, results)):
-            raise DeclinedError(problem)
-        return True
+    def check(
+        sizes: Iterable[Size], run: Callable[[list[Trial]], list[Results | None]]
+    ) -> list[Size]:
+        """Returns the sizes that the source does not support."""
+        regime, unsupported = trials.LONG_MEMORY, []
+        each = [trials.randomised(probe.template(size), hypothesis, regime) for size in sizes]
+        for trial, results in zip(each, run(each), strict=True):
+            if results is None:
+                unsupported.append(trial.size)
+            elif problem := _mismatch(probe, hypothesis, _Run(regime, trial, results)):
+                raise DeclinedError(problem)
+        return unsupported
 
     pasts = itertools.cycle((5, 0))
     sizes = [probe.sized(*size, past=next(pasts)) for size in probe.sizes.around(probe.start)]
@@ -194,10 +202,8 @@ def _check_sizes(cutout: Cutout, probe: Probe, hypothesis: Hypothesis) -> list[s
         sizes += [dataclasses.replace(smallest, past=past) for past in (0, LONGEST_PAST)]
     if CAPTURE_SWITCH in probe.region.inputs:
         sizes.append(dataclasses.replace(min(sizes, key=Size.order), captures=False))
-    audit = Audit(cutout, probe)
-    unsupported = [size for size in dict.fromkeys(sizes) if not check(size, audit.run_if_supported)]
-    for size in audit.check(hypothesis, sizes):
-        check(size, probe.run_if_supported)
+    unsupported = check(dict.fromkeys(sizes), audit.run_if_supported)
+    check(audit.check(hypothesis, sizes), probe.run_if_supported)
     notes = [f"the source breaks at {size}, where the fused layer works" for size in unsupported]
     return notes[:1] + probe.notes
 
