@@ -1,5 +1,6 @@
 """The `ortgdn` command. Each subcommand is the function `command` of one module here."""
 
+import gc
 import io
 import signal
 import sys
@@ -67,6 +68,7 @@ def _root(
 
 
 def main() -> None:
+    gc.freeze()  # the collector would go through every imported module again, and at exit
     for number in (signal.SIGTERM, signal.SIGHUP):  # clear up as after Ctrl-C, unless under nohup
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
