@@ -13,7 +13,7 @@ from ortgdn.installation import runtime_clash as _runtime_clash
 try:
     from ortgdn.export import export
     from ortgdn.library import build_info, library_path, register
-except ImportError as error:
+except (ImportError, AttributeError) as error:  # a folder that pip left imports as an empty module
     if clash := _runtime_clash():
         raise ImportError(clash) from error
     raise

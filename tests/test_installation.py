@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from ortgdn.installation import runtime_clash
 
 
@@ -32,9 +34,10 @@ def test_two_runtimes_in_one_folder_are_named(tmp_path):
     assert "`pip uninstall onnxruntime onnxruntime-gpu`" in process.stderr
 
 
-def test_a_runtime_without_its_files_is_named(tmp_path):
+@pytest.mark.parametrize("remains", ["raise ImportError", ""], ids=["nothing", "an empty module"])
+def test_a_runtime_without_its_files_is_named(tmp_path, remains):
     install(tmp_path, "onnxruntime-gpu")
-    (tmp_path / "onnxruntime.py").write_text("raise ImportError")  # hides the one that works
+    (tmp_path / "onnxruntime.py").write_text(remains)  # hides the one that works
     last_line = version_with(tmp_path).stderr.splitlines()[-1]
     assert "--force-reinstall --no-deps onnxruntime-gpu==1.24.2" in last_line
 
