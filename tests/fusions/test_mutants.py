@@ -1,6 +1,6 @@
 """Each mutant of a model is declined or keeps its meaning.
 
-`ORTGDN_MUTANTS=500 pytest tests/fusions/test_mutants.py -k real -s` runs the whole set.
+`ORTGDN_MUTANTS=500 pytest tests/fusions/test_mutants.py -s` runs the whole set.
 """
 
 import contextlib

@@ -92,6 +92,17 @@ def test_change_to_the_second_layer(name):
         assert_same_results(result, proto, source.feed(5, 300), 1e-3)
 
 
+@pytest.mark.parametrize(("axis", "limit"), [(0, 2), (1, 63), (1, 129)])
+@pytest.mark.parametrize("op_type", ["Split", "ReduceSum", "Sqrt", "LinearAttention"])
+def test_factor_that_a_norm_hides_at_some_sizes(op_type, axis, limit):
+    model = Source("linear_attention", conv="op").model()
+    insert(
+        nodes(model, op_type)[0].outputs[0],
+        lambda b, x: b.op("Where", above(b, x, axis, limit), b.op("Add", x, x), x),
+    )
+    assert "its output differs" in fused(ir.to_proto(model))[1].layers[0].reason
+
+
 def test_branch_on_a_remainder_that_grows_with_the_sampled_lengths():
     model = Source("chunk").model()
 

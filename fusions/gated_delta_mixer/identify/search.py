@@ -186,7 +186,7 @@ def _check_sizes(audit: Audit, probe: Probe, hypothesis: Hypothesis) -> list[str
         sizes: Iterable[Size], run: Callable[[list[Trial]], list[Results | None]]
     ) -> list[Size]:
         """Returns the sizes that the source does not support."""
-        regime, unsupported = trials.LONG_MEMORY, []
+        regime, unsupported = trials.MIXED, []
         each = [trials.randomised(probe.template(size), hypothesis, regime) for size in sizes]
         for trial, results in zip(each, run(each), strict=True):
             if results is None:

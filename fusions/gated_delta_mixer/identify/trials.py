@@ -14,6 +14,8 @@ from ortgdn.reference.elementwise import Array
 
 _LARGEST = 2**28
 """Elements in one input of a trial."""
+_QUIET_KEY, _QUIET_VALUE, _QUICK_DECAY = 1e-4, 3e-2, 30
+"""What a mixed regime multiplies its odd heads by."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,19 @@ class Regime:
     b_offset: float = 0.0
     saturated: bool = False
     """Whether `a` and `b` are far out on both sides, in place of `decay` and `b_offset`."""
+    mixed: bool = False
+    """Whether every other head is quiet enough for the epsilons to count, and forgets quickly."""
+
+    def factors(self, heads: int, odd: float) -> Array:
+        return np.resize([1.0, odd if self.mixed else 1.0], heads)
 
 
 LOUD = Regime("large", qkv=1e3, state=1e3, z=3)
 """Every epsilon vanishes beside these."""
 ORDINARY = Regime("ordinary")
-LONG_MEMORY = Regime("slowly decaying", decay=0.01, b_offset=1)
-"""An early token still counts at the end of a chunk."""
+MIXED = Regime("mixed", decay=0.01, b_offset=1, mixed=True)
+"""For the one trial of each size. In the even heads, an early token still counts at the end of a
+chunk. The odd ones show a wrong factor, which a norm would hide, and a wrong curve of the decay."""
 EDGES = (
     Regime("tiny", qkv=1e-4, state=1e-4),
     Regime("small", qkv=1e-2, state=1e-2),
@@ -104,6 +112,7 @@ def randomised(template: Trial, hypothesis: Hypothesis, regime: Regime, draw: in
     channels, weights = hypothesis.channels, hypothesis.weights
     tokens = _normal(template.tokens.shape, draw).copy()
     conv_scales = _conv_scales(hypothesis, regime)
+    heads = len(channels.a)
     tokens[..., channels.qkv] *= conv_scales
     tokens[..., channels.z] *= regime.z
 
@@ -111,16 +120,17 @@ def randomised(template: Trial, hypothesis: Hypothesis, regime: Regime, draw: in
     rate = np.exp(weights["a_log"].clip(-30, 30))
     spread = np.exp(0.5 * tokens[..., channels.a])
     if regime.saturated:
-        heads = np.arange(len(rate))
-        softplus = np.minimum(np.array([25, 1e-12, 8, 1e-3])[heads % 4] * spread, 30 / rate)
-        tokens[..., channels.b] += np.array([25, -12, 9])[heads % 3]
+        softplus = np.minimum(np.resize([25, 1e-12, 8, 1e-3], heads) * spread, 30 / rate)
+        tokens[..., channels.b] += np.resize([25, -12, 9], heads)
     else:
-        softplus = np.maximum(regime.decay * spread / rate, 1e-3)
+        decay = regime.decay * regime.factors(heads, _QUICK_DECAY)
+        softplus = np.maximum(decay * spread / rate, 1e-3)
         tokens[..., channels.b] += regime.b_offset
     tokens[..., channels.a] = np.log(np.expm1(np.minimum(softplus, 60))) - weights["dt_bias"]
 
     inputs = dict(template.inputs)
-    for role, scale in (("past_conv", conv_scales[:, None]), ("past_recurrent", regime.state)):
+    state = regime.state * regime.factors(heads, _QUIET_VALUE)[:, None, None]
+    for role, scale in (("past_conv", conv_scales[:, None]), ("past_recurrent", state)):
         if role in inputs:
             inputs[role] = _normal(inputs[role].shape, draw) * np.asarray(scale, np.float32)
     return Trial(template.size, tokens, inputs)
@@ -129,10 +139,13 @@ def randomised(template: Trial, hypothesis: Hypothesis, regime: Regime, draw: in
 def _conv_scales(hypothesis: Hypothesis, regime: Regime) -> Array:
     """For each channel, the input size that gives the conv's output the regime's size."""
     gains = np.linalg.norm(hypothesis.weights["conv_weight"], axis=(1, 2))
-    sizes = np.full(len(gains), float(regime.qkv))
+    geometry = hypothesis.formula.geometry
+    keys = regime.factors(geometry.key_heads, _QUIET_KEY).repeat(geometry.key_size)
+    values = regime.factors(geometry.value_heads, _QUIET_VALUE).repeat(geometry.value_size)
+    sizes = regime.qkv * np.concatenate([keys, keys, values])
     # SiLU turns large negative values into rounding noise. No q or k head may be only that,
     # because its norm would blow the noise up.
-    qk = sizes[: 2 * hypothesis.formula.geometry.key_channels]
+    qk = sizes[: 2 * geometry.key_channels]
     np.minimum(qk, 100, out=qk)
     np.minimum(qk[::4], 1, out=qk[::4])
     scales: Array = sizes / np.maximum(gains, 0.1 * gains.mean() or 1)
