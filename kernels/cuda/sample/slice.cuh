@@ -19,10 +19,7 @@ ORTGDN_DEVICE Ranked Rank(float score, int token) {
 ORTGDN_DEVICE int TokenOf(Ranked ranked) {
   return ranked == kNotFinite ? -1 : ~static_cast<int>(ranked);
 }
-ORTGDN_DEVICE float ScoreOf(Ranked ranked) {
-  const uint32_t key = ranked >> 32;
-  return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
-}
+ORTGDN_DEVICE float ScoreOf(Ranked ranked) { return FromOrdered(ranked >> 32); }
 
 ORTGDN_DEVICE Ranked WarpBest(Ranked x) {
   const uint32_t high = __reduce_max_sync(kWholeWarp, static_cast<uint32_t>(x >> 32));
