@@ -30,6 +30,8 @@ struct Request {
   int rows;       // token rows that it owns; the outputs of those past `length` are zero
   int length;     // real tokens
   int64_t slot;   // its row in the states, or -1 (then length is 0) to touch none
+
+  ORTGDN_ANYWHERE void Cut(int wanted) { length = wanted < 0 || wanted > length ? 0 : wanted; }
 };
 
 // How the token rows divide into requests. The arrays are in the provider's memory.
@@ -53,22 +55,24 @@ struct Batch {
 
   // Safe for any array contents: a GPU cannot report bad ones, so they give an empty request.
   ORTGDN_ANYWHERE Request operator[](int64_t i) const {
+    Request r = Uncut(i);
+    if (lengths) r.Cut(lengths[i]);
+    return r;
+  }
+
+  // As if there were no `lengths`.
+  ORTGDN_ANYWHERE Request Uncut(int64_t i) const {
+    // The loads come first, so that none waits for another.
+    const int begin = offsets ? offsets[i] : 0, end = offsets ? offsets[i + 1] : 0;
+    const int slot = slots ? slots[i] : 0;
     Request r{i * uniform_rows, static_cast<int>(uniform_rows), 0, i};
     if (offsets) {
-      const int begin = offsets[i], end = offsets[i + 1];
       const bool valid = 0 <= begin && begin <= end && end <= tokens && end - begin <= longest;
       r.start = valid ? begin : 0;
       r.rows = valid ? end - begin : 0;
     }
-    r.length = r.rows;
-    if (lengths) {
-      const int length = lengths[i];
-      r.length = length < 0 || length > r.rows ? 0 : length;
-    }
-    if (slots) {
-      r.slot = slots[i];
-      if (r.slot < 0 || r.slot >= state_rows) r.slot = -1, r.length = 0;
-    }
+    if (slots) r.slot = slot < 0 || slot >= state_rows ? -1 : slot;
+    r.length = r.slot < 0 ? 0 : r.rows;
     return r;
   }
 };

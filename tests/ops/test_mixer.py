@@ -129,7 +129,7 @@ def test_ragged_requests(each_path, dtype, heads):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("heads", [SMALL, TUNED])
 @pytest.mark.parametrize("lengths", [[1, 0], [8, 0, 3, 1], [130, 0, 1, 64, 9]])
-def test_padding_is_never_read_and_gives_zeros(each_path, dtype, heads, lengths):
+def test_padding_has_no_effect_and_gives_zeros(each_path, dtype, heads, lengths):
     case = mixer_case(dtype, (len(lengths), max(lengths)), heads, state_update_capacity=4)
     padding = np.arange(max(lengths)) >= ints(lengths)[:, None]
     case.inputs["projection"][padding] = np.nan

@@ -24,6 +24,7 @@ constexpr DType kFloat = DType::kFloat32;
 static_assert(kThreads / 32 == kStep && kStep == kMaxCapture);
 
 enum Section { kQuery, kKey, kValue };
+enum Entry { kLength, kCount, kFrozen };
 
 template <int N>
 struct alignas(16) Shared {
@@ -47,8 +48,8 @@ ORTGDN_DEVICE float Dot(const float (&a)[4], const float (&b)[4], float sum) {
 struct Options {
   Share share;
   bool finishes_conv, clustered;
-  unsigned group;           // value heads for each key head
-  unsigned prefetch_ahead;  // in blocks; 0 for each to prefetch only its own state
+  unsigned group;      // value heads for each key head
+  int prefetch_ahead;  // in requests; 0 for each block to prefetch only its own state
 };
 
 // Thread i stages channel i of q and k together. The first half of the threads also stage v and
@@ -70,14 +71,20 @@ class Block {
         warp_(Warp()),
         half_(warp_ / 4) {}
 
-  // Before the block's turn: harmless even if the predecessor writes these lines.
-  ORTGDN_DEVICE void Prefetch() const {
-    const int64_t slot = LikelySlot(request_);
-    if (slot < 0 || !d_.past) return;
-    if (blockIdx.x < options_.prefetch_ahead || !options_.prefetch_ahead) PrefetchState(blockIdx.x);
+  // Before the block's turn: harmless even if the predecessor writes these lines. It may still be
+  // writing the slots too, so those read here are good only for prefetching.
+  ORTGDN_DEVICE void Prefetch() {
+    const Batch& batch = d_.batch;
+    const int ahead = options_.prefetch_ahead;
+    const bool followed = ahead && request_ + ahead < batch.requests;
+    int slot = request_, next = followed ? request_ + ahead : request_;
+    if (batch.slots) slot = __ldcv(batch.slots + slot), next = __ldcv(batch.slots + next);
+    next_slot_ = followed && HasPast(next) ? next : -1;
+    if (!HasPast(slot)) return;
+    if (request_ < ahead || !ahead) PrefetchState(slot);
     if (kMixer && p_.conv.past && threadIdx.x % 8 == 0) {
       for (const int64_t channel : {ConvChannel(half_), ConvChannel(kValue)}) {
-        const int64_t row = slot * p_.conv.channels + channel;
+        const int64_t row = int64_t{slot} * p_.conv.channels + channel;
         PrefetchLine(Advance(p_.conv.past, T, row * p_.conv.state_length));
         PrefetchLine(Advance(p_.conv.weight, T, channel * kTaps));
       }
@@ -85,21 +92,25 @@ class Block {
   }
 
   ORTGDN_DEVICE void Run() {
-    r_ = d_.batch[request_];
-    frozen_ = d_.batch.Frozen(request_);
-#pragma unroll 1
-    for (int t = r_.length + half_; t < r_.rows; t += 2) *OutputRow(t, column_) = 0;
+    r_ = d_.batch.Uncut(request_);
+    if (!kOneStep && r_.length > options_.share.longest_short) r_ = d_.batch[request_];
     const bool whole = kOneStep || r_.length <= options_.share.longest_short || TakesHugeState();
-    const int length = whole ? r_.length : d_.update ? kStep : 0;
-    if (r_.slot < 0 || (!whole && length == 0)) return;
+    if (r_.slot < 0 || (!whole && !d_.update)) return ClearPadding();
 
-    // The few small loads go first, so that staging overlaps the wait for the state.
-    const uint32_t wanted = LoadBitsIf<kFloat>(
-        d_.capture.counts, reinterpret_cast<const uint32_t*>(d_.capture.counts) + request_);
-    Fetch(0, min(length, N));
+    // The mixer has so many small loads that its state goes first. No load waits for a short
+    // request's length: they take its padding too.
     Tile tile;
-    FetchState(tile);
+    if (kMixer) tile.Fetch(d_, StateOffset(), first_row_);
+    const int entries = FetchEntries();
+    Fetch(0, whole ? min(r_.length, N) : N);
+    if (!kMixer) tile.Fetch(d_, StateOffset(), first_row_);
+    if (next_slot_ >= 0) PrefetchState(next_slot_);
+    if (d_.batch.lengths) r_.Cut(Take(entries, kLength));
+    ClearPadding();
+    frozen_ = Take(entries, kFrozen);
+    const int wanted = Take(entries, kCount);
     captured_ = d_.capture.Clamp(d_.capture.counts ? wanted : kMaxCapture, r_.length);
+    const int length = whole ? r_.length : kStep;
     for (int first = 0;;) {
       Step(tile, first, length, whole);
       first += N;
@@ -108,7 +119,7 @@ class Block {
       __syncthreads();
     }
     if (!whole) return;
-    if (d_.present && !frozen_) tile.Store(d_, d_.heads.StateOffset(r_.slot, head_), first_row_);
+    if (d_.present && !frozen_) tile.Store(d_, StateOffset(), first_row_);
     if (kNormAcrossTwins && warp_ < length) {
       m_.twin_sent.Wait(0);
       Output(warp_ % N, warp_, Squares(warp_ % N) + m_.twin_squares[warp_ % N]);
@@ -123,18 +134,28 @@ class Block {
   ORTGDN_DEVICE bool TakesHugeState() const {
     if (T != DType::kFloat16 || !options_.share.taken) return false;
     Tile tile;
-    tile.Fetch(d_, d_.heads.StateOffset(r_.slot, head_), 0);
-    tile.Settle(d_);
+    tile.Fetch(d_, StateOffset(), 0);
+    tile.Settle(d_, StateOffset(), 0);
     const bool huge = __syncthreads_or(tile.Largest() > kLargestHalfState);
     if (threadIdx.x == 0) options_.share.taken[blockIdx.x] = huge;
     return huge;
   }
 
-  ORTGDN_DEVICE void FetchState(Tile& tile) const {
-    tile.Fetch(d_, d_.heads.StateOffset(r_.slot, head_), first_row_);
-    if (options_.prefetch_ahead && blockIdx.x + options_.prefetch_ahead < gridDim.x && d_.past) {
-      PrefetchState(blockIdx.x + options_.prefetch_ahead);
-    }
+  // The request's entries, one to a lane, with zero for an absent array. The compiler would wait
+  // at once for a value that all lanes share, to move it to a uniform register.
+  ORTGDN_DEVICE int FetchEntries() const {
+    const int32_t* array = Lane() == kLength  ? d_.batch.lengths
+                           : Lane() == kCount ? d_.capture.counts
+                                              : d_.batch.frozen;
+    return LoadBitsIf<kFloat>(array, reinterpret_cast<const uint32_t*>(array) + request_);
+  }
+  static ORTGDN_DEVICE int Take(int entries, Entry which) {
+    return __shfl_sync(kWholeWarp, entries, which);
+  }
+
+  ORTGDN_DEVICE void ClearPadding() const {
+#pragma unroll 1
+    for (int t = r_.length + half_; t < r_.rows; t += 2) *OutputRow(t, column_) = 0;
   }
 
   ORTGDN_DEVICE void Step(Tile& tile, int first, int length, bool whole) {
@@ -151,7 +172,7 @@ class Block {
     if (kNormAcrossTwins && threadIdx.x == 0) m_.twin_sent.ArriveExpecting(count * sizeof(float));
     if (kMixer && last) StoreConvState(count);
     if (warp_ < count) Weigh(warp_ % N, count);
-    if (opening) tile.Settle(d_);
+    if (opening) tile.Settle(d_, StateOffset(), first_row_);
     Project(tile, count);
     __syncthreads();
     if (threadIdx.x < kRows) {
@@ -172,19 +193,13 @@ class Block {
     if ((d_.present && !frozen_) || !last) Update(tile, count);
   }
 
-  // Good only for prefetching: the predecessor may still be writing the slots.
-  ORTGDN_DEVICE int64_t LikelySlot(int request) const {
-    if (!d_.batch.slots) return request;
-    const int slot = __ldcv(d_.batch.slots + request);
-    return slot < d_.batch.state_rows ? slot : -1;
+  ORTGDN_DEVICE bool HasPast(int slot) const {
+    return d_.past && slot >= 0 && slot < d_.batch.state_rows;
   }
 
-  ORTGDN_DEVICE void PrefetchState(unsigned block) const {
-    const unsigned blocks = kParts * d_.heads.value_heads;  // of one request
-    const int64_t slot = LikelySlot(block / blocks);
-    if (slot < 0) return;
-    const void* state =
-        Advance(d_.past, d_.state_type, (slot * blocks + block % blocks) * kRows * kHeadSize);
+  ORTGDN_DEVICE void PrefetchState(int slot) const {
+    const int64_t first = d_.heads.StateOffset(slot, head_) + first_row_ * kHeadSize;
+    const void* state = Advance(d_.past, d_.state_type, first);
     const int bytes = kRows * kHeadSize * SizeOf(d_.state_type);
 #pragma unroll
     for (int i = 0; i < 2 / kParts; ++i) {
@@ -193,6 +208,7 @@ class Block {
     }
   }
 
+  ORTGDN_DEVICE int64_t StateOffset() const { return d_.heads.StateOffset(r_.slot, head_); }
   ORTGDN_DEVICE int Channel(int section) const {
     return (section == kValue ? head_ : key_head_) * kHeadSize + column_;
   }
@@ -422,6 +438,7 @@ class Block {
   const Options& options_;
   Shared<N>& m_;
   const int first_row_, head_, request_, key_head_, column_, warp_, half_;
+  int next_slot_;  // to prefetch for the next wave, or -1
   Request r_;
   bool frozen_;
   int captured_;
@@ -477,12 +494,13 @@ void RunShort(const Recurrence& p, const Share& share, bool finishes_conv, const
   const int parts = twins ? 2 : 1, cluster = p.mixer ? parts * sharing : 1;
   // Asking L2 for the next wave's states keeps memory busy, unless they push each other out.
   const bool cached = heads * kHeadSize * kHeadSize * SizeOf(p.delta.state_type) <= kMostPrefetched;
-  const unsigned wave = cached ? (1 + parts) * queue.multiprocessors : 0;
+  const int wave = std::max<int>(queue.multiprocessors / (parts * p.delta.heads.value_heads), 1);
   const Options options{share, finishes_conv, cluster > 1,
-                        static_cast<unsigned>(p.delta.heads.Group()), wave};
+                        static_cast<unsigned>(p.delta.heads.Group()), cached ? wave : 0};
   Grid grid{heads * parts, kThreads, 0, cluster};
-  // Only the mixer lies between projections, with which it can share multiprocessors.
-  grid.keeps_cache = !p.mixer;
+  // Loads in flight take up L1 cache. Only the mixer's twins are few enough to do without, and lie
+  // between projections, with which they can then share multiprocessors.
+  grid.keeps_cache = !p.mixer || !twins;
   const bool decode = batch.MostRows() == 1;
   WithType(p.delta.type, [&](auto type) {
     Launch(

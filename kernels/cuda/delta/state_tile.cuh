@@ -18,29 +18,24 @@ class StateTile {
   static ORTGDN_DEVICE int Row() { return threadIdx.x / kLanes * 4; }
   static ORTGDN_DEVICE int Key(int quad) { return 4 * (kLanes * quad + threadIdx.x % kLanes); }
 
-  // Starts the loads. There is no branch on the format, which would have to wait for them.
+  // Starts the loads of a float state.
   ORTGDN_DEVICE void Fetch(const DeltaParams& p, int64_t head_offset, int first_row) {
-    const bool wide = p.past && p.state_type == kFloat, narrow = p.past && p.state_type != kFloat;
     const Places places(p, first_row);
-    const char* first =
-        static_cast<const char*>(Advance(p.past, p.state_type, head_offset + places.first));
-    const int size = SizeOf(p.state_type);
+    const float* first = static_cast<const float*>(p.past) + head_offset + places.first;
+    const bool wide = p.past && p.state_type == kFloat;
 #pragma unroll
     for (int i = 0; i < 4 * kQuads; ++i) {
-      const char* at = first + static_cast<unsigned>(places[i] * size);
-      uint4 bits{};
-      LoadWordsIf(wide, at, bits);
-      LoadWordsIf(narrow, at, bits.x, bits.y);
-      float (&x)[4] = s[i % 4][i / 4];
-      x[0] = __uint_as_float(bits.x), x[1] = __uint_as_float(bits.y);
-      x[2] = __uint_as_float(bits.z), x[3] = __uint_as_float(bits.w);
+      LoadQuadIf<kFloat>(wide, first + places[i]).To(s[i % 4][i / 4]);
     }
   }
 
-  // Waits for the loads, and turns their bits into the state.
-  ORTGDN_DEVICE void Settle(const DeltaParams& p) {
-    if (p.state_type == DType::kFloat16) Widen<DType::kFloat16>();
-    if (p.state_type == DType::kBFloat16) Widen<DType::kBFloat16>();
+  // Completes the state. A narrow one is loaded only here: even when switched off, its loads would
+  // wait for the others into the same registers.
+  ORTGDN_DEVICE void Settle(const DeltaParams& p, int64_t head_offset, int first_row) {
+    if (p.past && p.state_type == DType::kFloat16)
+      Widen<DType::kFloat16>(p, head_offset, first_row);
+    if (p.past && p.state_type == DType::kBFloat16)
+      Widen<DType::kBFloat16>(p, head_offset, first_row);
     if (p.state_key_major) Transpose();
   }
 
@@ -92,12 +87,11 @@ class StateTile {
   }
 
   template <DType T>
-  ORTGDN_DEVICE void Widen() {
+  ORTGDN_DEVICE void Widen(const DeltaParams& p, int64_t head_offset, int first_row) {
+    const Places places(p, first_row);
+    const void* first = Advance(p.past, T, head_offset + places.first);
 #pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i) {
-      float (&x)[4] = s[i % 4][i / 4];
-      Quad<T>{__float_as_uint(x[0]), __float_as_uint(x[1])}.To(x);
-    }
+    for (int i = 0; i < 4 * kQuads; ++i) LoadQuad<T>(first, places[i]).To(s[i % 4][i / 4]);
   }
 };
 
