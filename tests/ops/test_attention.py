@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from support.op_case import BF16, DTYPES, F16, F32, TOLERANCE, assert_close, assert_same_bits
+from support.op_case import BF16, DTYPES, F16, F32, assert_same_bits
 from support.op_inputs import ints
 from support.op_runner import CPU, REFUSAL
-from support.op_steps import attention_case
+from support.op_steps import attention_case, check_attention
 
 STEPS = {
     "decode": [(0, 1), (63, 1), (64, 1), (None, 1), (700, 1)],
@@ -19,48 +19,45 @@ STEPS = {
 }
 
 
-def check(runner, case, **options):
-    """Keys are rounded to the cache's type, and the huge unused rows must stay as they are."""
-    outputs = runner.run(case, **options)
-    tolerance = TOLERANCE[case.inputs["past_key"].dtype]
-    for name, expected in case.expected.items():
-        unused = expected > 9000
-        assert (outputs[name][unused] == expected[unused]).all()
-        assert_close(outputs[name][~unused], expected[~unused], tolerance, f"{name} of {case}")
-    return outputs
-
-
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(
     ("dtype", "heads"),
     [(F32, (4, 2, 32)), (F16, (3, 3, 40)), (BF16, (8, 2, 256)), (F16, (6, 1, 128))],
 )
 def test_steps(each_path, step, dtype, heads):
-    check(each_path, attention_case(dtype, STEPS[step], heads), in_place=True)
+    check_attention(each_path, attention_case(dtype, STEPS[step], heads), in_place=True)
 
 
 @pytest.mark.parametrize("heads", [(16, 1, 256), (1, 1, 128), (24, 4, 256)])
 def test_published_groups(each_path, heads):
     for step in ([(70, 1)], [(150, 8), (3, 8)], [(10, 40)]):
-        check(each_path, attention_case(BF16, step, heads, interleaved=True), in_place=True)
+        check_attention(
+            each_path, attention_case(BF16, step, heads, interleaved=True), in_place=True
+        )
 
 
 @pytest.mark.parametrize("step", [[(20000, 1)], [(9000, 20), (5, 1)]])
 def test_long_contexts(each_path, step):
     case = attention_case(BF16, step, (4, 1, 128))
-    assert_same_bits(check(each_path, case, in_place=True), each_path.run(case, in_place=True))
+    assert_same_bits(
+        check_attention(each_path, case, in_place=True), each_path.run(case, in_place=True)
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_types_of_the_cache_and_the_tables(runner, dtype):
     for step in ("decode", "chunk"):
-        check(runner, attention_case(dtype, STEPS[step], (2, 1, 128), cache=F16, table=F32))
+        check_attention(
+            runner, attention_case(dtype, STEPS[step], (2, 1, 128), cache=F16, table=F32)
+        )
 
 
 @pytest.mark.parametrize("block", [1, 5, 128])
 def test_other_blocks_and_no_bound_on_lengths(runner, block):
     case = attention_case(F16, STEPS["verify"], (2, 1, 128), block=block)
-    check(runner, case.without_inputs("max_length").with_attributes(scale=0.2, epsilon=0.5))
+    check_attention(
+        runner, case.without_inputs("max_length").with_attributes(scale=0.2, epsilon=0.5)
+    )
 
 
 @pytest.mark.parametrize(("dtype", "heads"), [(F32, (4, 2, 32)), (BF16, (8, 2, 128))])
@@ -68,18 +65,20 @@ def test_other_blocks_and_no_bound_on_lengths(runner, block):
 def test_windows_and_later_tokens_without_a_gate(each_path, dtype, heads, causal, window):
     for step in ("verify", "mixed"):
         case = attention_case(dtype, STEPS[step], heads).without_inputs("gate")
-        check(each_path, case.with_attributes(causal=causal, window=window), in_place=True)
+        check_attention(
+            each_path, case.with_attributes(causal=causal, window=window), in_place=True
+        )
 
 
 def test_appending_alone(runner):
     case = attention_case(F16, STEPS["mixed"], (2, 1, 128)).without_inputs("query", "gate")
-    assert check(runner, case, in_place=True)["output"].shape[1] == 0
+    assert check_attention(runner, case, in_place=True)["output"].shape[1] == 0
 
 
 def test_one_row_of_tokens(runner):
     case = attention_case(F16, STEPS["verify"])
     rows = {name: case.inputs[name][None] for name in ("query", "key", "value", "gate")}
-    assert check(runner, case.with_inputs(**rows))["output"].shape == (1, 24, 128)
+    assert check_attention(runner, case.with_inputs(**rows))["output"].shape == (1, 24, 128)
 
 
 @pytest.mark.parametrize("step", ["decode", "chunk"])

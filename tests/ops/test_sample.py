@@ -6,7 +6,7 @@ import pytest
 from ortgdn.reference.sampling import distribution
 from support.op_case import BF16, DTYPES, F32
 from support.op_runner import CPU, REFUSAL
-from support.op_steps import sample_case
+from support.op_steps import check_sample, logits, sample_case
 from support.statistics import assert_distributed_as
 
 FILTERS = [
@@ -22,29 +22,12 @@ FILTERS = [
 QUARTET = np.log([0.1, 0.4, 0.2, 0.3]).astype(F32)
 
 
-def logits(rows, size, dtype=F32):
-    return (3 * np.random.default_rng(size).standard_normal((rows, size))).astype(dtype)
-
-
-def check(runner, case):
-    outputs, expected = runner.run(case), case.expected
-    for name in ("tokens", "accepted"):
-        assert outputs[name].tolist() == expected[name].tolist()
-    for row, wanted in enumerate(case.inputs.get("options", np.zeros((0, 8), int))[:, 3]):
-        if wanted >= 0 and expected["tokens"][row] >= 0:
-            ours, theirs = (each["logprobs"][row, : 1 + wanted] for each in (outputs, expected))
-            np.testing.assert_allclose(ours, theirs, atol=2e-5)
-            ours, theirs = (each["alternatives"][row, :wanted] for each in (outputs, expected))
-            assert ours.tolist() == theirs.tolist()
-    return outputs
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [1, 33, 2048, 2049, 248320])
 def test_greedy_takes_the_first_highest(runner, dtype, size):
     x = logits(3, size, dtype)
     x[1, [size // 2, -1]] = 99
-    assert check(runner, sample_case(x[None]))["tokens"][1] == size // 2
+    assert check_sample(runner, sample_case(x[None]))["tokens"][1] == size // 2
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(F32, 7), (F32, 5000), (BF16, 5000), (BF16, 248320)])
@@ -52,7 +35,7 @@ def test_each_row_has_its_own_settings(runner, dtype, size):
     temperatures = (0, 1e-9, 0.6, 1, 40) if size < 10**5 else (1,)
     rows = [{"temperature": t, **filters} for t in temperatures for filters in FILTERS]
     rows = [row | {"seed": 2**63 + i, "alternatives": i % 22 - 1} for i, row in enumerate(rows)]
-    check(runner, sample_case(logits(len(rows), size, dtype), rows))
+    check_sample(runner, sample_case(logits(len(rows), size, dtype), rows))
 
 
 def test_penalties_biases_and_masks(runner):
@@ -71,7 +54,7 @@ def test_penalties_biases_and_masks(runner):
         for row in range(60)
     ]
     drafts = [-1 if row % 4 == 3 else rng.choice(top[:3]) for row in range(60)]
-    outputs = check(runner, sample_case(x, rows, drafts=drafts, first_rows=range(0, 60, 4)))
+    outputs = check_sample(runner, sample_case(x, rows, drafts=drafts, first_rows=range(0, 60, 4)))
     assert len(set(outputs["tokens"])) > 5
 
 
@@ -83,13 +66,13 @@ def test_penalties_by_hand(runner):
         {"frequency": 0.4, "presence": 0.3, "adjustments": {0: (2, 0)}},
         {"repetition": 2, "adjustments": {2: (0, 0)}, "allowed": [2, 3]},
     ]
-    assert check(runner, sample_case(x, rows))["tokens"].tolist() == [1, 0, 1, 3]
+    assert check_sample(runner, sample_case(x, rows))["tokens"].tolist() == [1, 0, 1, 3]
 
 
 def test_drafts_stand_up_to_the_first_wrong_one(runner):
     x = np.eye(9, dtype=F32)
     case = sample_case(x, drafts=[0, 1, -1, -1, 4, 0, 6, -1, -1], first_rows=[0, 3, 4, -1, 5])
-    assert check(runner, case)["accepted"].tolist() == [3, 0, 2, 0, 1]
+    assert check_sample(runner, case)["accepted"].tolist() == [3, 0, 2, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +81,7 @@ def test_drafts_stand_up_to_the_first_wrong_one(runner):
 def test_a_row_that_is_not_finite_fails_alone(runner, rows):
     x = logits(5, 5000, BF16)
     x[0, 4321], x[1, 0], x[2], x[3, :4000] = np.nan, np.inf, -np.inf, -np.inf
-    tokens = check(runner, sample_case(x, rows))["tokens"]
+    tokens = check_sample(runner, sample_case(x, rows))["tokens"]
     assert (tokens < 0).tolist() == [True, True, True, False, False]
 
 
@@ -127,7 +110,7 @@ def test_rejection_undoes_a_bad_drafter_s_bias(runner):
     drafts = np.random.default_rng(0).choice(4, 3000, p=proposal)
     rows = [{"temperature": 1, "top_k": 3, "proposal": proposal}] * len(drafts)
     case = sample_case(np.tile(QUARTET, (len(rows), 1)), rows, drafts=drafts)
-    tokens = check(runner, case)["tokens"]
+    tokens = check_sample(runner, case)["tokens"]
     assert_distributed_as(tokens, {1: 4 / 9, 2: 2 / 9, 3: 3 / 9})
     assert (tokens == drafts).mean() == pytest.approx(2 / 9 + 0.25, abs=0.03)
 

@@ -17,6 +17,7 @@ from support.op_inputs import (
     varlen_case,
 )
 from support.op_products import DENSE, INT4, INT8, Form, experts_case, projection_case
+from support.op_steps import attention_case, check_attention, check_sample, logits, sample_case
 
 SWIGLU = {"norm": True, "activation": "swiglu"}
 CAPTURE = {"state_update_capacity": 7}
@@ -68,3 +69,16 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(each_path, name):
     each_path.check(CASES[name](), in_place=True)
+
+
+@pytest.mark.parametrize("step", [[(700, 1), (63, 1)], [(60, 8), (None, 5)], [(130, 70)]])
+@pytest.mark.parametrize(("dtype", "heads"), [(BF16, (8, 2, 256)), (F32, (4, 2, 32))])
+def test_attention_matches_the_reference(each_path, step, dtype, heads):
+    check_attention(each_path, attention_case(dtype, step, heads), in_place=True)
+
+
+@pytest.mark.parametrize(
+    "rows", [None, [{"alternatives": 3}, {"temperature": 1, "top_k": 20, "top_p": 0.7}]]
+)
+def test_sampling_matches_the_reference(runner, rows):
+    check_sample(runner, sample_case(logits(2, 5000, BF16), rows))

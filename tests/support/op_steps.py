@@ -1,8 +1,8 @@
-"""Seeded, valid cases for the ops that only a step graph holds."""
+"""Seeded, valid cases for the ops that only a step graph holds, and their checks."""
 
 import numpy as np
 
-from support.op_case import F32, Case
+from support.op_case import F32, TOLERANCE, Case, assert_close
 from support.op_inputs import ints, offsets
 
 SETTINGS = {
@@ -58,6 +58,21 @@ def attention_case(
     return Case("GatedAttention", inputs, attributes)
 
 
+def check_attention(runner, case, **options):
+    """Keys are rounded to the cache's type, and the huge unused rows must stay as they are."""
+    outputs = runner.run(case, **options)
+    tolerance = TOLERANCE[case.inputs["past_key"].dtype]
+    for name, expected in case.expected.items():
+        unused = expected > 9000
+        assert (outputs[name][unused] == expected[unused]).all()
+        assert_close(outputs[name][~unused], expected[~unused], tolerance, f"{name} of {case}")
+    return outputs
+
+
+def logits(rows, size, dtype=F32):
+    return (3 * np.random.default_rng(size).standard_normal((rows, size))).astype(dtype)
+
+
 def sample_case(logits, rows=None, **inputs):
     """`rows` are dicts of `SETTINGS`, `top_k`, `seed`, `position`, `alternatives`, `adjustments`
     (from token to count and bias), `allowed` (tokens) and `proposal`."""
@@ -88,3 +103,16 @@ def sample_case(logits, rows=None, **inputs):
         "proposals": np.array(proposals, F32).reshape(-1, size),
     }
     return Case("Sample", inputs)
+
+
+def check_sample(runner, case):
+    outputs, expected = runner.run(case), case.expected
+    for name in ("tokens", "accepted"):
+        assert outputs[name].tolist() == expected[name].tolist()
+    for row, wanted in enumerate(case.inputs.get("options", np.zeros((0, 8), int))[:, 3]):
+        if wanted >= 0 and expected["tokens"][row] >= 0:
+            ours, theirs = (each["logprobs"][row, : 1 + wanted] for each in (outputs, expected))
+            np.testing.assert_allclose(ours, theirs, atol=2e-5)
+            ours, theirs = (each["alternatives"][row, :wanted] for each in (outputs, expected))
+            assert ours.tolist() == theirs.tolist()
+    return outputs
