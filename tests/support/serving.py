@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import openai
 import tokenizers
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 import ortgdn
@@ -65,7 +66,7 @@ class Server:
 
     def streamed_chat(self, messages=HELLO, **options):
         """The stream, as the `openai` package puts it together."""
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for chunk in self.chat(messages, stream=True, **options):
             state.handle_chunk(chunk)
         return state.current_completion_snapshot
