@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(32 * (kMaxActiveExperts + 1))
   SwitchStrip<T>(panel, [&](auto tag) {
     using Kind = typename decltype(tag)::Type;
     const int steps = width / Kind::kColumns;
-    StripStream<Kind, 1> stream(panel, {first, kDownRows, kStripRows, steps},
-                                {0, 0, kDownRows / kStripRows * steps}, ring);
+    StripStream<Kind, 1> stream(panel, {first, kDownRows, kStripRows, steps}, {0, 0},
+                                kDownRows / kStripRows * steps, ring);
     uint4* const pieces = reinterpret_cast<uint4*>(input);
     float2* const factors = reinterpret_cast<float2*>(input + 2 * width);
     TakeTurn();

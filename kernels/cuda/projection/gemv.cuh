@@ -42,7 +42,7 @@ class GemvBlock {
     if (g.norm.gain) CopyGain();
     StripStream<Kind, kTeamWarps> stream(
         panel_, {share_.skipped + begin_, outputs_, strips_.height.value, steps},
-        {strip, first - strip * steps, (last - first + kTeamWarps - 1) >> 2},
+        {strip, first - strip * steps}, (last - first + kTeamWarps - 1) >> 2,
         shared_ + warp * g.slots * kStripBytes);
     ReleaseSuccessor();
 #pragma unroll 1
@@ -65,7 +65,7 @@ class GemvBlock {
                     });
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.x; output.parts[0];) {
+    for (int i = threadIdx.x; output.fields;) {
       Finish(output);
       if ((i += kGemvThreads) >= g.tokens * outputs_) break;
       output = Locate(i);
@@ -76,11 +76,14 @@ class GemvBlock {
  private:
   // It is found before the wait, so that little stands between the last sum and the store.
   struct Output {
-    // For a strip and, with SwiGLU, for the next: 8 * the index of its first team's sums + its
-    // teams.
-    int parts[2];
-    int token, at;
+    // The token's two bits, and 15 for a strip and, with SwiGLU, for the next: 8 * the index of its
+    // first team's sums + its teams. They share a word because registers are scarce.
+    uint32_t fields;
+    int at;
     uint32_t residual;
+
+    ORTGDN_DEVICE int Part(int half) const { return fields >> 15 * half & 0x7fff; }
+    ORTGDN_DEVICE int Token() const { return fields >> 30; }
   };
 
   ORTGDN_DEVICE char* Token(int token) const {
@@ -115,16 +118,15 @@ class GemvBlock {
       }
       const int index =
           (strip + first) * SumsPitch() + token * kStripRows + row - band * strips_.height.value;
-      return Held(8 * index + last - first + 1);
+      return 8u * index + last - first + 1;
     };
-    return {{parts(band << panel_.swiglu), panel_.swiglu ? parts(2 * band + 1) : 0},
-            token,
-            Held((share_.output_row + token) * panel_.rows + begin_ + row),
-            0};
+    const uint32_t second = panel_.swiglu ? parts(2 * band + 1) : 0;
+    return {Held(parts(band << panel_.swiglu) | second << 15 | static_cast<uint32_t>(token) << 30),
+            Held((share_.output_row + token) * panel_.rows + begin_ + row), 0};
   }
 
   ORTGDN_DEVICE void LoadResidual(Output& output) const {
-    output.residual = LoadBitsIf<T>(g.residual && output.parts[0],
+    output.residual = LoadBitsIf<T>(g.residual && output.fields,
                                     static_cast<const Bits<T>*>(g.residual) + output.at);
   }
 
@@ -179,19 +181,19 @@ class GemvBlock {
   }
 
   ORTGDN_DEVICE float Total(const Output& output, int half) const {
-    const int index = output.parts[half] >> 3, teams = output.parts[half] & 7;
+    const int index = output.Part(half) >> 3, teams = output.Part(half) & 7;
     float total = 0;
 #pragma unroll
     for (int team = 0; team < kGemvTeams; ++team) {
       const float4 part = Sums()[index + min(team, teams - 1) * SumsPitch()];
       if (team < teams) total += (part.x + part.y) + (part.z + part.w);
     }
-    return g.norm.gain ? total * Squares()[output.token] : total;
+    return g.norm.gain ? total * Squares()[output.Token()] : total;
   }
 
   ORTGDN_DEVICE void Finish(const Output& output) const {
     float y = Total(output, 0);
-    if (output.parts[1]) y = SwiGlu(y, Total(output, 1));
+    if (output.Part(1)) y = SwiGlu(y, Total(output, 1));
     StoreOutput<T>(panel_, output.at, y + Decode(output.residual, T));
   }
 

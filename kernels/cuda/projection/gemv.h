@@ -10,7 +10,7 @@ inline constexpr int kGemvTokens = 4;
 inline constexpr int kGemvTeams = 4, kTeamWarps = 4, kGemvWarps = kGemvTeams * kTeamWarps;
 
 // A strip is eight rows, and a step of it is two lines of each (see strip.cuh).
-inline constexpr int kStripRows = 8, kStripPitch = 304, kStripBytes = kStripRows * kStripPitch + 32;
+inline constexpr int kStripRows = 8, kStripPitch = 304, kStripBytes = kStripRows * kStripPitch;
 inline constexpr int kStripSlots = 2;  // of a warp's ring
 ORTGDN_ANYWHERE constexpr int StripColumns(int bits) { return 2 * LineColumns(bits); }
 

@@ -103,11 +103,12 @@ ORTGDN_DEVICE Value Held(Value value) {
   return value;
 }
 
-// Copies the aligned 16 bytes that hold `from`, and notes in `skipped` how many come before it.
+// Copies the aligned 16 bytes that hold `from`, and returns how many it skips before that.
 // Smaller copies would pass through L1, which has room for few at a time.
-ORTGDN_DEVICE void CopyAround(bool wanted, char* to, const char* from, char& skipped) {
-  skipped = reinterpret_cast<uintptr_t>(from) % 16;
-  CopyPieceIf(wanted, to, from - reinterpret_cast<uintptr_t>(from) % 16);
+ORTGDN_DEVICE unsigned CopyAround(bool wanted, char* to, const char* from) {
+  const unsigned skipped = reinterpret_cast<uintptr_t>(from) % 16;
+  CopyPieceIf(wanted, to, from - skipped);
+  return skipped;
 }
 
 // One step of a slab in shared memory. Each row has its weights or codes, then the piece with the
@@ -163,7 +164,7 @@ class Slab {
         const char* const from =
             blocks_ + uint64_t{row} * block_stride_ + step / kParts * block_step_;
         if (kZeroPoints || shift_) {
-          CopyAround(own_row_ < count, piece, from, to[kSkippedAt + Lane()]);
+          to[kSkippedAt + Lane()] = CopyAround(own_row_ < count, piece, from);
         } else {
           CopyPieceIf(own_row_ < count, piece, from);
         }

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/projection/gemv.h"
+#include "cuda/projection/scalar.cuh"
 #include "cuda/projection/slab.cuh"
 
 namespace ortgdn::cuda {
@@ -49,8 +50,8 @@ ORTGDN_DEVICE void StagePiece(float (&x)[8], uint4* piece, float2* factors) {
 }
 
 // One step of a strip in shared memory. A row has 256 bytes of weights or codes, two pieces for
-// scales and one for zero points. The bytes skipped in each piece follow the rows (see CopyAround).
-// With kWide, a block has 64 or 128 columns, not 32.
+// scales and one for zero points, which lanes 4 * row to 4 * row + 2 copy. With kWide, a block has
+// 64 or 128 columns, not 32.
 template <DType T, int kCodeBits, bool kZeros, bool kWide>
 class Strip {
  public:
@@ -62,7 +63,10 @@ class Strip {
   class Source {
    public:
     ORTGDN_DEVICE explicit Source(const Panel& panel)
-        : panel_(panel), stride_(panel.data_stride), halved_(kWide && panel.shift == 2) {}
+        : panel_(panel),
+          stride_(panel.data_stride),
+          halved_(kWide && panel.shift == 2),
+          place_(Kept(Lane() / 16 * kStripPitch + Lane() % 16 * 16)) {}
 
     ORTGDN_DEVICE bool halved() const { return halved_; }
 
@@ -81,29 +85,29 @@ class Strip {
       }
     }
 
-    // Rows past the count are left as they were, which can spoil only their own sums.
-    ORTGDN_DEVICE void Copy(char* to, unsigned step) const {
+    // Rows past the count are left as they were, which can spoil only their own sums. Returns the
+    // bytes skipped in this lane's piece (see CopyAround).
+    ORTGDN_DEVICE unsigned Copy(char* to, unsigned step) const {
       const char* data = data_ + 256 * step;
 #pragma unroll
       for (int i = 0; i < kStripRows; i += 2, data += 2 * stride_) {
-        CopyPieceIf(i < left_, to + (i + Lane() / 16) * kStripPitch + Lane() % 16 * 16, data);
+        CopyPieceIf(i < left_, to + place_ + i * kStripPitch, data);
       }
       if constexpr (kBits != 0) {
         char* const piece = to + Lane() / 4 * kStripPitch + kScalesAt + Lane() % 4 * 16;
         const unsigned bytes = kZeroPoints && Lane() % 4 >= 2 ? kZeroBytes : kScaleBytes;
         const char* const from = blocks_ + step * (bytes >> halved_);
-        if constexpr (kWide || kZeroPoints) {
-          CopyAround(has_piece_, piece, from, to[kSkippedAt + Lane()]);
-        } else {
-          CopyPieceIf(has_piece_, piece, from);
-        }
+        if (kWide || kZeroPoints) return CopyAround(has_piece_, piece, from);
+        CopyPieceIf(has_piece_, piece, from);
       }
+      return 0;
     }
 
    private:
     const Panel& panel_;
     const unsigned stride_;
     const bool halved_;  // a block has 128 columns
+    const int place_;    // in a slot, of this lane's first piece of weights
     const char *data_, *blocks_;
     int left_;
     bool has_piece_;
@@ -115,43 +119,36 @@ class Strip {
     return kBits ? Lane() % 8 : Lane() % 2 * 4 + Lane() / 8;
   }
 
-  // Adds a copied step's products to this lane's sums.
-  static ORTGDN_DEVICE void Multiply(const char* data, bool halved, const uint4* pieces,
-                                     const float4* factors, float (&sums)[2]) {
+  // Adds a copied step's products to this lane's sums. `skipped` is what Copy returned.
+  static ORTGDN_DEVICE void Multiply(const char* data, unsigned skipped, bool halved,
+                                     const uint4* pieces, const float4* factors, float (&sums)[2]) {
     const char* const row = data + Lane() / 4 * kStripPitch;
-    const Blocks blocks(data, halved);
-    uint4 nibbles{};
+    const char* const scales =
+        row + kScalesAt + (kWide ? __shfl_sync(kWholeWarp, skipped, 0, 4) : 0);
+    const char* const zeros =
+        row + kZerosAt + (kZeroPoints ? __shfl_sync(kWholeWarp, skipped, 2, 4) : 0);
+#pragma unroll kUnrolledParts
+    for (int part = 0; part < kColumns / kPartColumns; ++part) {
+      const Blocks blocks(scales, zeros, part, halved);
+      Operands w[2];
+      ReadPart(data, part, w);
 #pragma unroll
-    for (int pair = 0; pair < kRuns / 2; ++pair) {
-      Operands w;
-      if constexpr (kBits == 4) {
-        if (pair % 2 == 0)
-          nibbles = LoadBlock(data + Lane() % 8 * kStripPitch + Lane() / 8 * 16 + 32 * pair);
-        w = Operands::Of(Nibbles(pair % 2 ? nibbles.z : nibbles.x),
-                         Nibbles(pair % 2 ? nibbles.w : nibbles.y));
-      } else if constexpr (kBits == 8) {
-        const uint2* const codes = reinterpret_cast<const uint2*>(row) + 8 * pair + Lane() % 4;
-        w = Operands::Of(Bytes(codes[0]), Bytes(codes[4]));
-      } else {
-        const char* const at =
-            data + Lane() % 8 * kStripPitch + Lane() / 8 % 2 * 64 + Lane() / 16 * 16;
-        w = {LoadBlock(at + 128 * pair), LoadBlock(at + 128 * pair + 32)};
-      }
-      const uint4 x = kBits ? pieces[8 * pair] : LoadBlock(pieces + 8 * pair);
-      float products[4] = {};
-      MmaHalf<T>(products, w.first, x.x, x.y);
-      MmaHalf<T>(products, w.second, x.z, x.w);
-      const float4 f = factors[pair];
-      if constexpr (kBits == 0) {
-        sums[0] += products[0] * f.x, sums[1] += products[3] * f.z;
-      } else if constexpr (kWide) {
-        const float offset = blocks.Zero(pair) * (f.y + f.w);
-        sums[pair % 2] +=
-            fmaf(products[0], f.x, fmaf(products[3], f.z, offset)) * blocks.Scale(pair);
-      } else {
-        sums[0] += fmaf(products[0], f.x, blocks.Zero(2 * pair) * f.y) * blocks.Scale(2 * pair);
-        sums[1] +=
-            fmaf(products[3], f.z, blocks.Zero(2 * pair + 1) * f.w) * blocks.Scale(2 * pair + 1);
+      for (int i = 0; i < 2; ++i) {
+        const int pair = 2 * part + i;
+        const uint4 x = kBits ? pieces[8 * pair] : LoadBlock(pieces + 8 * pair);
+        float products[4] = {};
+        MmaHalf<T>(products, w[i].first, x.x, x.y);
+        MmaHalf<T>(products, w[i].second, x.z, x.w);
+        const float4 f = factors[pair];
+        if constexpr (kBits == 0) {
+          sums[0] += products[0] * f.x, sums[1] += products[3] * f.z;
+        } else if constexpr (kWide) {
+          const float offset = blocks.Zero(i) * (f.y + f.w);
+          sums[i] += fmaf(products[0], f.x, fmaf(products[3], f.z, offset)) * blocks.Scale(i);
+        } else {
+          sums[0] += fmaf(products[0], f.x, blocks.Zero(2 * i) * f.y) * blocks.Scale(2 * i);
+          sums[1] += fmaf(products[3], f.z, blocks.Zero(2 * i + 1) * f.w) * blocks.Scale(2 * i + 1);
+        }
       }
     }
   }
@@ -159,7 +156,10 @@ class Strip {
  private:
   static constexpr int kBlocks = kWide ? kRuns / 2 : kRuns;  // a block of 128 counts as two
   static constexpr unsigned kScaleBytes = 2 * kBlocks, kZeroBytes = kBlocks * kBits / 8;
-  static constexpr int kScalesAt = 256, kZerosAt = kScalesAt + 32, kSkippedAt = kStripBytes - 32;
+  static constexpr int kScalesAt = 256, kZerosAt = kScalesAt + 32;
+  static constexpr int kPartColumns = 4 * kRunColumns;
+  // Unrolling hides the reads of zero points. Without those it only spills registers.
+  static constexpr int kUnrolledParts = kZeroPoints ? 4 : 1;
 
   static ORTGDN_DEVICE uint4 Nibbles(uint32_t a) {
     return {a & 0x000f000f, a & 0x00f000f0, a >> 8 & 0x000f000f, a >> 8 & 0x00f000f0};
@@ -169,54 +169,63 @@ class Strip {
             Permute(a.y, 0, 0x4342)};
   }
 
-  // A row's scales and zero points. `block` must be a constant.
+  // The weights of a part's two pairs of runs.
+  static ORTGDN_DEVICE void ReadPart(const char* data, int part, Operands (&w)[2]) {
+    const char* const line = data + Lane() % 8 * kStripPitch;
+    if constexpr (kBits == 4) {
+      const uint4 words = LoadBlock(line + Lane() / 8 * 16 + 64 * part);
+      w[0] = Operands::Of(Nibbles(words.x), Nibbles(words.y));
+      w[1] = Operands::Of(Nibbles(words.z), Nibbles(words.w));
+    } else if constexpr (kBits == 8) {
+      const uint2* const codes =
+          reinterpret_cast<const uint2*>(data + Lane() / 4 * kStripPitch) + 16 * part + Lane() % 4;
+      for (int i = 0; i < 2; ++i) w[i] = Operands::Of(Bytes(codes[8 * i]), Bytes(codes[8 * i + 4]));
+    } else {
+      const char* const at = line + Lane() / 8 % 2 * 64 + Lane() / 16 * 16;
+      for (int i = 0; i < 2; ++i) w[i] = {LoadBlock(at + 128 * i), LoadBlock(at + 128 * i + 32)};
+    }
+  }
+
+  // The scales and zero points of one part of a row. `block` must be a constant.
   class Blocks {
    public:
-    ORTGDN_DEVICE Blocks(const char* data, bool halved) {
-      const char* const row = data + Lane() / 4 * kStripPitch;
-      const uint8_t* const skipped =
-          reinterpret_cast<const uint8_t*>(data) + kSkippedAt + Lane() / 4 * 4;
-      const char* const scales = row + kScalesAt + (kWide ? skipped[0] : 0);
-      if (kWide && halved) {
-#pragma unroll
-        for (int i = 0; i < kBlocks / 2; ++i)
-          scales_.pairs[i] = Twice(reinterpret_cast<const uint16_t*>(scales)[i]);
-      } else if (kBits != 0) {
-        scales_ = *reinterpret_cast<const Scales*>(scales);
-      }
-      if constexpr (kZeroPoints) {
-        const char* const zeros = row + kZerosAt + skipped[2];
-        const uint2 words = !kWide ? *reinterpret_cast<const uint2*>(zeros)
-                                   : uint2{halved ? *reinterpret_cast<const uint16_t*>(zeros)
-                                                  : *reinterpret_cast<const uint32_t*>(zeros)};
-        const uint32_t first = words.x;
-        if constexpr (kBits == 8) {
-          zeros_[0] = halved ? Permute(first, 0, 0x1100) : first, zeros_[1] = words.y;
-        } else {
-          zeros_[0] = first & 0x0f0f0f0f, zeros_[1] = first >> 4 & 0x0f0f0f0f;
-          zeros_[2] = words.y & 0x0f0f0f0f, zeros_[3] = words.y >> 4 & 0x0f0f0f0f;
-          if (halved) zeros_[0] = zeros_[1] = Permute(zeros_[0], zeros_[1], 0x5140);
-        }
+    ORTGDN_DEVICE Blocks(const char* scales, const char* zeros, int part, bool halved) {
+      if constexpr (kBits == 0) return;
+      if constexpr (!kWide) {
+        scales_ = Read<uint2>(scales, part);
+        zeros_ = kBits == 4 ? Read<uint16_t>(zeros, part) : Read<uint32_t>(zeros, part);
+      } else if (!halved) {
+        scales_.x = Read<uint32_t>(scales, part);
+        zeros_ = kBits == 4 ? Read<uint8_t>(zeros, part) : Read<uint16_t>(zeros, part);
+      } else {
+        scales_.x = Twice(Read<uint16_t>(scales, part));
+        zeros_ = Code(zeros, kBits, part) * (1 + (1 << kBits));
       }
     }
 
     ORTGDN_DEVICE float Scale(int block) const {
-      const float2 pair = Unpack<T>(scales_.pairs[block / 2]);
+      const float2 pair = Unpack<T>(block < 2 ? scales_.x : scales_.y);
       return block % 2 ? pair.y : pair.x;
     }
     // Without zero points, StagePiece has multiplied by the middle code.
     ORTGDN_DEVICE float Zero(int block) const {
       if (!kZeroPoints) return 1;
-      const int word = kBits == 8 ? block / 4 : block / 8 * 2 + block % 2;
-      const int byte = kBits == 8 ? block % 4 : block % 8 / 2;
-      return __uint_as_float(Permute(zeros_[word], 0x4b000000, 0x7650 + byte)) - PowerOfTwo(23);
+      // The code goes into the mantissa of a power of two, where its last bit is worth 1.
+      const float base = PowerOfTwo(kBits == 4 ? 23 - 4 * block : 23);
+      const uint32_t bits = __float_as_uint(base);
+      return __uint_as_float(kBits == 4 ? MaskAndSet(zeros_, 15 << 4 * block, bits)
+                                        : Permute(zeros_, bits, 0x7650 + block)) -
+             base;
     }
 
    private:
-    struct alignas(kScaleBytes < 16 ? kScaleBytes : 16) Scales {
-      uint32_t pairs[kBlocks / 2];
-    } scales_;
-    uint32_t zeros_[4];  // a byte each; four-bit ones with the even blocks apart from the odd
+    template <typename Word>
+    static ORTGDN_DEVICE Word Read(const char* words, int i) {
+      return reinterpret_cast<const Word*>(words)[i];
+    }
+
+    uint2 scales_;
+    uint32_t zeros_;
   };
 };
 
@@ -244,22 +253,23 @@ template <typename Kind, int kStride>
 class StripStream {
  public:
   struct Place {
-    int strip, step, count;
+    int strip, step;
   };
 
   // Starts to fill the ring, which needs only one slot for one step.
   ORTGDN_DEVICE StripStream(const Panel& panel, const StripRange& range, const Place& first,
-                            char* ring)
+                            int count, char* ring)
       : source_(panel),
         range_(range),
         swiglu_(panel.swiglu),
-
         ring_(ring),
         copied_(first),
-        read_(first) {
+        read_(first),
+        left_(count) {
     Seek();
 #pragma unroll 1
-    for (int slot = 0; slot < kStripSlots; ++slot) CopyNext(ring_ + slot * kStripBytes);
+    for (int slot = 0; slot < kStripSlots; ++slot)
+      CopyNext(ring_ + slot * kStripBytes, slot < left_);
   }
 
   // Calls finish(strip, sum) with the warp's part of each strip that it has a step of.
@@ -268,19 +278,20 @@ class StripStream {
     static_assert(kStripSlots == 2);
     char* data = ring_;
 #pragma unroll 1
-    while (read_.count > 0) {
+    while (left_ > 0) {
       float sums[2] = {};
 #pragma unroll 1
       do {
         AwaitCopyGroups(kStripSlots - 1);
         __syncwarp();
-        Kind::Multiply(data, source_.halved(), pieces + read_.step * (4 * Kind::kRuns),
+        Kind::Multiply(data, skipped_ >> 4 & 15, source_.halved(),
+                       pieces + read_.step * (4 * Kind::kRuns),
                        factors + read_.step * (Kind::kRuns / 2), sums);
         __syncwarp();
-        CopyNext(data);
+        CopyNext(data, left_ > kStripSlots);
         data = data == ring_ ? ring_ + kStripBytes : ring_;
         read_.step += kStride;
-      } while (--read_.count > 0 && read_.step < range_.steps);
+      } while (--left_ > 0 && read_.step < range_.steps);
       finish(read_.strip, sums[0] + sums[1]);
       Wrap(read_);
     }
@@ -298,11 +309,12 @@ class StripStream {
                  min(range_.count - done, range_.height));
   }
 
-  ORTGDN_DEVICE void CopyNext(char* slot) {
-    if (copied_.count > 0) {
+  ORTGDN_DEVICE void CopyNext(char* slot, bool wanted) {
+    skipped_ <<= 4;
+    if (wanted) {
       if (copied_.step >= range_.steps) Wrap(copied_), Seek();
-      source_.Copy(slot, copied_.step);
-      --copied_.count, copied_.step += kStride;
+      skipped_ |= source_.Copy(slot, copied_.step);
+      copied_.step += kStride;
     }
     CommitCopies();
   }
@@ -312,6 +324,8 @@ class StripStream {
   const int swiglu_;
   char* const ring_;
   Place copied_, read_;
+  int left_;              // steps to multiply
+  unsigned skipped_ = 0;  // four bits for each slot, the latest lowest
 };
 
 }  // namespace ortgdn::cuda
