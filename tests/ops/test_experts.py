@@ -60,6 +60,16 @@ def test_variants(runner, dtype, settings):
     check_token_counts(runner, experts_case(dtype, 40, **tuned | settings), [1, 3, 9, 40])
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize(
+    ("router", "shared"), [(INT8, INT4), (INT4, INT8), (INT4, Form(4, 64, True))]
+)
+def test_router_and_shared_expert_of_different_forms(runner, dtype, router, shared):
+    """On CUDA, a few tokens take both in one launch."""
+    case = experts_case(dtype, 4, *TUNED, form=shared, shared=(512,), router_form=router, **QWEN)
+    check_token_counts(runner, case, [1, 4])
+
+
 @pytest.mark.parametrize("stored", [F16, BF16])
 @pytest.mark.parametrize("bits", [0, 4])
 def test_16_bit_weights_with_float_activations(runner, stored, bits):

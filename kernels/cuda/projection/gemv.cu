@@ -7,19 +7,16 @@ namespace ortgdn::cuda {
 namespace {
 
 constexpr int kMostSumBytes = 36 << 10;
-static_assert(kMostSumBytes / sizeof(float4) <= 1 << 12, "GemvBlock::Output packs their indices");
+static_assert(kMostSumBytes / sizeof(float4) <= 1 << 12 && kGemvTokens <= 4,
+              "GemvBlock::Output packs the indices of sums and tokens");
 
-// The quantised panels of a launch agree in kBits and kWide. A kernel for all formats would spill.
-template <DType T, int kBits, bool kWide>
+template <DType T>
 __global__ void __launch_bounds__(kGemvThreads, 2) GemvKernel(const __grid_constant__ Gemv g) {
   extern __shared__ __align__(128) char shared[];
   const int panel = g.panels.IndexOfBlock(blockIdx.x);
   if (!g.constant_weights) AwaitPredecessor();
-  const Panel& w = g.panels.of[panel];
-  const GemvBlock<T> block(g, {panel, static_cast<int>(blockIdx.x) - w.first_block}, shared);
-  if (!w.bits) return block.template Run<Strip<T, 0, false, false>>();
-  if (w.halves[0].zero_points) return block.template Run<Strip<T, kBits, true, kWide>>();
-  block.template Run<Strip<T, kBits, false, kWide>>();
+  MultiplyShare<T>(g, {panel, static_cast<int>(blockIdx.x) - g.panels.of[panel].first_block},
+                   shared);
 }
 
 // Gives every block about the same bytes to read. Returns the bytes that its sums need.
@@ -78,14 +75,7 @@ void RunGemv(const Gemv& g, const Queue& queue) {
     grid.streamed = w.halves[0].data;
     grid.streamed_bytes = (size_t{1} << w.swiglu) * w.rows * w.data_stride;
   }
-  int bits = 0, shift = 0;
-  for (const Panel& panel : g.panels) bits |= panel.bits, shift |= panel.shift;
-  WithHalfType(g.type, [&](auto type) {
-    const auto kernel = bits == 8
-                            ? (shift ? GemvKernel<type(), 8, true> : GemvKernel<type(), 8, false>)
-                            : (shift ? GemvKernel<type(), 4, true> : GemvKernel<type(), 4, false>);
-    Launch(kernel, grid, queue, g);
-  });
+  WithHalfType(g.type, [&](auto type) { Launch(GemvKernel<type()>, grid, queue, g); });
 }
 
 }  // namespace ortgdn::cuda
