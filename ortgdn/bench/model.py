@@ -62,6 +62,7 @@ def time_steps(
     context, width = model.context_length, model.draft_tokens + 1
     prompts = sorted({min(length, context - 1) for length in prompts or PREFILLS[device]})
     past = _past(prompts[0], context, steps, width)
+    rate = bandwidth(device)  # first: a GPU copies slower just after an engine has freed its memory
     open_engine = functools.partial(_engine, folder, device, lanes, threads)
     rows = [*_time_plain(open_engine(), prompts, past, lanes, prefills, steps)]
     if width > 1:
@@ -69,7 +70,7 @@ def time_steps(
             open_engine(draft=_BlindDrafter()), "verify and commit", past, lanes, steps
         )
     traffic = Traffic.of(model, device)
-    floors = (traffic.step(r.lanes, r.tokens, r.past) / bandwidth(device) * 1e3 for r in rows)
+    floors = (traffic.step(r.lanes, r.tokens, r.past) / rate * 1e3 for r in rows)
     return [
         dataclasses.replace(row, bandwidth_share=floor / row.milliseconds)
         for row, floor in zip(rows, floors, strict=True)
