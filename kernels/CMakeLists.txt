@@ -13,9 +13,6 @@ setting(ORTGDN_CUDA AUTO "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc
 setting(ORTGDN_CUDA_ARCHITECTURES "80 90a 90-ptx" "GPU targets; N-ptx also serves later GPUs")
 
 get_filename_component(root "${PROJECT_SOURCE_DIR}" DIRECTORY)
-if(NOT IS_DIRECTORY "${root}/ortgdn/fusions")
-  message(FATAL_ERROR "ortgdn/fusions must link to ../fusions: clone with core.symlinks=true")
-endif()
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

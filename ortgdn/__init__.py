@@ -2,7 +2,12 @@
 
 import importlib
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+# A wheel has `fusions` and `schemas` inside this package, and a checkout has them beside it.
+if not (Path(__file__).parent / "schemas").exists():
+    __path__.append(str(Path(__file__).parents[1]))
 
 # ONNX Runtime reads this when it is imported, and otherwise tries to send usage data.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
