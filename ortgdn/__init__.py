@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ortgdn import passes
     from ortgdn.engine.engine import Engine
     from ortgdn.fusions.fuser import fuse
-    from ortgdn.generate.generator import Generator
+    from ortgdn.generator import Generator
     from ortgdn.verify.compare import compare
 
 __version__ = "0.1.0"
@@ -48,7 +48,7 @@ _LAZY = {
     "compare": "ortgdn.verify",
     "Engine": "ortgdn.engine.engine",
     "fuse": "ortgdn.fusions.fuser",
-    "Generator": "ortgdn.generate.generator",
+    "Generator": "ortgdn.generator",
 }
 """Names whose modules take long to import."""
 

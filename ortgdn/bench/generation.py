@@ -10,8 +10,8 @@ import numpy as np
 
 from ortgdn.bench.plain import DeviceDecoder
 from ortgdn.folder import ModelFolder
-from ortgdn.generate.generator import Generator
 from ortgdn.generate.sampling import draw
+from ortgdn.generator import Generator
 from ortgdn.runtime import Device
 from ortgdn.tokenizer import Tokenizer
 

@@ -17,9 +17,9 @@ from ortgdn.bench.timing import Step, seconds_of
 from ortgdn.bench.traffic import Traffic, bandwidth
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import Request
-from ortgdn.engine.sampling import Draft
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import ModelFolder
+from ortgdn.generate.sampling import Draft
 from ortgdn.runtime import Device
 
 __all__ = [

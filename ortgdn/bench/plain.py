@@ -9,7 +9,7 @@ import onnxruntime as ort
 
 from ortgdn import modelfile
 from ortgdn.bench.timing import Step
-from ortgdn.engine.session import options_for_turns
+from ortgdn.engine.execution.session import options_for_turns
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, ModelFolder
 from ortgdn.fusions.folders import find_decoder

@@ -13,9 +13,9 @@ import onnx
 from onnx import helper
 
 from ortgdn.bench.workloads import Tensor, Workload
-from ortgdn.engine.device import Memory as DeviceMemory
-from ortgdn.engine.device import open_device
-from ortgdn.engine.session import options_for_turns
+from ortgdn.engine.execution.device import Memory as DeviceMemory
+from ortgdn.engine.execution.device import open_device
+from ortgdn.engine.execution.session import options_for_turns
 from ortgdn.runtime import Device, create_session
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 

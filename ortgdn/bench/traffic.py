@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ortgdn import modelfile, schemas
 from ortgdn.bench.timing import median_seconds
 from ortgdn.engine import loading
-from ortgdn.engine.device import open_device
+from ortgdn.engine.execution.device import open_device
 from ortgdn.engine.spec import BLOCK_SIZE
 from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device

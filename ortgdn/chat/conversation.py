@@ -7,7 +7,7 @@ from ortgdn.chat.defaults import sampling_defaults
 from ortgdn.chat.parser import Delta, ReplyFormat, ReplyParser
 from ortgdn.chat.prompt import Prompter, PromptTooLongError
 from ortgdn.engine.engine import Engine
-from ortgdn.engine.intake import make_request
+from ortgdn.engine.request_options import make_request
 from ortgdn.errors import OrtgdnError
 
 

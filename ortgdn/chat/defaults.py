@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ortgdn.engine.sampling import Sampling
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, GENERATION_CONFIG
+from ortgdn.generate.sampling import Sampling
 from ortgdn.jsonfile import Settings
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")

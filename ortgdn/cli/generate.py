@@ -11,7 +11,7 @@ from ortgdn.cli import engine_options as options
 from ortgdn.cli.output import JsonFlag, err, print_json, printable
 
 if TYPE_CHECKING:
-    from ortgdn.generate.generator import Generation
+    from ortgdn.generator import Generation
 
 _STDIN = Path("-")
 

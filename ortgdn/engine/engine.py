@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ortgdn.arguments import require_integer, require_type
 from ortgdn.engine import loading
-from ortgdn.engine.arguments import require_integer, require_type
-from ortgdn.engine.borders import Borders
-from ortgdn.engine.device import open_device
-from ortgdn.engine.drafting import Drafting, DraftSource
-from ortgdn.engine.intake import make_request
+from ortgdn.engine.drafting.drafting import Drafting, DraftSource
+from ortgdn.engine.execution.device import open_device
+from ortgdn.engine.execution.runner import ModelRunner
 from ortgdn.engine.request import Request, Update
-from ortgdn.engine.runner import ModelRunner
-from ortgdn.engine.sampling import NOT_FINITE
-from ortgdn.engine.scheduler import Limits, Piece, Scheduler
+from ortgdn.engine.request_options import make_request
+from ortgdn.engine.scheduling.borders import Borders
+from ortgdn.engine.scheduling.scheduler import Limits, Piece, Scheduler
 from ortgdn.engine.spec import BLOCK_SIZE
 from ortgdn.folder import ModelFolder
+from ortgdn.generate.sampling import NOT_FINITE
 from ortgdn.library import require_runtime_for_model
 from ortgdn.runtime import Device
 from ortgdn.tokenizer import Tokenizer

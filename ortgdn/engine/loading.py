@@ -7,11 +7,11 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgdn import modelfile
-from ortgdn.engine.device import Cpu
-from ortgdn.engine.head_graphs import HeadGraphs
-from ortgdn.engine.heads import Head
+from ortgdn.engine.drafting.head_graphs import HeadGraphs
+from ortgdn.engine.drafting.heads import Head
+from ortgdn.engine.execution.device import Cpu
+from ortgdn.engine.execution.session import Session
 from ortgdn.engine.packing import PackingPass, PackingResult
-from ortgdn.engine.session import Session
 from ortgdn.engine.spec import ModelSpec
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, ModelFolder

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ortgdn.engine.reply import Reply
-from ortgdn.engine.sampling import Sampling
+from ortgdn.generate.sampling import Sampling
 from ortgdn.reference.elementwise import Array
 
 FinishReason = Literal["stop", "length", "abort", "error"]

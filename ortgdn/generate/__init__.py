@@ -1,1 +1,1 @@
-"""Generating text from an exported folder: lanes, sampling and speculative decoding."""
+"""How tokens are chosen, and what a drafter of your own needs."""

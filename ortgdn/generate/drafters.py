@@ -1,5 +1,5 @@
 """The drafter protocol and the built-in drafters."""
 
-from ortgdn.engine.drafters import Drafter, ModelDrafter, NgramDrafter
+from ortgdn.engine.drafting.drafters import Drafter, ModelDrafter, NgramDrafter
 
 __all__ = ["Drafter", "ModelDrafter", "NgramDrafter"]

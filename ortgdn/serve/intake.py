@@ -9,8 +9,8 @@ from ortgdn.chat.defaults import sampling_defaults
 from ortgdn.chat.parser import ReplyFormat
 from ortgdn.chat.prompt import Prompt, Prompter
 from ortgdn.engine.engine import Engine
-from ortgdn.engine.intake import make_request
 from ortgdn.engine.request import Request, TokenMask
+from ortgdn.engine.request_options import make_request
 from ortgdn.errors import OrtgdnError
 from ortgdn.serve.errors import ApiError
 from ortgdn.serve.grammar import reply_grammar

@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 )
 
 import ortgdn
-from ortgdn.engine.step_inputs import Packer
+from ortgdn.engine.execution.step_inputs import Packer
 from ortgdn.generate.sampling import Draft
 from support.checkpoints import random_checkpoint
 from support.drafters import add_random_mtp, random_dflash

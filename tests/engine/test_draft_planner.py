@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ortgdn.engine.draft_planner import DraftPlanner
+from ortgdn.engine.drafting.planner import DraftPlanner
 
 
 def seconds_a_token(cost, acceptance):

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 import ortgdn
-from ortgdn.engine.step_inputs import Packer
+from ortgdn.engine.execution.step_inputs import Packer
 from support.checkpoints import (
     copy_of,
     edit_json,

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from ortgdn.engine.request import Request
-from ortgdn.engine.sampling import Draft, Sampling
-from ortgdn.engine.scheduler import ZERO_SLOT, Limits, Scheduler
+from ortgdn.engine.scheduling.scheduler import ZERO_SLOT, Limits, Scheduler
+from ortgdn.generate.sampling import Draft, Sampling
 from support.engines import assert_no_leak
 
 BLOCK = 8

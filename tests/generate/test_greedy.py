@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ortgdn
-from ortgdn.engine.scheduler import Scheduler
+from ortgdn.engine.scheduling.scheduler import Scheduler
 from ortgdn.generate.drafters import NgramDrafter
 from ortgdn.generate.sampling import Draft
 from support.checkpoints import greedy_cases

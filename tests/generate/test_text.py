@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import ortgdn
+from ortgdn.engine.request import Request
 from ortgdn.generate.drafters import NgramDrafter
-from ortgdn.generate.request import Request
 from ortgdn.generate.sampling import Sampling
-from ortgdn.generate.text import TextStream, Tokenizer
+from ortgdn.tokenizer import TextStream, Tokenizer
 from support.checkpoints import copy_of, edit_json
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "é <b>"}]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortgdn.engine.pools import Pool
+from ortgdn.engine.scheduling.pools import Pool
 
 Key = bytes
 """Tokens, in a form that compares quickly."""

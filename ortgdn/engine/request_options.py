@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortgdn.engine.arguments import require_integer, require_type, token_ids
+from ortgdn.arguments import require_integer, require_type, token_ids
 from ortgdn.engine.reply import Reply
 from ortgdn.engine.request import Request, TokenMask
-from ortgdn.engine.sampling import Sampling
 from ortgdn.errors import OrtgdnError
+from ortgdn.generate.sampling import Sampling
 from ortgdn.tokenizer import require_in_vocabulary
 
 if TYPE_CHECKING:

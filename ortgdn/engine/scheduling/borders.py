@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ortgdn.engine.prefix_cache import TOKEN_BYTES, Key, key_of
+from ortgdn.engine.scheduling.prefix_cache import TOKEN_BYTES, Key, key_of
 from ortgdn.errors import OrtgdnError
 from ortgdn.tokenizer import Tokenizer
 

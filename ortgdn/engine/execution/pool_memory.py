@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from ortgdn.engine.device import Cpu, Memory, Tensor
+from ortgdn.engine.execution.device import Cpu, Memory, Tensor
 from ortgdn.engine.spec import ModelSpec, PoolKind
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ortgdn.engine.device import Cpu, Tensor
+from ortgdn.engine.execution.device import Cpu, Tensor
 from ortgdn.runtime import create_session, failing_as, require_utf8
 
 _LARGEST_INLINE_BYTES = 2**16

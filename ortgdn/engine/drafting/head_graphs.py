@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn import modelfile, passes
-from ortgdn.engine.device import Cpu, Memory, Tensor
-from ortgdn.engine.heads import DFlash, Head, Mtp
-from ortgdn.engine.session import Session
+from ortgdn.engine.drafting.heads import DFlash, Head, Mtp
+from ortgdn.engine.execution.device import Cpu, Memory, Tensor
+from ortgdn.engine.execution.session import Session
 from ortgdn.engine.spec import PoolSpec
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import BLOCK_TOKENS, CACHE_NAME, HEAD_FILES, LAYER_OUTPUT, ModelFolder

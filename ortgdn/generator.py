@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from ortgdn.engine.arguments import require_integer, require_type
-from ortgdn.engine.drafting import DraftSource
+from ortgdn.arguments import require_integer, require_type
+from ortgdn.engine.drafting.drafting import DraftSource
 from ortgdn.engine.engine import Engine
-from ortgdn.engine.intake import make_request
 from ortgdn.engine.request import FinishReason, Logprob, Request, Update
+from ortgdn.engine.request_options import make_request
 from ortgdn.errors import OrtgdnError
 from ortgdn.runtime import Device
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ortgdn.engine.device import Cpu, Memory, Tensor
-from ortgdn.engine.scheduler import Piece
-from ortgdn.engine.session import Session
-from ortgdn.engine.step_inputs import OPTIONS, SETTINGS, StepInputs, Words
+from ortgdn.engine.execution.device import Cpu, Memory, Tensor
+from ortgdn.engine.execution.session import Session
+from ortgdn.engine.execution.step_inputs import OPTIONS, SETTINGS, StepInputs, Words
+from ortgdn.engine.scheduling.scheduler import Piece
 from ortgdn.folder import MOST_DRAFT_TOKENS
 from ortgdn.reference.elementwise import Array
 

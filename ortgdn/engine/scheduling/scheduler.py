@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ortgdn.engine.borders import Borders
-from ortgdn.engine.pools import Pool
-from ortgdn.engine.prefix_cache import (
+from ortgdn.engine.request import Request
+from ortgdn.engine.scheduling.borders import Borders
+from ortgdn.engine.scheduling.pools import Pool
+from ortgdn.engine.scheduling.prefix_cache import (
     TOKEN_BYTES,
     Checkpoint,
     Key,
@@ -15,9 +16,8 @@ from ortgdn.engine.prefix_cache import (
     key_of,
     shared_length,
 )
-from ortgdn.engine.request import Request
-from ortgdn.engine.sampling import Draft
 from ortgdn.engine.spec import PoolKind
+from ortgdn.generate.sampling import Draft
 
 ZERO_SLOT = 0
 """Holds the state before any token, and is in no pool."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ortgdn.engine.request import Request
-from ortgdn.engine.scheduler import Piece
+from ortgdn.engine.scheduling.scheduler import Piece
 from ortgdn.errors import OrtgdnError
 from ortgdn.reference.elementwise import Array
 from ortgdn.schemas import MOST_CAPTURED

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortgdn.engine.arguments import require_integer, require_type, token_ids
-from ortgdn.engine.draft_planner import DraftPlanner
-from ortgdn.engine.drafters import Drafter, ModelDrafter, NgramDrafter
-from ortgdn.engine.heads import Head
+from ortgdn.arguments import require_integer, require_type, token_ids
+from ortgdn.engine.drafting.drafters import Drafter, ModelDrafter, NgramDrafter
+from ortgdn.engine.drafting.heads import Head
+from ortgdn.engine.drafting.planner import DraftPlanner
 from ortgdn.engine.request import Request
-from ortgdn.engine.sampling import Draft
-from ortgdn.engine.scheduler import Piece, Seat
+from ortgdn.engine.scheduling.scheduler import Piece, Seat
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import HEAD_FILES, MOST_DRAFT_TOKENS, ModelFolder
+from ortgdn.generate.sampling import Draft
 from ortgdn.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

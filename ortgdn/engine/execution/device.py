@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortgdn.engine import cudart
+from ortgdn.engine.execution import cudart
 from ortgdn.errors import OrtgdnError
 from ortgdn.runtime import Device, host_memory, require_cuda
 

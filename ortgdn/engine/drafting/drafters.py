@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 import numpy as np
 
 from ortgdn.engine.request import Request
-from ortgdn.engine.sampling import Draft
+from ortgdn.generate.sampling import Draft
 
 if TYPE_CHECKING:
     from ortgdn.engine.engine import Engine

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.engine.device import Cpu, Tensor, Work
+from ortgdn.engine.execution.device import Cpu, Tensor, Work
+from ortgdn.engine.execution.pool_memory import PoolMemory
+from ortgdn.engine.execution.step_inputs import OPTIONS, SETTINGS, Packer, StepInputs
 from ortgdn.engine.loading import LoadedModel
-from ortgdn.engine.pool_memory import PoolMemory
 from ortgdn.engine.request import Logprob
-from ortgdn.engine.scheduler import Copy, Limits, Piece
-from ortgdn.engine.step_inputs import OPTIONS, SETTINGS, Packer, StepInputs
+from ortgdn.engine.scheduling.scheduler import Copy, Limits, Piece
 from ortgdn.reference.elementwise import Array
 from ortgdn.reference.sampling import MOST_ALTERNATIVES
 

@@ -1,0 +1,1 @@
+"""Running steps on a device: their inputs, sessions, buffers and CUDA graphs."""
