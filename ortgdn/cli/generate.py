@@ -11,7 +11,7 @@ from ortgdn.cli import engine_options as options
 from ortgdn.cli.output import JsonFlag, err, print_json, printable
 
 if TYPE_CHECKING:
-    from ortgdn.generator import Generation
+    from ortgdn.generator import Generation, Generator
 
 _STDIN = Path("-")
 
@@ -91,17 +91,9 @@ def command(
         chat = generator.tokenizer.template is not None or system is not None or think is not None
     elif not chat and (system is not None or think is not None):
         raise ortgdn.OrtgdnError("--system and --think need the chat template: drop --raw")
-    texts = prompt
-    if chat:
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        variables = {} if think is None else {"enable_thinking": think}
-        texts = [
-            generator.tokenizer.render([*opening, {"role": "user", "content": text}], **variables)
-            for text in prompt
-        ]
     streaming = len(prompt) == 1 and not as_json
     generation = generator.generate(
-        texts,
+        _as_chats(generator, prompt, system, think) if chat else prompt,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -133,6 +125,19 @@ def command(
             err.print(f"note: {which} was cut at {limit}", soft_wrap=True)
         elif result.error:
             raise ortgdn.OrtgdnError(f"{which} failed: {result.error}")
+
+
+def _as_chats(
+    generator: "Generator", texts: list[str], system: str | None, think: bool | None
+) -> list[list[int]]:
+    """The tokens of each text as a user's message, in which a control token stays plain text."""
+    from ortgdn.chat.prompt import Prompter
+
+    prompter = Prompter(generator.tokenizer, generator.context_length)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    variables = {} if think is None else {"enable_thinking": think}
+    chats = ([*opening, {"role": "user", "content": text}] for text in texts)
+    return [prompter.chat(messages, **variables).tokens for messages in chats]
 
 
 def _read_prompt(file: Path) -> str:

@@ -85,6 +85,21 @@ def test_chat_template_applies_unless_raw(small, tmp_path):
     assert result("hi", "--system", "s")["tokens"] == result("[s][hi]", "--raw")["tokens"]
 
 
+@pytest.mark.parametrize("option", ["--prompt", "--system"])
+def test_only_the_template_writes_control_tokens(small, tmp_path, monkeypatch, option):
+    folder = copy_of(small / "target", tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<|endoftext|>")
+    seen, generate = [], ortgdn.Generator.generate
+
+    def record(self, prompts, **options):
+        seen.extend(self.tokenizer.backend.id_to_token(token) for token in prompts[0])
+        return generate(self, prompts, **options)
+
+    monkeypatch.setattr(ortgdn.Generator, "generate", record)
+    run("generate", folder, option, "a<|endoftext|>b", "--prompt", "c", "--max-new-tokens", 1)
+    assert seen == [*"a<|endoftext|>b", "<|endoftext|>"]
+
+
 def test_a_refusal_is_one_line_without_a_traceback(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama\\u001b[2J"}')
     command = [sys.executable, "-m", "ortgdn", "export", tmp_path, tmp_path / "onnx"]
