@@ -53,17 +53,17 @@ void CommitHead(const CommitParams& p, const CommitLayer& layer, int64_t request
     decay *= capsule[t * layout.decay_width + head];
   }
 
-  const int width = simd.panel_width;
-  const Scratch panel(1, int64_t{rows} * width), terms(1, count * width);
+  const int width = simd.state_tile_width;
+  const Scratch tile(1, int64_t{rows} * width), terms(1, count * width);
   Lookahead nothing;
   for (int column = 0; column < columns; column += width) {
     const int used = std::min(width, columns - column);
     simd.copy((p.state_key_major ? deltas : keys).At(0, column), View(terms.Row(0), width), count,
               used);
-    simd.copy(past.At(0, column), View(panel.Row(0), width), rows, used);
-    simd.rank_update({panel.Row(0), panel.Row(0), width}, rows, decay,
+    simd.copy(past.At(0, column), View(tile.Row(0), width), rows, used);
+    simd.rank_update({tile.Row(0), tile.Row(0), width}, rows, decay,
                      {factors.Row(0), factors.Stride()}, {terms.Row(0), width}, count, nothing);
-    simd.copy(View(panel.Row(0), width), present.At(0, column), rows, used);
+    simd.copy(View(tile.Row(0), width), present.At(0, column), rows, used);
   }
 }
 

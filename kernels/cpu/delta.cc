@@ -39,7 +39,7 @@ class DeltaJob final : public Recurrence {
   }
 
   const int key_size_ = p_.heads.key_size;
-  const bool direct_ = p_.type == DType::kFloat32 && WholePanels();
+  const bool direct_ = p_.type == DType::kFloat32 && WholeTiles();
   const Source queries_, keys_, values_;
   const Target output_;
 };

@@ -7,28 +7,28 @@ HeadStates::HeadStates(const DeltaParams& params, int64_t request, int first_hea
       present_(p_.batch.Frozen(request) ? nullptr : p_.present),
       offset_(p_.heads.StateOffset(p_.batch[request].slot, first_head)),
       direct_(one_chunk && p_.past && p_.state_type == DType::kFloat32 && !p_.per_key_decay &&
-              p_.heads.key_size % simd_.panel_width == 0 &&
-              p_.heads.value_size % simd_.panel_width == 0),
-      panels_per_head_(DivideUp(p_.heads.value_size, simd_.panel_width)),
-      panels_(one_chunk ? !direct_ : p_.heads.Group() * panels_per_head_,
-              int64_t{p_.heads.key_size} * simd_.panel_width) {}
+              p_.heads.key_size % simd_.state_tile_width == 0 &&
+              p_.heads.value_size % simd_.state_tile_width == 0),
+      tiles_per_head_(DivideUp(p_.heads.value_size, simd_.state_tile_width)),
+      tiles_(one_chunk ? !direct_ : p_.heads.Group() * tiles_per_head_,
+             int64_t{p_.heads.key_size} * simd_.state_tile_width) {}
 
 void HeadStates::Advance(int member, const Chunk& chunk, const ChunkWeights& weights,
                          const float* key_decays, const TokenRows& rows, Lookahead& lookahead) {
   if (direct_) return AdvanceDirectly(member, chunk.probes, weights, rows, lookahead);
-  const int width = simd_.panel_width, key_size = p_.heads.key_size;
-  for (int i = 0; i < panels_per_head_; ++i) {
+  const int width = simd_.state_tile_width, key_size = p_.heads.key_size;
+  for (int i = 0; i < tiles_per_head_; ++i) {
     const int column = i * width, columns = std::min(width, p_.heads.value_size - column);
-    float* panel = panels_.Row(chunk.first && chunk.last ? 0 : member * panels_per_head_ + i);
-    if (chunk.first) LoadPanel(member, column, columns, View(panel, width));
+    float* tile = tiles_.Row(chunk.first && chunk.last ? 0 : member * tiles_per_head_ + i);
+    if (chunk.first) LoadTile(member, column, columns, View(tile, width));
     for (int64_t key = 0; key_decays && key < key_size; ++key) {
-      for (int j = 0; j < columns; ++j) panel[key * width + j] *= key_decays[key];
+      for (int j = 0; j < columns; ++j) tile[key * width + j] *= key_decays[key];
     }
-    simd_.advance_key_major({panel, panel, width}, chunk.probes, weights, rows,
+    simd_.advance_key_major({tile, tile, width}, chunk.probes, weights, rows,
                             member * p_.heads.value_size + column, lookahead);
     if (chunk.last && present_) {
       const auto store = p_.state_key_major ? simd_.copy : simd_.transpose;
-      store(View(panel, width), Columns(present_, member, column), key_size, columns);
+      store(View(tile, width), Columns(present_, member, column), key_size, columns);
     }
   }
 }
@@ -44,7 +44,7 @@ void HeadStates::AdvanceDirectly(int member, const Probes& probes, const ChunkWe
     return simd_.advance_value_major(from_column(0), p_.heads.value_size, probes, weights, rows,
                                      member * p_.heads.value_size);
   }
-  for (int column = 0; column < p_.heads.value_size; column += simd_.panel_width) {
+  for (int column = 0; column < p_.heads.value_size; column += simd_.state_tile_width) {
     simd_.advance_key_major(from_column(column), probes, weights, rows,
                             member * p_.heads.value_size + column, lookahead);
   }
@@ -73,14 +73,14 @@ Target HeadStates::Columns(const void* states, int member, int first_column) con
   return p_.state_key_major ? state.At(0, first_column) : state.At(first_column, 0);
 }
 
-void HeadStates::LoadPanel(int member, int first_column, int columns, Target panel) const {
+void HeadStates::LoadTile(int member, int first_column, int columns, Target tile) const {
   const Source past = Columns(p_.past, member, first_column);
   if (!p_.past) {
-    Zero(panel, 1, p_.heads.key_size * panel.stride);
+    Zero(tile, 1, p_.heads.key_size * tile.stride);
   } else if (p_.state_key_major) {
-    simd_.copy(past, panel, p_.heads.key_size, columns);
+    simd_.copy(past, tile, p_.heads.key_size, columns);
   } else {
-    simd_.transpose(past, panel, columns, p_.heads.key_size);
+    simd_.transpose(past, tile, columns, p_.heads.key_size);
   }
 }
 

@@ -7,7 +7,7 @@
 namespace ortgdn::cpu {
 
 // A sequence of one chunk works on a float state where it lies, in one pass. Otherwise states move
-// into key-major float panels before the first chunk, and back after the last.
+// into key-major float tiles before the first chunk, and back after the last.
 class HeadStates {
  public:
   struct Chunk {
@@ -34,16 +34,16 @@ class HeadStates {
   void AdvanceDirectly(int member, const Probes& probes, const ChunkWeights& weights,
                        const TokenRows& rows, Lookahead& lookahead) const;
   Target Columns(const void* states, int member, int first_column) const;
-  void LoadPanel(int member, int first_column, int columns, Target panel) const;
+  void LoadTile(int member, int first_column, int columns, Target tile) const;
 
   const DeltaParams& p_;
   const Primitives& simd_ = Simd();
   const void* const present_;
   const int64_t offset_;
   const bool direct_;
-  const int panels_per_head_;
-  // Every panel of the group; or just one, when each is finished in a single visit.
-  Scratch panels_;
+  const int tiles_per_head_;
+  // Every tile of the group; or just one, when each is finished in a single visit.
+  Scratch tiles_;
 };
 
 }  // namespace ortgdn::cpu

@@ -81,7 +81,7 @@ struct Softmaxes {
 };
 
 struct Primitives {
-  int panel_width;  // the columns of a state that are processed together
+  int state_tile_width;  // the columns of a state that are processed together
 
   void (*copy)(Source from, Target to, int64_t rows, int64_t columns);
   // `from` is [rows, columns].
@@ -100,15 +100,15 @@ struct Primitives {
   // Divides each row by max(sqrt(sum(x^2) + epsilon), min_norm).
   void (*normalize)(const Probes& probes, float epsilon, float min_norm);
   void (*gram)(const Probes& probes, Gram& gram);
-  // Takes a [key size, panel_width] state through a chunk. It owns the columns of `rows` from
+  // Takes a [key size, state_tile_width] state through a chunk. It owns the columns of `rows` from
   // `column` on.
   void (*advance_key_major)(const State& state, const Probes& probes, const ChunkWeights& weights,
                             const TokenRows& rows, int64_t column, Lookahead& lookahead);
-  // The same for a dense [value_size, key size] state, both sizes multiples of panel_width. It
+  // The same for a dense [value_size, key size] state, both sizes multiples of state_tile_width. It
   // fetches the state ahead by itself.
   void (*advance_value_major)(State state, int value_size, Probes probes,
                               const ChunkWeights& weights, const TokenRows& rows, int64_t column);
-  // present[r] = decay * past[r] + sum_t factors[t][r] * terms[t], over panel_width columns.
+  // present[r] = decay * past[r] + sum_t factors[t][r] * terms[t], over state_tile_width columns.
   void (*rank_update)(State state, int rows, const float& decay, Floats factors, Floats terms,
                       int count, Lookahead& lookahead);
 

@@ -22,7 +22,7 @@ Recurrence::Recurrence(const DeltaParams& params, int64_t index)
       gates_(p_, first_head_, chunk_),
       states_(p_, request_index_, first_head_, request_.length == chunk_),
       probes_(2 * RoundUp(chunk_, 4), p_.heads.key_size),
-      values_(chunk_, group_width_ + simd_.panel_width),
+      values_(chunk_, group_width_ + simd_.state_tile_width),
       outputs_(chunk_, values_.Stride()),
       deltas_(captured_ ? chunk_ : 0, values_.Stride()) {
   if (request_.length > 0) states_.Announce(lookahead_);

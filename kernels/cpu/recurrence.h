@@ -24,13 +24,13 @@ class Recurrence : public Job {
     Target values, outputs;
   };
 
-  // Fills the buffers for some tokens, which count from the request's start. If `WholePanels`, it
+  // Fills the buffers for some tokens, which count from the request's start. If `WholeTiles`, it
   // may point `values` and `outputs` elsewhere instead.
   virtual void Produce(int first_token, int tokens, Buffers& buffers) = 0;
   virtual void Consume(int first_token, int tokens, Source outputs) = 0;
   // Tells `lookahead_` of the memory that those two will touch.
   virtual void Announce(int first_token, int tokens) = 0;
-  bool WholePanels() const { return p_.heads.value_size % simd_.panel_width == 0; }
+  bool WholeTiles() const { return p_.heads.value_size % simd_.state_tile_width == 0; }
 
   const DeltaParams& p_;
   const Primitives& simd_ = Simd();
@@ -51,7 +51,7 @@ class Recurrence : public Job {
   Gates gates_;
   HeadStates states_;
   Scratch probes_;
-  // A head's last panel may run on into the next head, whose own results then replace the excess.
+  // A head's last tile may run on into the next head, whose own results then replace the excess.
   Scratch values_, outputs_, deltas_;
 };
 

@@ -1,13 +1,14 @@
 #include <cstdlib>
 #include <map>
 #include <tuple>
+#include <vector>
 
 #include "cuda/common/launch.cuh"
 
 namespace ortgdn::cuda {
 namespace {
 
-constexpr int kPortableSharedBytes = 99 << 10;
+constexpr int kLeastSharedBytes = 99 << 10;
 constexpr int kSmallGridWaves = 8;
 
 // Its launch bound tells which code the driver chose. A Hopper GPU runs the plain PTX, which has no
@@ -43,35 +44,47 @@ Device CurrentDevice() {
   return known[index];
 }
 
-// Whether the variable has the one value that turns its switch.
-bool IsSet(const char* name, const std::string& value, const std::string& usual) {
+// The place of the variable's value among `values`, of which the first is the default.
+int Choice(const char* name, const std::vector<std::string>& values) {
   const char* found = std::getenv(name);
-  if (!found || !*found || found == usual) return false;
-  if (found == value) return true;
-  throw std::invalid_argument(name + (" must be " + usual + " or " + value + ", not ") + found);
+  if (!found || !*found) return 0;
+  std::string listed;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (found == values[i]) return i;
+    listed += (i ? " or " : "") + values[i];
+  }
+  throw std::invalid_argument(name + (" must be " + listed + ", not ") + found);
 }
 
 }  // namespace
 
-void Configure(const void* kernel, const Grid& grid) {
-  thread_local std::map<std::pair<int, const void*>, int> carveouts;
+size_t Configure(const void* kernel, const Grid& grid) {
+  struct Setting {
+    size_t static_bytes;
+    int carveout;
+  };
+  thread_local std::map<std::pair<int, const void*>, Setting> settings;
   int index;
   Check(cudaGetDevice(&index));
   const Device device = CurrentDevice();
   const int carveout = !grid.keeps_cache && grid.blocks <= kSmallGridWaves * device.multiprocessors
                            ? cudaSharedmemCarveoutMaxShared
                            : cudaSharedmemCarveoutDefault;
-  const auto last = carveouts.find({index, kernel});
-  if (last == carveouts.end()) {
+  const auto last = settings.find({index, kernel});
+  size_t static_bytes;
+  if (last == settings.end()) {
     cudaFuncAttributes code;
     Check(cudaFuncGetAttributes(&code, kernel));
+    static_bytes = code.sharedSizeBytes;
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               device.shared_bytes - code.sharedSizeBytes));
-  } else if (last->second == carveout) {
-    return;
+                               device.shared_bytes - static_bytes));
+  } else {
+    static_bytes = last->second.static_bytes;
+    if (last->second.carveout == carveout) return static_bytes;
   }
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout));
-  carveouts[{index, kernel}] = carveout;
+  settings[{index, kernel}] = {static_bytes, carveout};
+  return static_bytes;
 }
 
 int ClustersAtOnce(const void* kernel, const Grid& grid) {
@@ -91,20 +104,22 @@ int ClustersAtOnce(const void* kernel, const Grid& grid) {
 }
 
 Switches SwitchesFromEnvironment() {
-  return {IsSet("ORTGDN_CUDA_PATH", "sm80", "auto"), !IsSet("ORTGDN_CUDA_PDL", "0", "1")};
+  return {static_cast<Path>(Choice("ORTGDN_CUDA_PATH", {"auto", "sm80", "sm120"})),
+          Choice("ORTGDN_CUDA_PDL", {"1", "0"}) == 0};
 }
 
 Queue Open(void* stream, Scratch& scratch, const Switches& switches) {
   const Device device = CurrentDevice();
-  const bool modern = device.compiled >= 90 && !switches.portable;
+  const bool whole = switches.path == Path::kAuto;
+  const bool modern = device.compiled >= 90 && switches.path != Path::kSm80;
   return {stream,
           scratch,
           device.multiprocessors,
-          switches.portable ? kPortableSharedBytes : device.shared_bytes,
+          whole ? device.shared_bytes : std::min(device.shared_bytes, kLeastSharedBytes),
           device.window_bytes,
           modern && switches.overlap,
           modern,
-          modern && device.wgmma};
+          whole && device.wgmma};
 }
 
 const char* Problem() {

@@ -15,13 +15,20 @@ class Scratch {
   ~Scratch() = default;
 };
 
+// ORTGDN_CUDA_PATH makes a device pose as a lesser one.
+enum class Path {
+  kAuto,
+  kSm80,   // 99 KB of shared memory, as sm_86 and sm_89 have, and nothing that came with sm_90
+  kSm120,  // the same memory, with clusters and dependent launch, but no wgmma
+};
+
 struct Switches {
-  bool portable;  // ORTGDN_CUDA_PATH=sm80: use nothing that sm_80 lacks
-  bool overlap;   // unless ORTGDN_CUDA_PDL=0: programmatic dependent launch
+  Path path;
+  bool overlap;  // unless ORTGDN_CUDA_PDL=0: programmatic dependent launch
 };
 Switches SwitchesFromEnvironment();
 
-// A stream, and what the kernels may use on its device.
+// A stream, and what the kernels may use on its device. Routes ask this, and never the device.
 struct Queue {
   void* stream;
   Scratch& scratch;

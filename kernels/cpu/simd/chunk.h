@@ -8,7 +8,7 @@
 namespace ortgdn::cpu::ORTGDN_PATH {
 
 // A block of kBlockRows rows of kStrip vectors fills three quarters of the registers.
-inline constexpr int kBlockRows = 6, kStrip = kRegisters / 8, kPanel = kStrip * kLanes;
+inline constexpr int kBlockRows = 6, kStrip = kRegisters / 8, kStateTileWidth = kStrip * kLanes;
 
 // Calls body(height, first row) over blocks of rows, with the height a compile-time constant.
 template <int kHeight, typename Body>
@@ -142,18 +142,18 @@ ORTGDN_INLINE void Solve(const ChunkWeights& weights, const float* reads, int to
 // needs no sum across lanes.
 inline void AdvanceKeyMajor(const State& state, const Probes& probes, const ChunkWeights& weights,
                             const TokenRows& rows, int64_t column, Lookahead& lookahead) {
-  alignas(Vec) float reads[2 * kChunk * kPanel], terms[kChunk * kPanel];
+  alignas(Vec) float reads[2 * kChunk * kStateTileWidth], terms[kChunk * kStateTileWidth];
   ForEachBlock<kBlockRows>(2 * probes.tokens, [&](auto height, int64_t first) {
     lookahead.Fetch();
     Vec block[decltype(height)::value][kStrip] = {};
     Accumulate(block, probes.rows + first * probes.stride, probes.stride, 1,
                {state.past, state.stride}, probes.size);
-    StoreBlock(reads + first * kPanel, kPanel, block);
+    StoreBlock(reads + first * kStateTileWidth, kStateTileWidth, block);
   });
   Solve<kStrip>(weights, reads, probes.tokens, rows, column, terms);
   if (!state.present) return;
   RankUpdate(state, probes.size, weights.carried[probes.tokens - 1],
-             {probes.rows, 2 * probes.stride}, {terms, kPanel}, probes.tokens, lookahead);
+             {probes.rows, 2 * probes.stride}, {terms, kStateTileWidth}, probes.tokens, lookahead);
 }
 
 // Asks for the floats that lie some way after these. The states of neighbouring jobs follow each
@@ -214,7 +214,7 @@ inline void AdvanceValueMajor(const State state, int value_size, const Probes pr
     }
     Solve<1>(weights, reads, probes.tokens, rows, column + first, terms);
     for (int row = 0; state.present && row < kLanes; row += 4) {
-      for (int key = 0; key < probes.size; key += kPanel) {
+      for (int key = 0; key < probes.size; key += kStateTileWidth) {
         UpdateBlock<4>(state, (first + row) * state.stride + key,
                        weights.carried[probes.tokens - 1], {terms + row, kLanes},
                        {probes.rows + key, 2 * probes.stride}, probes.tokens);

@@ -7,8 +7,8 @@
 namespace ortgdn::cpu::ORTGDN_PATH {
 
 extern const Primitives kPrimitives = {
-    kPanel,        Copy,      Transpose,   Convolve<false>, Convolve<true>,    NormalizeAndGate,
-    ActivateGates, Normalize, ComputeGram, AdvanceKeyMajor, AdvanceValueMajor, RankUpdate,
-    Attend,        Gate,      FindBest};
+    kStateTileWidth, Copy,      Transpose,   Convolve<false>, Convolve<true>,    NormalizeAndGate,
+    ActivateGates,   Normalize, ComputeGram, AdvanceKeyMajor, AdvanceValueMajor, RankUpdate,
+    Attend,          Gate,      FindBest};
 
 }  // namespace ortgdn::cpu::ORTGDN_PATH

@@ -344,11 +344,8 @@ void RunTeams(const AttentionParams& p, const void* queries, const Queue& queue)
 
 template <int kHalves>
 void RunHalves(const AttentionParams& p, const void* queries, const Queue& queue) {
-  int device, room;
-  Check(cudaGetDevice(&device));
-  Check(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   const bool wide =
-      p.batch.MostRows() * p.Group() > kTeamRows && sizeof(Shared<kHalves, 2>) <= room;
+      p.batch.MostRows() * p.Group() > kTeamRows && sizeof(Shared<kHalves, 2>) <= SharedRoom(queue);
   (wide ? RunTeams<kHalves, 2> : RunTeams<kHalves, 1>)(p, queries, queue);
 }
 

@@ -44,6 +44,9 @@ void WithType(DType type, Body body) {
   WithHalfType(type, body);
 }
 
+// The most dynamic shared memory that a route may plan with. The rest is for static variables.
+inline int SharedRoom(const Queue& queue) { return queue.shared_bytes - 1024; }
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -57,8 +60,8 @@ struct Grid {
 
 // Lets a kernel have all the shared memory that the current device offers. Two kernels can share a
 // multiprocessor only if they divide its memory alike, so small grids all ask for the most. Large
-// ones keep the default, and with it more L1 cache.
-void Configure(const void* kernel, const Grid& grid);
+// ones keep the default, and with it more L1 cache. Returns the bytes of its static variables.
+size_t Configure(const void* kernel, const Grid& grid);
 
 // How many of the grid's clusters the current device runs at once.
 int ClustersAtOnce(const void* kernel, const Grid& grid);
@@ -69,7 +72,12 @@ void Launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the batch is too large for one launch");
-  Configure(reinterpret_cast<const void*>(kernel), grid);
+  // A device that poses as a lesser one must fail where that one would.
+  const size_t static_bytes = Configure(reinterpret_cast<const void*>(kernel), grid);
+  if (static_bytes + grid.shared_bytes > static_cast<size_t>(queue.shared_bytes) ||
+      (grid.cluster > 1 && !queue.clusters)) {
+    throw std::logic_error("a kernel needs shared memory or clusters that this GPU lacks");
+  }
   cudaLaunchAttribute attributes[3];
   unsigned count = 0;
   if (queue.overlap) {

@@ -26,7 +26,7 @@
 namespace ortgdn::cuda {
 
 static_assert(kChunk == TokenTile::kTokens && kHeadSize == TokenTile::kChannels);
-inline constexpr int kSlabs = kChunk / 16;
+inline constexpr int kSubChunks = kChunk / 16;
 
 struct alignas(16) Scales {
   // exp(c) times the inverse norm: the scan reads keys and queries as they came.
@@ -38,14 +38,15 @@ struct alignas(16) Scales {
 };
 
 // The part of a Record that belongs to 16 tokens.
-struct alignas(128) Slab {
-  Square m[kSlabs];  // their rows of M^T. Slab j's first j squares are zero, and never written
+struct alignas(128) SubChunk {
+  // Their rows of M^T. Sub-chunk j's first j squares are zero, and never written.
+  Square m[kSubChunks];
   Square w[kHeadSize / 16];
   Scales scales;
 };
 
 // One head's chunk.
-using Record = Slab[kSlabs];
+using Record = SubChunk[kSubChunks];
 
 // One window's work.
 struct Pass {

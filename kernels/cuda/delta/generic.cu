@@ -13,7 +13,7 @@ namespace {
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kTokens = kWarps;  // staged together, one by each warp
 constexpr int kRowsWithoutNorm = 16;
-constexpr size_t kMostShared = 96 << 10;
+constexpr size_t kMostShared = 96 << 10;  // within SharedRoom on every GPU
 constexpr int64_t kMostScratch = 64 << 20;
 
 // A block's floats: in shared memory if they fit, else in scratch.

@@ -1,5 +1,5 @@
 // The first half of the chunked prefill (see chunked.cuh), apart from its copies and its wide
-// products, which each architecture does its own way. Four warps build a Record, a Slab each.
+// products, which each architecture does its own way. Four warps build a Record, a SubChunk each.
 //
 // Matrices are 4 x 4 grids of 16 x 16 blocks. The diagonal blocks of X = T^T come from substitution
 // in float. Block row j then follows from left to right,
@@ -48,22 +48,23 @@ struct SharedSplit {
   ORTGDN_DEVICE Split Get(unsigned lane) const { return {high[lane], low[lane]}; }
 };
 
-// Free again before any Slab is written.
+// Free again before any SubChunk is written.
 struct Workspace {
-  SharedSplit diagonal[kSlabs];                     // X[i][i]: left halves of rows, then right
-  SharedSplit minus_kk[kSlabs * (kSlabs - 1) / 2];  // below the diagonal, as right operands
-  float minus_bkk[kSlabs][16][16];                  // on it, times beta
+  SharedSplit diagonal[kSubChunks];  // X[i][i]: left halves of rows, then right
+  SharedSplit minus_kk[kSubChunks * (kSubChunks - 1) / 2];  // below the diagonal, as right operands
+  float minus_bkk[kSubChunks][16][16];                      // on it, times beta
 };
 
-// Each from the start of its slab. So only the diagonal blocks need an exponential per element.
+// Each from the start of its sub-chunk. So only the diagonal blocks need an exponential per
+// element.
 struct alignas(16) Decays {
-  float to_token[kSlabs][16];  // in the order of Scales::Place
-  float to_end[kSlabs];
+  float to_token[kSubChunks][16];  // in the order of Scales::Place
+  float to_end[kSubChunks];
 };
 
 // The shared memory of one team of four warps, which may put more in the Workspace's place.
 template <size_t kSpareBytes = 1, size_t kAlignment = 128>
-struct alignas(kAlignment) DeskOf {
+struct alignas(kAlignment) ScratchpadOf {
   TokenTile query, key;
   union {
     Workspace work;
@@ -75,7 +76,7 @@ struct alignas(kAlignment) DeskOf {
 // Warp j of a team. Lanes l and l + 16 both hold the scalars of its l-th token.
 //
 // Products is WarpProducts or WarpgroupProducts. The builder overwrites both tiles.
-template <DType T, typename Products, typename Desk>
+template <DType T, typename Products, typename Scratchpad>
 class RecordBuilder {
  public:
   ORTGDN_DEVICE RecordBuilder(const Job& job, int team, int j)
@@ -97,27 +98,27 @@ class RecordBuilder {
 
   // Calls claim_workspace before it uses that, and release_tiles when no warp needs them any more.
   template <typename Claim, typename Release>
-  ORTGDN_DEVICE void Build(int n, Desk& desk, Slab& slab, Claim claim_workspace,
-                           Release release_tiles) {
+  ORTGDN_DEVICE void Build(int n, Scratchpad& scratchpad, SubChunk& sub_chunk,
+                           Claim claim_workspace, Release release_tiles) {
     // Otherwise the compiler moves every address out of the caller's loop, and spills them.
     asm volatile("" : "+r"(lane_), "+r"(first_piece_));
     if (kHalf) asm volatile("" : "+r"(j_));
-    desk_ = &desk;
+    scratchpad_ = &scratchpad;
     const int tokens = tokens_ - n * kChunk;
     const bool real = Token() < tokens;
     uint4 rows[8];
     float sums[32], own[8];
 
-    LoadRows(desk_->key, rows);
+    LoadRows(scratchpad_->key, rows);
     float power = tokens < kChunk ? TameKeys(rows, tokens) : 1;
-    Project<Products>(sums, rows, desk_->key, j_ + 1);
+    Project<Products>(sums, rows, scratchpad_->key, j_ + 1);
     const float log_decay = SumLogDecays(real), plain_beta = gates_.Beta(d_);
     float key_inverse = AwaitKeyGram(sums, own, rows, power, real);
     if (kHalf && d_.normalize && tokens >= kChunk &&
         Products::Any(team_, !(kLeastInverse <= key_inverse && key_inverse <= kMostInverse))) {
-      LoadRows(desk_->key, rows);
+      LoadRows(scratchpad_->key, rows);
       power = TameKeys(rows, tokens);
-      Project<Products>(sums, rows, desk_->key, j_ + 1);
+      Project<Products>(sums, rows, scratchpad_->key, j_ + 1);
       key_inverse = AwaitKeyGram(sums, own, rows, power, real);
     }
     // Only a key of zeros, or within four steps of them, meets this bound. It keeps X finite.
@@ -127,32 +128,32 @@ class RecordBuilder {
     KeepKeyGram(sums, own, beta, unapplied);
 
     const float query_inverse = InverseNorm(d_, Squares(rows)) * (p_.mixer ? 1 : d_.scale);
-    Project<Products>(sums, rows, desk_->key, j_ + 1);
+    Project<Products>(sums, rows, scratchpad_->key, j_ + 1);
     InvertDiagonal(beta);
     Products::Sync(team_);
 
-    // The later a warp's slab, the more it has of the first, and the less of the second.
+    // The later a warp's sub-chunk, the more it has of the first, and the less of the second.
     Products::template Await<0>(sums);
     KeepQueryGram(sums, Rows(query_inverse));
     Products::Publish();
-    Split x[kSlabs];
+    Split x[kSubChunks];
     Solve(x);
     Products::Sync(team_);
 
-    float more_sums[32], ends[kSlabs];
+    float more_sums[32], ends[kSubChunks];
     StartM(sums, x);
     StartW(more_sums, x, 0);
-    LoadQuad<DType::kFloat32>(desk_->decays.to_end, 0).To(ends);
-    StoreScales(slab.scales, ends, Exp2(log_decay), query_inverse, key_inverse);
+    LoadQuad<DType::kFloat32>(scratchpad_->decays.to_end, 0).To(ends);
+    StoreScales(sub_chunk.scales, ends, Exp2(log_decay), query_inverse, key_inverse);
     Products::template Await<1>(sums);
-    const ByRow to_end = StoreM(slab, sums, ends, log_decay);
+    const ByRow to_end = StoreM(sub_chunk, sums, ends, log_decay);
     StartW(sums, x, 1);
     Products::template Await<1>(more_sums);
-    StoreW(slab.w, more_sums, to_end);
+    StoreW(sub_chunk.w, more_sums, to_end);
     Products::template Await<0>(sums);
     Products::Sync(team_);
     release_tiles();
-    StoreW(slab.w + 4, sums, to_end);
+    StoreW(sub_chunk.w + 4, sums, to_end);
   }
 
  private:
@@ -215,7 +216,7 @@ class RecordBuilder {
   ORTGDN_DEVICE float AwaitKeyGram(float (&sums)[32], float (&own)[8], uint4 (&rows)[8],
                                    float power, bool real) const {
     Products::template Await<0>(sums);
-    LoadRows(desk_->query, rows);
+    LoadRows(scratchpad_->query, rows);
     DiagonalBlock(sums, own);
     const float squares = Diagonal(own);
     return InverseNorm(d_, !real ? 1 : kHalf ? __fdividef(squares, power * power) : squares);
@@ -244,14 +245,14 @@ class RecordBuilder {
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
       rows[k] = {tame(rows[k].x, 0), tame(rows[k].y, 2), tame(rows[k].z, 4), tame(rows[k].w, 6)};
-      StoreBlock(Piece(desk_->key, k), rows[k]);
+      StoreBlock(Piece(scratchpad_->key, k), rows[k]);
     }
     Products::Publish();
     Products::Sync(team_);
     return power;
   }
 
-  // The running sum, base 2, within this slab. Tokens past the end do not decay.
+  // The running sum, base 2, within this sub-chunk. Tokens past the end do not decay.
   ORTGDN_DEVICE float SumLogDecays(bool real) const {
     const float log = kLog2E * gates_.LogDecay(d_);
     float sum = !real ? 0 : log < kLeastLogDecay ? kLeastLogDecay : log;
@@ -260,8 +261,8 @@ class RecordBuilder {
       const float before = __shfl_up_sync(kWholeWarp, sum, step, 16);
       if (lane_ % 16 >= step) sum += before;
     }
-    float* to =
-        lane_ < 16 ? &desk_->decays.to_token[j_][Scales::Place(lane_)] : &desk_->decays.to_end[j_];
+    float* to = lane_ < 16 ? &scratchpad_->decays.to_token[j_][Scales::Place(lane_)]
+                           : &scratchpad_->decays.to_end[j_];
     if (lane_ < 16 || lane_ == 31) *to = Exp2(sum);
     return sum;
   }
@@ -272,17 +273,17 @@ class RecordBuilder {
     const ByRow factors = Rows(minus * beta), inverses = Rows(minus);
 #pragma unroll
     for (int e = 0; e < 8; e += 2) {
-      auto& pair = reinterpret_cast<float2&>(desk_->work.minus_bkk[j_][Row(e)][Column(e)]);
+      auto& pair = reinterpret_cast<float2&>(scratchpad_->work.minus_bkk[j_][Row(e)][Column(e)]);
       pair = {own[e] * factors[e], own[e + 1] * factors[e]};
     }
 #pragma unroll
-    for (int m = 0; m < kSlabs - 1; ++m) {
+    for (int m = 0; m < kSubChunks - 1; ++m) {
       if (m >= j_) break;
       const float* x = gram + 8 * m;
       float turned[8] = {x[0], x[1], x[4], x[5], x[2], x[3], x[6], x[7]};
 #pragma unroll
       for (int e = 0; e < 8; ++e) turned[e] *= inverses[e / 2];
-      desk_->work.minus_kk[StrictlyLower(j_, m)].Set(lane_, Split::Of<T>(turned));
+      scratchpad_->work.minus_kk[StrictlyLower(j_, m)].Set(lane_, Split::Of<T>(turned));
     }
     __syncwarp();
   }
@@ -290,8 +291,8 @@ class RecordBuilder {
   // lower(Q K^T) takes the place of this warp's queries: the high part, then the low.
   ORTGDN_DEVICE void KeepQueryGram(const float (&gram)[32], const ByRow& factors) const {
     const auto store = [&](int m, const Split& block) {
-      StoreBlock(Piece(desk_->query, m), block.high);
-      StoreBlock(Piece(desk_->query, m) + TokenTile::kHalf, block.low);
+      StoreBlock(Piece(scratchpad_->query, m), block.high);
+      StoreBlock(Piece(scratchpad_->query, m) + TokenTile::kHalf, block.low);
     };
     float x[8];
     DiagonalBlock(gram, x);
@@ -299,7 +300,7 @@ class RecordBuilder {
     for (int e = 0; e < 8; ++e) x[e] = Column(e) > Row(e) ? 0 : x[e] * factors[e];
     store(j_, Split::Of<T>(x));
 #pragma unroll
-    for (int m = 0; m < kSlabs - 1; ++m) {
+    for (int m = 0; m < kSubChunks - 1; ++m) {
       if (m < j_) {
 #pragma unroll
         for (int e = 0; e < 8; ++e) x[e] = gram[8 * m + e] * factors[e];
@@ -319,33 +320,33 @@ class RecordBuilder {
 #pragma unroll
       for (int quad = 0; quad < t; quad += 4) {
         float gram[4];
-        LoadQuad<DType::kFloat32>(desk_->work.minus_bkk[j_][t], quad).To(gram);
+        LoadQuad<DType::kFloat32>(scratchpad_->work.minus_bkk[j_][t], quad).To(gram);
 #pragma unroll
         for (int m = quad; m < quad + 4 && m < t; ++m) x[t] += gram[m - quad] * x[m];
       }
     }
 #pragma unroll
     for (int t = 0; t < 8; ++t) x[t] = lane_ < 16 ? x[t] : x[8 + t];
-    desk_->work.diagonal[j_].Set(lane_, Split::Of<T>(x));
+    scratchpad_->work.diagonal[j_].Set(lane_, Split::Of<T>(x));
   }
 
-  ORTGDN_DEVICE void Solve(Split (&x)[kSlabs]) const {
-    const SharedSplit& first = desk_->work.diagonal[j_];
+  ORTGDN_DEVICE void Solve(Split (&x)[kSubChunks]) const {
+    const SharedSplit& first = scratchpad_->work.diagonal[j_];
     const Split own{LoadBlock(&first.high[lane_]), LoadBlock(&first.low[lane_])};
-    float sums[kSlabs][8] = {};
+    float sums[kSubChunks][8] = {};
     x[0] = j_ == 0 ? own : Split{};
 #pragma unroll
-    for (int m = 0; m < kSlabs - 1; ++m) {
+    for (int m = 0; m < kSubChunks - 1; ++m) {
       if (m < j_) {
         x[m + 1] = j_ == m + 1 ? own : Split{};
         continue;
       }
-      const SharedSplit& next = desk_->work.diagonal[m + 1];
+      const SharedSplit& next = scratchpad_->work.diagonal[m + 1];
       const Split right{LoadBlockTransposed(&next.high[lane_]),
                         LoadBlockTransposed(&next.low[lane_])};
 #pragma unroll
-      for (int i = m + 1; i < kSlabs; ++i) {
-        Mma<T>(sums[i], x[m], desk_->work.minus_kk[StrictlyLower(i, m)].Get(lane_));
+      for (int i = m + 1; i < kSubChunks; ++i) {
+        Mma<T>(sums[i], x[m], scratchpad_->work.minus_kk[StrictlyLower(i, m)].Get(lane_));
       }
       float product[8] = {};
       Mma<T>(product, Split::Of<T>(sums[m + 1]), right);
@@ -353,40 +354,40 @@ class RecordBuilder {
     }
   }
 
-  ORTGDN_DEVICE void StartM(float (&sum)[32], const Split (&x)[kSlabs]) const {
+  ORTGDN_DEVICE void StartM(float (&sum)[32], const Split (&x)[kSubChunks]) const {
     Products::Begin();
 #pragma unroll
-    for (int m = 0; m < kSlabs; ++m) {
-      const int first = m < j_ ? kSlabs : m;
-      Products::Across(sum, x[m].low, desk_->query, m, m > 0, first, kSlabs);
-      Products::Across(sum, x[m].high, desk_->query, kSlabs + m, true, first, kSlabs);
-      Products::Across(sum, x[m].high, desk_->query, m, true, first, kSlabs);
+    for (int m = 0; m < kSubChunks; ++m) {
+      const int first = m < j_ ? kSubChunks : m;
+      Products::Across(sum, x[m].low, scratchpad_->query, m, m > 0, first, kSubChunks);
+      Products::Across(sum, x[m].high, scratchpad_->query, kSubChunks + m, true, first, kSubChunks);
+      Products::Across(sum, x[m].high, scratchpad_->query, m, true, first, kSubChunks);
     }
     Products::Commit();
   }
 
-  ORTGDN_DEVICE void StartW(float (&sum)[32], const Split (&x)[kSlabs], int half) const {
+  ORTGDN_DEVICE void StartW(float (&sum)[32], const Split (&x)[kSubChunks], int half) const {
     Products::Begin();
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i) {
-      Products::Along(sum, x[i].low, desk_->key, i, half, i > 0, i >= j_);
-      Products::Along(sum, x[i].high, desk_->key, i, half, true, i >= j_);
+    for (int i = 0; i < kSubChunks; ++i) {
+      Products::Along(sum, x[i].low, scratchpad_->key, i, half, i > 0, i >= j_);
+      Products::Along(sum, x[i].high, scratchpad_->key, i, half, true, i >= j_);
     }
     Products::Commit();
   }
 
-  ORTGDN_DEVICE void StoreScales(Scales& scales, const float (&ends)[kSlabs], float decay,
+  ORTGDN_DEVICE void StoreScales(Scales& scales, const float (&ends)[kSubChunks], float decay,
                                  float query_inverse, float key_inverse) const {
 #pragma unroll
-    for (int i = 0; i < kSlabs - 1; ++i) decay *= i < j_ ? ends[i] : 1;
+    for (int i = 0; i < kSubChunks - 1; ++i) decay *= i < j_ ? ends[i] : 1;
     const float inverse = lane_ < 16 ? query_inverse : d_.beta.data ? key_inverse : 0;
     (lane_ < 16 ? scales.query : scales.key)[Scales::Place(lane_ % 16)] = decay * inverse;
     if (lane_ == 0) scales.state = ends[0] * ends[1] * ends[2] * ends[3];
   }
 
   // Returns each row's decay to the chunk's end.
-  ORTGDN_DEVICE ByRow StoreM(Slab& slab, const float (&sum)[32], const float (&ends)[kSlabs],
-                             float log_decay) const {
+  ORTGDN_DEVICE ByRow StoreM(SubChunk& sub_chunk, const float (&sum)[32],
+                             const float (&ends)[kSubChunks], float log_decay) const {
     const ByRow logs = Rows(log_decay);
     ByRow factors = Rows(Exp2(__shfl_sync(kWholeWarp, log_decay, 15) - log_decay));
     float x[8], columns[4];
@@ -400,14 +401,14 @@ class RecordBuilder {
       const float decay = Exp2(columns[e / 4 * 2 + e % 2] - logs[e]);
       x[e] = Column(e) < Row(e) ? 0 : x[e] * decay;
     }
-    Products::Store(slab.m[j_], lane_, PackBlock<T>(x));
+    Products::Store(sub_chunk.m[j_], lane_, PackBlock<T>(x));
 #pragma unroll
-    for (int i = 1; i < kSlabs; ++i) {
-      LoadQuad<DType::kFloat32>(desk_->decays.to_token[i], lane_ % 4 * 4).To(columns);
+    for (int i = 1; i < kSubChunks; ++i) {
+      LoadQuad<DType::kFloat32>(scratchpad_->decays.to_token[i], lane_ % 4 * 4).To(columns);
       if (i <= j_) continue;
 #pragma unroll
       for (int e = 0; e < 8; ++e) x[e] = sum[8 * i + e] * factors[e] * columns[e / 4 * 2 + e % 2];
-      Products::Store(slab.m[i], lane_, PackBlock<T>(x));
+      Products::Store(sub_chunk.m[i], lane_, PackBlock<T>(x));
       factors = {factors.upper * ends[i], factors.lower * ends[i]};
     }
     return factors;
@@ -429,7 +430,7 @@ class RecordBuilder {
   int j_;
   const int head_, first_row_, tokens_;
   unsigned lane_, first_piece_;
-  Desk* desk_;
+  Scratchpad* scratchpad_;
   Gates gates_;
 };
 

@@ -5,7 +5,7 @@
 namespace ortgdn::cuda {
 namespace {
 
-// The longest request that the short kernel finishes sooner than the chunked ones, from a sweep on
+// The longest request that the short kernel finishes sooner than the chunked ones, as timed on
 // an H100. Those win from the second step on, as long as all their pairs of blocks run at once.
 int ShortLimit(const Recurrence& p, const Queue& queue) {
   return 2 * p.delta.batch.requests * p.delta.heads.value_heads <= queue.multiprocessors ? 8 : 16;

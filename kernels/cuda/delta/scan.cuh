@@ -14,10 +14,10 @@ inline constexpr int kStateWarps = kHeadSize / 16;
 // One lane's share of a scale for each token, indexed like its accumulator.
 class ColumnScales {
  public:
-  // `first` is this lane's first, and each slab's lie `bytes` after those of the one before.
+  // `first` is this lane's first, and each sub-chunk's lie `bytes` after those of the one before.
   ORTGDN_DEVICE ColumnScales(const float* first, int bytes) {
 #pragma unroll
-    for (int k = 0; k < kSlabs; ++k) LoadQuad<DType::kFloat32>(first, k * bytes / 4).To(x_[k]);
+    for (int k = 0; k < kSubChunks; ++k) LoadQuad<DType::kFloat32>(first, k * bytes / 4).To(x_[k]);
   }
   ORTGDN_DEVICE float operator[](int e) const { return x_[e / 8][e / 4 % 2 * 2 + e % 2]; }
   ORTGDN_DEVICE void Apply(float (&sums)[32]) const {

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
 }
 
 struct Down {
-  Panel panels[2];  // routed, shared
+  MatrixTask tasks[2];  // routed, shared
   int widths[2];
 
   const void* inputs[2];
@@ -60,11 +60,11 @@ __global__ void __launch_bounds__(32 * (kMaxActiveExperts + 1))
   if (is_shared) weight = Sigmoid(__ldcg(d.shared_logits + token));
   uint32_t residual;
 
-  const Panel& panel = d.panels[is_shared];
-  SwitchStrip<T>(panel, [&](auto tag) {
+  const MatrixTask& task = d.tasks[is_shared];
+  SwitchStrip<T>(task, [&](auto tag) {
     using Kind = typename decltype(tag)::Type;
     const int steps = width / Kind::kColumns;
-    StripStream<Kind, 1> stream(panel, {first, kDownRows, kStripRows, steps}, {0, 0},
+    StripStream<Kind, 1> stream(task, {first, kDownRows, kStripRows, steps}, {0, 0},
                                 kDownRows / kStripRows * steps, ring);
     uint4* const pieces = reinterpret_cast<uint4*>(input);
     float2* const factors = reinterpret_cast<float2*>(input + 2 * width);
@@ -102,10 +102,10 @@ bool TryFewTokens(const ExpertsParams& p, const Queue& queue) {
   if (p.tokens > kGemvTokens) return false;
   const FeedForward expert = p.Expert(0);
   for (const WeightMatrix& w : {p.router, expert.gate, expert.up, expert.down}) {
-    if (!Panel::Fits(w, p.type)) return false;
+    if (!MatrixTask::Fits(w, p.type)) return false;
   }
   for (const WeightMatrix& w : {p.shared_gate, p.shared.gate, p.shared.up, p.shared.down}) {
-    if (w.rows && !Panel::Fits(w, p.type)) return false;
+    if (w.rows && !MatrixTask::Fits(w, p.type)) return false;
   }
   const int pairs = p.tokens * p.active, shared_width = p.shared.up.rows;
   float* const logits = Allocate<float>(p.tokens * (p.experts + 1), queue);
@@ -115,26 +115,26 @@ bool TryFewTokens(const ExpertsParams& p, const Queue& queue) {
 
   Gemv first{p.type, p.tokens, p.hidden, p.input, p.norm, nullptr, p.constant_weights};
   Gemv second = first;
-  first.panels.Add(Panel::Of(p.router, nullptr, logits, DType::kFloat32));
+  first.tasks.Add(MatrixTask::Of(p.router, nullptr, logits, DType::kFloat32));
   second.tokens = 1;
-  second.panels.Add(Panel::Of(expert.gate, &expert.up, routed, p.type));
-  Down down{{Panel::Of(expert.down, nullptr, nullptr, p.type)},
+  second.tasks.Add(MatrixTask::Of(expert.gate, &expert.up, routed, p.type));
+  Down down{{MatrixTask::Of(expert.down, nullptr, nullptr, p.type)},
             {p.Width(), shared_width},
             {routed, shared},
             logits,
             shared_logits};
   if (shared_width) {
-    first.panels.Add(Panel::Of(p.shared_gate, nullptr, shared_logits, DType::kFloat32));
-    first.panels.Add(Panel::Of(p.shared.gate, &p.shared.up, shared, p.type));
-    down.panels[1] = Panel::Of(p.shared.down, nullptr, nullptr, p.type);
+    first.tasks.Add(MatrixTask::Of(p.shared_gate, nullptr, shared_logits, DType::kFloat32));
+    first.tasks.Add(MatrixTask::Of(p.shared.gate, &p.shared.up, shared, p.type));
+    down.tasks[1] = MatrixTask::Of(p.shared.down, nullptr, nullptr, p.type);
   }
   for (int i = 0; i < (shared_width ? 2 : 1); ++i) {
-    if (down.widths[i] % StripColumns(down.panels[i].bits)) return false;
+    if (down.widths[i] % StripColumns(down.tasks[i].bits)) return false;
   }
   down.warp_bytes = kStripSlots * kStripBytes + StagedBytes(std::max(p.Width(), shared_width));
   const int warps = p.active + (shared_width > 0);
   const int down_bytes = warps * (down.warp_bytes + kDownRows * sizeof(float));
-  if (down_bytes > queue.shared_bytes || !PlanGemv(first, queue.multiprocessors, queue) ||
+  if (down_bytes > SharedRoom(queue) || !PlanGemv(first, queue.multiprocessors, queue) ||
       !PlanGemv(second, std::max(queue.multiprocessors / pairs, 1), queue)) {
     return false;
   }

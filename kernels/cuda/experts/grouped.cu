@@ -105,8 +105,8 @@ Product Plan(const ExpertsParams& e, DType output_type, int tokens, const void* 
   return p;
 }
 
-const void* Feed(const ExpertsParams& p, const FeedForward& f, int rows, const void* input,
-                 const Routing& routing, const Queue& queue) {
+const void* RunFeedForward(const ExpertsParams& p, const FeedForward& f, int rows,
+                           const void* input, const Routing& routing, const Queue& queue) {
   Product up = Plan(p, p.type, rows, input, {f.gate, f.up}, true, queue);
   Product down = Plan(p, p.type, rows, up.outputs[0], {f.down}, false, queue);
   up.routing = down.routing = routing;
@@ -141,9 +141,10 @@ void RunGrouped(const ExpertsParams& p, const Queue& queue) {
   float* const weights = Allocate<float>(pairs, queue);
   Launch(ChooseKernel, {CeilDiv(p.tokens, kThreads / 32), kThreads}, queue, p,
          static_cast<const float*>(logits.outputs[0]), experts, weights);
-  const Terms terms{Feed(p, p.Expert(0), pairs, x, Sort(p, experts, pairs, queue), queue),
-                    p.shared.up.rows ? Feed(p, p.shared, p.tokens, x, {}, queue) : nullptr, weights,
-                    static_cast<const float*>(logits.outputs[1])};
+  const Terms terms{
+      RunFeedForward(p, p.Expert(0), pairs, x, Sort(p, experts, pairs, queue), queue),
+      p.shared.up.rows ? RunFeedForward(p, p.shared, p.tokens, x, {}, queue) : nullptr, weights,
+      static_cast<const float*>(logits.outputs[1])};
   const bool quads = p.hidden % 4 == 0 && Aligned(p.residual, 16) && Aligned(p.output, 16);
   WithType(p.type, [&](auto type) {
     Launch(quads ? CombineKernel<type(), 4> : CombineKernel<type(), 1>,

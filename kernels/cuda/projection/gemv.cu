@@ -13,22 +13,21 @@ static_assert(kMostSumBytes / sizeof(float4) <= 1 << 12 && kGemvTokens <= 4,
 template <DType T>
 __global__ void __launch_bounds__(kGemvThreads, 2) GemvKernel(const __grid_constant__ Gemv g) {
   extern __shared__ __align__(128) char shared[];
-  const int panel = g.panels.IndexOfBlock(blockIdx.x);
+  const int task = g.tasks.IndexOfBlock(blockIdx.x);
   if (!g.constant_weights) AwaitPredecessor();
-  MultiplyShare<T>(g, {panel, static_cast<int>(blockIdx.x) - g.panels.of[panel].first_block},
-                   shared);
+  MultiplyShare<T>(g, {task, static_cast<int>(blockIdx.x) - g.tasks.of[task].first_block}, shared);
 }
 
 // Gives every block about the same bytes to read. Returns the bytes that its sums need.
 int64_t Divide(Gemv& g, int blocks) {
-  g.panels.Divide(blocks, [](const Panel& panel) { return panel.StepBytes(); });
+  g.tasks.Divide(blocks, [](const MatrixTask& task) { return task.StepBytes(); });
   int64_t most = 0;
   Gemv::Strips* strips = g.strips;
-  for (Panel& panel : g.panels) {
-    panel.blocks = std::min(panel.blocks, panel.rows);
-    panel.share = panel.rows / panel.blocks;
-    const int outputs = CeilDiv(panel.rows, panel.blocks), bands = CeilDiv(outputs, kStripRows);
-    const int count = bands << panel.swiglu, steps = g.columns / StripColumns(panel.bits);
+  for (MatrixTask& task : g.tasks) {
+    task.blocks = std::min(task.blocks, task.rows);
+    task.share = task.rows / task.blocks;
+    const int outputs = CeilDiv(task.rows, task.blocks), bands = CeilDiv(outputs, kStripRows);
+    const int count = bands << task.swiglu, steps = g.columns / StripColumns(task.bits);
     *strips++ = {count, static_cast<int>(CeilDiv(int64_t{count} * steps, kGemvTeams)),
                  Divisor::Of(CeilDiv(outputs, bands)), Divisor::Of(steps)};
     most = std::max<int64_t>(most, count);
@@ -40,19 +39,19 @@ int64_t Divide(Gemv& g, int blocks) {
 
 bool PlanGemv(Gemv& g, int blocks, const Queue& queue) {
   if (g.tokens > kGemvTokens || !Aligned(g.input, 16) || !Aligned(g.norm.gain, 16)) return false;
-  for (const Panel& panel : g.panels) {
-    if (g.columns % StripColumns(panel.bits) || panel.rows > 1 << 24) return false;
+  for (const MatrixTask& task : g.tasks) {
+    if (g.columns % StripColumns(task.bits) || task.rows > 1 << 24) return false;
   }
   int64_t sum_bytes = Divide(g, blocks);
   for (int waves = 2; sum_bytes > kMostSumBytes; ++waves) sum_bytes = Divide(g, waves * blocks);
-  g.blocks = g.panels.Number();
+  g.blocks = g.tasks.Number();
 
   const int token_bytes = g.tokens * StagedBytes(g.columns);
   const int gain_bytes = g.norm.gain ? g.columns * SizeOf(g.norm.gain_type) : 0;
   const int square_bytes = (1 + g.columns / 256) * kGemvTokens * sizeof(float);
 
   int steps = 0;  // of a warp
-  for (int i = 0; i < g.panels.count; ++i)
+  for (int i = 0; i < g.tasks.count; ++i)
     steps = std::max<int>(steps, CeilDiv(g.strips[i].quarter, kTeamWarps));
   g.slots = std::min(steps, kStripSlots);
   g.tokens_at = kGemvWarps * g.slots * kStripBytes;
@@ -65,13 +64,13 @@ bool PlanGemv(Gemv& g, int blocks, const Queue& queue) {
   // fits beside.
   if (!g.norm.gain && queue.overlap)
     g.shared_bytes = std::max(g.shared_bytes, queue.shared_bytes / 2 + 2048);
-  return g.shared_bytes <= queue.shared_bytes;
+  return g.shared_bytes <= SharedRoom(queue);
 }
 
 void RunGemv(const Gemv& g, const Queue& queue) {
   Grid grid{g.blocks, kGemvThreads, static_cast<size_t>(g.shared_bytes)};
   // This gains 2% with quantised weights, and loses as much with dense ones.
-  if (const Panel& w = g.panels.Largest(); w.bits) {
+  if (const MatrixTask& w = g.tasks.Largest(); w.bits) {
     grid.streamed = w.halves[0].data;
     grid.streamed_bytes = (size_t{1} << w.swiglu) * w.rows * w.data_stride;
   }

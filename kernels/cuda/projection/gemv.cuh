@@ -13,7 +13,7 @@ inline constexpr int kGemvThreads = 32 * kGemvWarps;
 
 // What a block takes of a launch.
 struct GemvShare {
-  int panel, block;           // of that panel's blocks
+  int task, block;            // of that task's blocks
   int skipped;                // rows of the matrix before the output's first
   int input_row, output_row;  // of the first token
 };
@@ -24,13 +24,13 @@ class GemvBlock {
  public:
   ORTGDN_DEVICE GemvBlock(const Gemv& g, const GemvShare& share, char* shared)
       : g(g),
-        panel_(g.panels.of[share.panel]),
-        strips_(g.strips[share.panel]),
+        task_(g.tasks.of[share.task]),
+        strips_(g.strips[share.task]),
         share_(share),
         shared_(shared) {
-    const int longer = panel_.rows - panel_.blocks * panel_.share;
-    begin_ = share.block * panel_.share + min(share.block, longer);
-    outputs_ = panel_.share + (share.block < longer);
+    const int longer = task_.rows - task_.blocks * task_.share;
+    begin_ = share.block * task_.share + min(share.block, longer);
+    outputs_ = task_.share + (share.block < longer);
   }
 
   template <typename Kind>
@@ -41,7 +41,7 @@ class GemvBlock {
               last = min((team + 1) * strips_.quarter, strips_.count * steps);
     if (g.norm.gain) CopyGain();
     StripStream<Kind, kTeamWarps> stream(
-        panel_, {share_.skipped + begin_, outputs_, strips_.height.value, steps},
+        task_, {share_.skipped + begin_, outputs_, strips_.height.value, steps},
         {strip, first - strip * steps}, (last - first + kTeamWarps - 1) >> 2,
         shared_ + warp * g.slots * kStripBytes);
     ReleaseSuccessor();
@@ -120,9 +120,9 @@ class GemvBlock {
           (strip + first) * SumsPitch() + token * kStripRows + row - band * strips_.height.value;
       return 8u * index + last - first + 1;
     };
-    const uint32_t second = panel_.swiglu ? parts(2 * band + 1) : 0;
-    return {Held(parts(band << panel_.swiglu) | second << 15 | static_cast<uint32_t>(token) << 30),
-            Held((share_.output_row + token) * panel_.rows + begin_ + row), 0};
+    const uint32_t second = task_.swiglu ? parts(2 * band + 1) : 0;
+    return {Held(parts(band << task_.swiglu) | second << 15 | static_cast<uint32_t>(token) << 30),
+            Held((share_.output_row + token) * task_.rows + begin_ + row), 0};
   }
 
   ORTGDN_DEVICE void LoadResidual(Output& output) const {
@@ -194,11 +194,11 @@ class GemvBlock {
   ORTGDN_DEVICE void Finish(const Output& output) const {
     float y = Total(output, 0);
     if (output.Part(1)) y = SwiGlu(y, Total(output, 1));
-    StoreOutput<T>(panel_, output.at, y + Decode(output.residual, T));
+    StoreOutput<T>(task_, output.at, y + Decode(output.residual, T));
   }
 
   const Gemv& g;
-  const Panel& panel_;
+  const MatrixTask& task_;
   const Gemv::Strips& strips_;
   const GemvShare share_;
   char* const shared_;
@@ -208,7 +208,7 @@ class GemvBlock {
 template <DType T>
 ORTGDN_DEVICE void MultiplyShare(const Gemv& g, const GemvShare& share, char* shared) {
   const GemvBlock<T> block(g, share, shared);
-  SwitchStrip<T>(g.panels.of[share.panel],
+  SwitchStrip<T>(g.tasks.of[share.task],
                  [&](auto tag) { block.template Run<typename decltype(tag)::Type>(); });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/entry.h"
-#include "cuda/projection/panel.h"
+#include "cuda/projection/matrix_task.h"
 
 namespace ortgdn::cuda {
 
@@ -33,7 +33,7 @@ struct Gemv {
   InputNorm norm;
   const void* residual;
   bool constant_weights;
-  Panels panels;  // a block's share is in rows of the output; the first blocks have one more
+  MatrixTasks tasks;  // a block's share is in rows of the output; the first blocks have one more
 
   // These are set by PlanGemv. Shared memory has the warps' rings, the tokens, the gain, the
   // tokens' squares and the warps' sums, in that order.

@@ -9,37 +9,37 @@ namespace {
 
 // The most tokens at which each kernel beats cuBLASLt on an H100. With dense weights, and on other
 // shapes, that is kGemvTokens.
-constexpr int kSweepTokens = 320, kTiledTokens = 128;
+constexpr int kStreamKTokens = 320, kGemmSm80Tokens = 128;
 
 // None if the tensor-core kernels cannot take the product.
-Panels PanelsOf(const Product& p) {
-  Panels panels;
-  const auto fits = [&](const WeightMatrix& w) { return Panel::Fits(w, p.type); };
-  if (!Aligned(p.input, 16) || !std::all_of(p.matrices, p.matrices + p.count, fits)) return panels;
+MatrixTasks TasksOf(const Product& p) {
+  MatrixTasks tasks;
+  const auto fits = [&](const WeightMatrix& w) { return MatrixTask::Fits(w, p.type); };
+  if (!Aligned(p.input, 16) || !std::all_of(p.matrices, p.matrices + p.count, fits)) return tasks;
   for (int i = 0; i < p.Outputs(); ++i) {
-    panels.Add(
-        Panel::Of(p.matrices[i], p.swiglu ? &p.matrices[1] : nullptr, p.outputs[i], p.output_type));
+    tasks.Add(MatrixTask::Of(p.matrices[i], p.swiglu ? &p.matrices[1] : nullptr, p.outputs[i],
+                             p.output_type));
   }
-  return panels;
+  return tasks;
 }
 
 }  // namespace
 
 void Run(const Product& product, const Queue& queue) {
   Product p = product;
-  const Panels panels = PanelsOf(p);
+  const MatrixTasks tasks = TasksOf(p);
   const bool routed = p.routing.experts;
-  if (panels.count && !routed) {
-    Gemv g{p.type, p.tokens, p.columns, p.input, p.norm, p.residual, p.constant_weights, panels};
+  if (tasks.count && !routed) {
+    Gemv g{p.type, p.tokens, p.columns, p.input, p.norm, p.residual, p.constant_weights, tasks};
     if (PlanGemv(g, queue.multiprocessors, queue)) return RunGemv(g, queue);
   }
   if (p.norm.gain) p.input = Normalize(p.input, p.type, p.tokens, p.columns, p.norm, queue);
   p.norm = {};
-  const bool quantised = panels.count && panels.Largest().bits;
-  const int most = !quantised ? kGemvTokens : queue.wgmma ? kSweepTokens : kTiledTokens;
-  if (!routed && p.tokens > most && p.columns > 0) return RunPrefill(p, queue);
-  if (!panels.count) return RunGeneric(p, queue);
-  queue.wgmma ? RunSweep(p, panels, queue) : RunTiled(p, panels, queue);
+  const bool quantised = tasks.count && tasks.Largest().bits;
+  const int most = !quantised ? kGemvTokens : queue.wgmma ? kStreamKTokens : kGemmSm80Tokens;
+  if (!routed && p.tokens > most && p.columns > 0) return RunCublasLt(p, queue);
+  if (!tasks.count) return RunGeneric(p, queue);
+  queue.wgmma ? RunStreamK(p, tasks, queue) : RunGemmSm80(p, tasks, queue);
 }
 
 void Run(const ProjectionParams& p, const Queue& queue) { Run(Product{p, p.type, {}}, queue); }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/entry.h"
-#include "cuda/projection/panel.h"
+#include "cuda/projection/matrix_task.h"
 
 namespace ortgdn::cuda {
 
@@ -30,14 +30,14 @@ struct Product : ProjectionParams {
   ORTGDN_ANYWHERE int Outputs() const { return swiglu ? 1 : count; }
 };
 
-// What the sweep and the tiled kernel take of it.
-struct PanelProduct {
+// What the stream-K and sm_80 kernels take of it.
+struct TensorCoreProduct {
   int tokens, columns;
   const void* input;
   const void* residual;
   bool constant_weights;
   Routing routing;
-  Panels panels;
+  MatrixTasks tasks;
 };
 
 void Run(const Product& p, const Queue& queue);
@@ -48,13 +48,13 @@ const void* Normalize(const void* input, DType type, int tokens, int columns, co
 
 // On tensor cores, without a norm. The first takes groups of up to 32; the second needs
 // queue.wgmma.
-void RunTiled(const Product& p, const Panels& panels, const Queue& queue);
-void RunSweep(const Product& p, const Panels& panels, const Queue& queue);
+void RunGemmSm80(const Product& p, const MatrixTasks& tasks, const Queue& queue);
+void RunStreamK(const Product& p, const MatrixTasks& tasks, const Queue& queue);
 
 // Any shape, type and alignment, without a norm.
 void RunGeneric(const Product& p, const Queue& queue);
 
 // The same by cuBLASLt, without routing.
-void RunPrefill(const Product& p, const Queue& queue);
+void RunCublasLt(const Product& p, const Queue& queue);
 
 }  // namespace ortgdn::cuda

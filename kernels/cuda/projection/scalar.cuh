@@ -28,11 +28,11 @@ ORTGDN_DEVICE float Weight(const WeightMatrix& w, int64_t row, int column) {
 
 ORTGDN_DEVICE float SwiGlu(float gate, float up) { return gate * Sigmoid(gate) * up; }
 
-// A panel's output is of the activations' type, or float.
+// A task's output is of the activations' type, or float.
 template <DType T>
-ORTGDN_DEVICE void StoreOutput(const Panel& panel, int64_t at, float value) {
-  if (panel.output_type == T) return Store(panel.output, T, at, value);
-  Store(panel.output, DType::kFloat32, at, value);
+ORTGDN_DEVICE void StoreOutput(const MatrixTask& task, int64_t at, float value) {
+  if (task.output_type == T) return Store(task.output, T, at, value);
+  Store(task.output, DType::kFloat32, at, value);
 }
 
 }  // namespace ortgdn::cuda

@@ -10,7 +10,7 @@
 
 #include "cuda/projection/gemv.h"
 #include "cuda/projection/scalar.cuh"
-#include "cuda/projection/slab.cuh"
+#include "cuda/projection/weight_tile.cuh"
 
 namespace ortgdn::cuda {
 
@@ -62,22 +62,22 @@ class Strip {
   // One lane's part in copying a strip.
   class Source {
    public:
-    ORTGDN_DEVICE explicit Source(const Panel& panel)
-        : panel_(panel),
-          stride_(panel.data_stride),
-          halved_(kWide && panel.shift == 2),
+    ORTGDN_DEVICE explicit Source(const MatrixTask& task)
+        : task_(task),
+          stride_(task.data_stride),
+          halved_(kWide && task.shift == 2),
           place_(Kept(Lane() / 16 * kStripPitch + Lane() % 16 * 16)) {}
 
     ORTGDN_DEVICE bool halved() const { return halved_; }
 
-    // Turns to `count` rows of one half of the panel.
+    // Turns to `count` rows of one half of the task.
     ORTGDN_DEVICE void Seek(int half, unsigned row, int count) {
-      const Panel::Half& from = panel_.halves[half];
+      const MatrixTask::Half& from = task_.halves[half];
       data_ = from.data + uint64_t{row + Lane() / 16} * stride_ + Lane() % 16 * 16;
       left_ = count - Lane() / 16;
       if constexpr (kBits != 0) {
         const bool scales = Lane() % 4 < 2;
-        const unsigned stride = scales ? panel_.scale_stride : panel_.zero_stride;
+        const unsigned stride = scales ? task_.scale_stride : task_.zero_stride;
         blocks_ = (scales ? from.scales + Lane() % 4 * 16 : from.zero_points) +
                   uint64_t{row + Lane() / 4} * stride;
         constexpr unsigned kPieces = 1 | (kScaleBytes > 16) << 1 | kZeroPoints << 2;
@@ -104,7 +104,7 @@ class Strip {
     }
 
    private:
-    const Panel& panel_;
+    const MatrixTask& task_;
     const unsigned stride_;
     const bool halved_;  // a block has 128 columns
     const int place_;    // in a slot, of this lane's first piece of weights
@@ -229,13 +229,13 @@ class Strip {
   };
 };
 
-// Calls body(tag) with the kind of strip that a panel needs.
+// Calls body(tag) with the kind of strip that a task needs.
 template <DType T, typename Body>
-ORTGDN_DEVICE void SwitchStrip(const Panel& panel, Body body) {
-  SwitchFormat(panel, [&](auto format) {
+ORTGDN_DEVICE void SwitchStrip(const MatrixTask& task, Body body) {
+  SwitchFormat(task, [&](auto format) {
     using F = decltype(format);
     if constexpr (F::kBits != 0) {
-      if (panel.shift) return body(Tag<Strip<T, F::kBits, F::kZeroPoints, true>>{});
+      if (task.shift) return body(Tag<Strip<T, F::kBits, F::kZeroPoints, true>>{});
     }
     body(Tag<Strip<T, F::kBits, F::kZeroPoints, false>>{});
   });
@@ -257,11 +257,11 @@ class StripStream {
   };
 
   // Starts to fill the ring, which needs only one slot for one step.
-  ORTGDN_DEVICE StripStream(const Panel& panel, const StripRange& range, const Place& first,
+  ORTGDN_DEVICE StripStream(const MatrixTask& task, const StripRange& range, const Place& first,
                             int count, char* ring)
-      : source_(panel),
+      : source_(task),
         range_(range),
-        swiglu_(panel.swiglu),
+        swiglu_(task.swiglu),
         ring_(ring),
         copied_(first),
         read_(first),

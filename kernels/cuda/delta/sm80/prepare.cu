@@ -6,14 +6,14 @@
 namespace ortgdn::cuda {
 namespace {
 
-constexpr int kThreads = 32 * kSlabs;
+constexpr int kThreads = 32 * kSubChunks;
 
 // Unless it follows Activate or opens the call, it runs beside the previous window's scan, which
 // uses the other buffer.
 template <DType T>
 __global__ void __launch_bounds__(kThreads, 3)
     PrepareKernel(const __grid_constant__ Recurrence p, const __grid_constant__ Pass pass) {
-  __shared__ DeskOf<> m;
+  __shared__ ScratchpadOf<> m;
   const unsigned heads = p.delta.heads.value_heads;
   const int cell = blockIdx.x / heads;
   if (pass.opening || p.mixer) AwaitPredecessor();
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   if (n >= 0 && n < job.span.count) {
     CopyTile<T, kThreads>(m.query, job, n, 0);
     CopyTile<T, kThreads>(m.key, job, n, 1);
-    RecordBuilder<T, WarpProducts<T>, DeskOf<>> builder(job, 0, warp);
+    RecordBuilder<T, WarpProducts<T>, ScratchpadOf<>> builder(job, 0, warp);
     builder.FetchGates(n);
     AwaitCopies();
     builder.Build(n, m, job.RecordOf(n)[warp], [] {}, [] {});

@@ -12,7 +12,7 @@ constexpr int kThreads = 32 * kStateWarps;
 struct Shared {
   TokenTile query, key, values[2];
   Record record;  // its scales go unused, for the pair below
-  Scales scales[2][kSlabs];
+  Scales scales[2][kSubChunks];
 };
 static_assert(sizeof(Shared) <= 99 << 10);
 
@@ -28,12 +28,12 @@ ORTGDN_DEVICE void CopyInputs(const Job& job, int n, Shared& m) {
   CopyTile<T, kThreads>(m.key, job, n, 1);
   CopyTile<T, kThreads>(m.values[n % 2], job, n, 2);
 #pragma unroll
-  for (int k = 0; k < kSlabs; ++k) {
+  for (int k = 0; k < kSubChunks; ++k) {
     CopyBytes(&m.scales[n % 2][k], &job.RecordOf(n)[k].scales, sizeof(Scales));
   }
 }
 
-// sum += residual times one slab's squares, from `first` on.
+// sum += residual times one sub-chunk's squares, from `first` on.
 template <DType T, int N>
 ORTGDN_DEVICE void Spread(float* sum, const uint4& residual, const Square (&squares)[N],
                           int first) {
@@ -74,10 +74,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     AwaitCopies();
     if (n + 1 < job.span.count) CopyInputs<T>(job, n + 1, m);
 #pragma unroll
-    for (int k = 0; k < kSlabs; ++k) Spread<T>(output, residual[k], m.record[k].m, k);
+    for (int k = 0; k < kSubChunks; ++k) Spread<T>(output, residual[k], m.record[k].m, k);
     state.StageOutput(output, values);
 #pragma unroll
-    for (int k = 0; k < kSlabs; ++k) Spread<T>(state.s, residual[k], m.record[k].w, 0);
+    for (int k = 0; k < kSubChunks; ++k) Spread<T>(state.s, residual[k], m.record[k].w, 0);
     __syncthreads();
     writer.Write(values, [] {}, nullptr);
   }

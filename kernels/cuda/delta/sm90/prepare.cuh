@@ -1,29 +1,30 @@
-// A building block of a crew. The warpgroups take chunks in rotation, which hides the latency of
-// the inverse, and each warp sends its Slab straight into the scanning blocks' shared memory.
+// A building block of a cluster. The warpgroups take chunks in rotation, which hides the latency of
+// the inverse, and each warp sends its SubChunk straight into the scanning blocks' shared memory.
 #pragma once
 
-#include "cuda/delta/sm90/crew.cuh"
+#include "cuda/delta/sm90/cluster.cuh"
 
 namespace ortgdn::cuda {
 
-// One warp's work, over all the jobs of its crew.
+// One warp's work, over all the jobs of its cluster.
 template <DType T>
-class Clerk {
+class BuilderWarp {
  public:
-  // Slabs differ in their work, so each scheduler's four warps take one of each.
-  ORTGDN_DEVICE Clerk(const Crew& crew, unsigned builder, int warp, const Maps& maps, CrewMemory& m)
-      : crew_(crew),
+  // Sub-chunks differ in their work, so each warp scheduler's four warps take one of each.
+  ORTGDN_DEVICE BuilderWarp(const ClusterShape& cluster, unsigned builder, int warp,
+                            const Maps& maps, ClusterMemory& m)
+      : cluster_(cluster),
         maps_(maps),
         m_(m),
-        index_(warp / kSlabs),
-        j_((warp + index_) % kSlabs),
-        n_(index_ * crew.builders + builder) {}
+        index_(warp / kSubChunks),
+        j_((warp + index_) % kSubChunks),
+        n_(index_ * cluster.builders + builder) {}
 
   ORTGDN_DEVICE void Work(const Job& job) {
-    const unsigned chunks = Uniform(job.span.count), step = crew_.Desks();
+    const unsigned chunks = Uniform(job.span.count), step = cluster_.Scratchpads();
     const int first_row = Uniform(job.InputRow(0)), column = Uniform(job.InputColumn(0));
     // Several builders have time to wait, and the mixer's conv would push the lines out again.
-    const bool prefetches = crew_.builders == 1 && !job.p.mixer;
+    const bool prefetches = cluster_.builders == 1 && !job.p.mixer;
     const auto fetch = [&](unsigned n) {
       if (n >= chunks || j_ < 2 || !Elected())
         return;  // the last warps have the least of M to store
@@ -36,14 +37,15 @@ class Clerk {
     };
 
     fetch(n_);
-    RecordBuilder<T, WarpgroupProducts<T>, Desk> builder(job, index_, j_);
+    RecordBuilder<T, WarpgroupProducts<T>, Scratchpad> builder(job, index_, j_);
     builder.FetchGates(n_);
 #pragma unroll 1
     for (; n_ < chunks; n_ += step, ++built_) {
-      // A slab's zero squares lie over the end of the one before.
-      Slab& slab = *reinterpret_cast<Slab*>(Own().spare + SentBytes(j_) - j_ * sizeof(Square));
+      // A sub-chunk's zero squares lie over the end of the one before.
+      SubChunk& sub_chunk =
+          *reinterpret_cast<SubChunk*>(Own().spare + SentBytes(j_) - j_ * sizeof(Square));
       m_.loaded[index_].Wait(built_);
-      builder.Build(n_, Own(), slab, [&] { AwaitDelivery(); }, [&] { fetch(n_ + step); });
+      builder.Build(n_, Own(), sub_chunk, [&] { AwaitDelivery(); }, [&] { fetch(n_ + step); });
       FenceBeforeCopies();
       __syncwarp();
       builder.FetchGates(n_ + step);
@@ -51,11 +53,11 @@ class Clerk {
       m_.admitted[index_].Wait(built_);
       if (Elected()) {
         const auto send = [&](unsigned rank) {
-          CopyToBlock(rank, &m_.stages[stage].record[j_].m[j_], &slab.m[j_],
-                      sizeof(Slab) - j_ * sizeof(Square), m_.filled[stage]);
+          CopyToBlock(rank, &m_.stages[stage].record[j_].m[j_], &sub_chunk.m[j_],
+                      sizeof(SubChunk) - j_ * sizeof(Square), m_.filled[stage]);
         };
         send(0);
-        if (crew_.scanners > 1) send(1);
+        if (cluster_.scanners > 1) send(1);
       }
     }
     n_ -= chunks;
@@ -69,15 +71,15 @@ class Clerk {
 
  private:
   // The quotient is zero. It keeps the compiler from moving every descriptor out of the loop.
-  ORTGDN_DEVICE Desk& Own() const { return m_.desks[index_ + built_ / (1u << 31)]; }
+  ORTGDN_DEVICE Scratchpad& Own() const { return m_.scratchpads[index_ + built_ / (1u << 31)]; }
 
-  const Crew& crew_;
+  const ClusterShape& cluster_;
   const Maps& maps_;
-  CrewMemory& m_;
+  ClusterMemory& m_;
   const unsigned index_, j_;
-  unsigned n_;           // the desk's next chunk, within the job
+  unsigned n_;           // the scratchpad's next chunk, within the job
   unsigned before_ = 0;  // chunks in the earlier jobs
-  unsigned built_ = 0;   // by this desk
+  unsigned built_ = 0;   // by this scratchpad
 };
 
 }  // namespace ortgdn::cuda

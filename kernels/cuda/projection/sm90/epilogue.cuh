@@ -2,12 +2,12 @@
 #pragma once
 
 #include "cuda/projection/scalar.cuh"
-#include "cuda/projection/sm90/sweep.h"
+#include "cuda/projection/sm90/gemm_stream_k.h"
 
 namespace ortgdn::cuda {
 
 // The count may exceed a tile.
-ORTGDN_DEVICE TokenGroup GroupOf(const Sweep& s, int token_tile) {
+ORTGDN_DEVICE TokenGroup GroupOf(const StreamK& s, int token_tile) {
   const int first = token_tile * s.tile_tokens;
   return s.routing.experts ? s.routing.groups[token_tile] : TokenGroup{0, first, s.tokens - first};
 }
@@ -16,16 +16,16 @@ ORTGDN_DEVICE TokenGroup GroupOf(const Sweep& s, int token_tile) {
 template <DType T>
 class TileOutputs {
  public:
-  ORTGDN_DEVICE TileOutputs(const Sweep& s, const Panel& panel, int tile, unsigned thread)
-      : s_(s), panel_(panel), token_(thread % 4 * 2) {
-    const int token_tile = tile / RowTiles(panel);
-    const int slab = (tile - token_tile * RowTiles(panel)) * kSweepWarps + thread / 32;
-    row_ = slab * panel.SlabOutputs() + thread % 32 / 4;
+  ORTGDN_DEVICE TileOutputs(const StreamK& s, const MatrixTask& task, int tile, unsigned thread)
+      : s_(s), task_(task), token_(thread % 4 * 2) {
+    const int token_tile = tile / RowTiles(task);
+    const int weight_tile = (tile - token_tile * RowTiles(task)) * kStreamKWarps + thread / 32;
+    row_ = weight_tile * task.WeightTileOutputs() + thread % 32 / 4;
     group_ = GroupOf(s, token_tile);
   }
 
   ORTGDN_DEVICE bool Any(int octet) const {
-    return row_ < panel_.rows && 8 * octet + token_ < group_.count;
+    return row_ < task_.rows && 8 * octet + token_ < group_.count;
   }
 
   // Where the sums of one eight go, and what is added to them.
@@ -39,9 +39,9 @@ class TileOutputs {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 8 * octet + token_ + i, place = group_.first + token;
-      const bool real = row_ < panel_.rows && token < group_.count;
+      const bool real = row_ < task_.rows && token < group_.count;
       const int64_t row = real && s_.routing.experts ? s_.routing.order[place] : place;
-      places.at[i] = real ? row * panel_.rows + row_ : -1;
+      places.at[i] = real ? row * task_.rows + row_ : -1;
       const Bits<T>* const residual = static_cast<const Bits<T>*>(s_.residual) + places.at[i];
       places.added[i] = LoadBitsIf<T>(real && s_.residual, residual);
       places.added[2 + i] = LoadBitsIf<T>(real && s_.residual && HasSecondRow(), residual + 8);
@@ -54,18 +54,18 @@ class TileOutputs {
     for (int i = 0; i < 2; ++i) {
       if (places.at[i] < 0) return;
       const float upper = i ? sums.y : sums.x, lower = i ? sums.w : sums.z;
-      StoreOutput<T>(panel_, places.at[i],
-                     panel_.swiglu ? SwiGlu(upper, lower) : upper + Decode(places.added[i], T));
+      StoreOutput<T>(task_, places.at[i],
+                     task_.swiglu ? SwiGlu(upper, lower) : upper + Decode(places.added[i], T));
       if (HasSecondRow())
-        StoreOutput<T>(panel_, places.at[i] + 8, lower + Decode(places.added[2 + i], T));
+        StoreOutput<T>(task_, places.at[i] + 8, lower + Decode(places.added[2 + i], T));
     }
   }
 
  private:
-  ORTGDN_DEVICE bool HasSecondRow() const { return !panel_.swiglu && row_ + 8 < panel_.rows; }
+  ORTGDN_DEVICE bool HasSecondRow() const { return !task_.swiglu && row_ + 8 < task_.rows; }
 
-  const Sweep& s_;
-  const Panel& panel_;
+  const StreamK& s_;
+  const MatrixTask& task_;
   const int token_;
   int row_;
   TokenGroup group_;

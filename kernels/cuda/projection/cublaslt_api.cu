@@ -6,7 +6,8 @@
 #include <mutex>
 
 #include "cuda/common/launch.cuh"
-#include "cuda/projection/cublas.h"
+#include "cuda/common/loaded.h"
+#include "cuda/projection/cublaslt_api.h"
 
 namespace ortgdn::cuda {
 namespace {
@@ -24,13 +25,8 @@ struct Heuristic {
 };
 
 void* Symbol(const std::string& name) {
-  static void* const library = [] {
-    const std::string file = "libcublasLt.so." + std::to_string(CUDART_VERSION / 1000);
-    for (const char* name : {file.c_str(), "libcublasLt.so.13", "libcublasLt.so.12"}) {
-      if (void* found = dlopen(name, RTLD_NOW)) return found;
-    }
-    throw std::runtime_error("long prompts need " + file + ", which was not found");
-  }();
+  static void* const library = LoadedCublasLt();
+  if (!library) throw std::runtime_error("long prompts need cuBLASLt, which is not loaded");
   void* const symbol = dlsym(library, name.c_str());
   if (!symbol) throw std::runtime_error(name + " was not found");
   return symbol;

@@ -1,7 +1,7 @@
-// The warps of a scanning block that feed the others through TMA, and write their outputs.
+// The warps of a scanning block that fetch the others' inputs through TMA, and write their outputs.
 #pragma once
 
-#include "cuda/delta/sm90/crew.cuh"
+#include "cuda/delta/sm90/cluster.cuh"
 
 namespace ortgdn::cuda {
 
@@ -9,7 +9,7 @@ namespace ortgdn::cuda {
 // enough: a twin cannot send for the turn after next until it has heard again.
 class Exchange {
  public:
-  ORTGDN_DEVICE Exchange(CrewMemory& m, unsigned warp) : m_(m), warp_(warp) {}
+  ORTGDN_DEVICE Exchange(ClusterMemory& m, unsigned warp) : m_(m), warp_(warp) {}
 
   ORTGDN_DEVICE void Send(const float (&sums)[2]) const {
 #pragma unroll
@@ -28,18 +28,19 @@ class Exchange {
   ORTGDN_DEVICE Barrier& Sent() const { return m_.twin_sent[turns_ % 2][warp_]; }
   ORTGDN_DEVICE float& Slot(int i) const { return m_.twin_squares[turns_ % 2][warp_][i][Lane()]; }
 
-  CrewMemory& m_;
+  ClusterMemory& m_;
   const unsigned warp_;
   unsigned turns_ = 0;
 };
 
-// One warp's work, over all the jobs of its crew, which has kParts scanners. With two, the warps
-// form two shifts that take the chunks in turn. So each still has as much to do at a time.
+// One warp's work, over all the jobs of its cluster, which has kParts scanners. With two, the warps
+// form two groups that take the chunks in turn. So each still has as much to do at a time.
 template <DType T, bool kMixer, int kParts>
-class Feeder {
+class Producer {
  public:
-  ORTGDN_DEVICE Feeder(const Crew& crew, int part, int warp, const Maps& maps, CrewMemory& m)
-      : crew_(crew),
+  ORTGDN_DEVICE Producer(const ClusterShape& cluster, int part, int warp, const Maps& maps,
+                         ClusterMemory& m)
+      : cluster_(cluster),
         maps_(maps),
         m_(m),
         part_(kParts > 1 ? part : 0),
@@ -53,7 +54,7 @@ class Feeder {
   }
 
   ORTGDN_DEVICE void Work(const Job& job) {
-    const unsigned role = warp_ % kShiftWarps, shift = warp_ / kShiftWarps;
+    const unsigned role = warp_ % kGroupWarps, group = warp_ / kGroupWarps;
     const int token = role * kParts * kWriterTokens, first_row = Uniform(job.InputRow(0));
     const int key_column = Uniform(job.InputColumn(0)), value_column = Uniform(job.InputColumn(2));
     const unsigned chunks = Uniform(job.span.count);
@@ -64,9 +65,10 @@ class Feeder {
         TileCopy(role ? stage.key : stage.query, 0, maps_.of[role], first_row + n * kChunk,
                  key_column, CachePolicy(false), m_.filled[at]);
       } else if (role == 2) {
-        m_.filled[at].ArriveExpecting((4 + kHalves) * sizeof(TokenTile) / 2 + SentBytes(kSlabs));
+        m_.filled[at].ArriveExpecting((4 + kHalves) * sizeof(TokenTile) / 2 +
+                                      SentBytes(kSubChunks));
       } else {
-        rota_.SignalIf(true, crew_, m_.admitted);
+        round_robin_.SignalIf(true, cluster_, m_.admitted);
       }
     };
     // The values come later, each warp's once it has read the outputs that took their place.
@@ -79,40 +81,41 @@ class Feeder {
 
     Ring ahead = ring_;
 #pragma unroll 1
-    for (unsigned n = 0; n < min(kStages, chunks); ++n, ahead.Advance(), rota_.Advance(crew_)) {
-      if (shift > 0) continue;
+    for (unsigned n = 0; n < min(kStages, chunks);
+         ++n, ahead.Advance(), round_robin_.Advance(cluster_)) {
+      if (group > 0) continue;
       copy_operands(n, ahead.at);
       copy_values(n, ahead.at);
     }
-    Writer<T, kMixer, kParts> writer(job, m_.norm_weights, shift * kChunk + token, part_);
+    Writer<T, kMixer, kParts> writer(job, m_.norm_weights, group * kChunk + token, part_);
 #pragma unroll 1
     for (unsigned n = 0; n < chunks; ++n, ring_.Advance()) {
       const unsigned at = ring_.at;
-      if (n % kParts == shift) {
+      if (n % kParts == group) {
         m_.consumed[at].Wait(ring_.phase);
         copy_operands(n + kStages, at);
         writer.Write(m_.stages[at].values, [&] { copy_values(n + kStages, at); }, twin_);
       }
-      if (n + kStages < chunks) rota_.Advance(crew_);
+      if (n + kStages < chunks) round_robin_.Advance(cluster_);
     }
-    // The first shift is about to fill stages that the second has read.
+    // The first group is about to fill stages that the second has read.
     if (kParts > 1) Sync();
   }
 
  private:
-  static constexpr int kHalves = 2 / kParts, kShiftWarps = kFeederWarps / kParts;
+  static constexpr int kHalves = 2 / kParts, kGroupWarps = kProducerWarps / kParts;
 
   static ORTGDN_DEVICE void Sync() {
-    asm volatile("bar.sync 1, %0;" ::"n"(32 * kFeederWarps) : "memory");
+    asm volatile("bar.sync 1, %0;" ::"n"(32 * kProducerWarps) : "memory");
   }
 
-  const Crew& crew_;
+  const ClusterShape& cluster_;
   const Maps& maps_;
-  CrewMemory& m_;
+  ClusterMemory& m_;
   const unsigned part_, warp_;
   Exchange twin_;
   Ring ring_;
-  Rota rota_;  // of the next chunk to be admitted
+  RoundRobin round_robin_;  // of the next chunk to be admitted
 };
 
 }  // namespace ortgdn::cuda

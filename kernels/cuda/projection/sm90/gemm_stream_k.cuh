@@ -1,12 +1,12 @@
 // Tens to hundreds of tokens times a matrix, on wgmma. Four warps copy weights and tokens into a
-// ring in shared memory. Each of the others dequantises one slab in registers, as the left operand.
-// A block for each multiprocessor takes an equal run of all tiles' steps, so a tile may be shared;
-// a later kernel then adds up its parts, in a fixed order.
+// ring in shared memory. Each of the others dequantises one weight tile in registers, as the left
+// operand. A block for each multiprocessor takes an equal run of all tiles' steps, so a tile may be
+// shared; a later kernel then adds up its parts, in a fixed order.
 #pragma once
 
 #include "cuda/common/barrier.cuh"
-#include "cuda/projection/slab.cuh"
-#include "cuda/projection/sm90/finish.cuh"
+#include "cuda/projection/sm90/epilogue.cuh"
+#include "cuda/projection/weight_tile.cuh"
 
 namespace ortgdn::cuda {
 
@@ -47,38 +47,39 @@ ORTGDN_DEVICE void AddProduct(float (&sum)[N], const uint4& a, uint64_t b) {
 
 // The stages follow these in shared memory.
 struct alignas(128) RingBarriers {
-  Barrier filled[kSweepStages], emptied[kSweepStages];
+  Barrier filled[kStreamKStages], emptied[kStreamKStages];
 };
 
 template <DType T, int kTokens, typename Kind>
-class SweepBlock {
+class StreamKBlock {
  public:
-  ORTGDN_DEVICE SweepBlock(const Sweep& s, const Panel& panel, char* shared)
+  ORTGDN_DEVICE StreamKBlock(const StreamK& s, const MatrixTask& task, char* shared)
       : s_(s),
-        panel_(panel),
+        task_(task),
         barriers_(*reinterpret_cast<RingBarriers*>(shared)),
         ring_(shared + sizeof(RingBarriers)),
         steps_(s.columns / Kind::kColumns),
-        row_tiles_(RowTiles(panel)),
-        stride_(s.partial ? 1 : panel.blocks) {
-    const int block = blockIdx.x - panel.first_block;
+        row_tiles_(RowTiles(task)),
+        stride_(s.partial ? 1 : task.blocks) {
+    const int block = blockIdx.x - task.first_block;
     const int tiles = row_tiles_ * (s.routing.experts ? *s.routing.used_groups : s.token_tiles);
     if (s.partial) {
-      const int first = block * panel.share;
-      first_ = {first / steps_, first % steps_, min(panel.share, tiles * steps_ - first)};
+      const int first = block * task.share;
+      first_ = {first / steps_, first % steps_, min(task.share, tiles * steps_ - first)};
     } else {
       first_ = {block, 0, (tiles - block + stride_ - 1) / stride_ * steps_};
     }
   }
 
   ORTGDN_DEVICE void Copy(int warp) const {
-    const typename Kind::Source source(panel_);
-    const int slab_outputs = panel_.SlabOutputs();
+    const typename Kind::Source source(task_);
+    const int weight_tile_outputs = task_.WeightTileOutputs();
     const auto copy_weights = [&](const Rows& rows, int step, int stage) {
 #pragma unroll
-      for (int i = 0; i < kSlabsEach; ++i) {
-        source.Copy(Stage(stage) + (kSlabsEach * warp + i) * Kind::kBytes,
-                    rows.first + i * slab_outputs, rows.count - i * slab_outputs, step);
+      for (int i = 0; i < kWeightTilesEach; ++i) {
+        source.Copy(Stage(stage) + (kWeightTilesEach * warp + i) * Kind::kBytes,
+                    rows.first + i * weight_tile_outputs, rows.count - i * weight_tile_outputs,
+                    step);
       }
     };
     // The first step would have to wait for any more weights that were fetched this early.
@@ -111,12 +112,13 @@ class SweepBlock {
   ORTGDN_DEVICE void Multiply(int warp) const {
     ReleaseSuccessor();
     AwaitPredecessor();
-    const int shift = panel_.shift;
+    const int shift = task_.shift;
     Turn turn;
     ForEachTile(first_, [&](int tile, int step, int last) {
       const bool whole = step == 0 && last == steps_;
       const bool works =
-          (tile % row_tiles_ * kSweepWarps + warp / 4 * 4) * panel_.SlabOutputs() < panel_.rows;
+          (tile % row_tiles_ * kStreamKWarps + warp / 4 * 4) * task_.WeightTileOutputs() <
+          task_.rows;
       float sums[kTokens / 2] = {};
 #pragma unroll 1
       for (; step < last; ++step, turn.Advance()) {
@@ -135,23 +137,23 @@ class SweepBlock {
         return float4{x[0] * kScale, x[1] * kScale, x[2] * kScale, x[3] * kScale};
       };
       if (whole) {
-        const TileOutputs<T> outputs(s_, panel_, tile, threadIdx.x);
+        const TileOutputs<T> outputs(s_, task_, tile, threadIdx.x);
 #pragma unroll
         for (int octet = 0; octet < kTokens / 8; ++octet)
           outputs.Store(outputs.Find(octet), four(octet));
         return;
       }
       float4* const to =
-          s_.partial + (2 * blockIdx.x + (tile != first_.tile)) * (kTokens / 8) * kSweepThreads;
+          s_.partial + (2 * blockIdx.x + (tile != first_.tile)) * (kTokens / 8) * kStreamKThreads;
 #pragma unroll
       for (int octet = 0; octet < kTokens / 8; ++octet)
-        to[octet * kSweepThreads + threadIdx.x] = four(octet);
+        to[octet * kStreamKThreads + threadIdx.x] = four(octet);
     });
   }
 
  private:
-  static constexpr int kSlabsEach = kSweepWarps / kCopyWarps;
-  static constexpr int kTokensAt = kSweepWarps * Kind::kBytes, kCorePitch = CorePitch(kTokens);
+  static constexpr int kWeightTilesEach = kStreamKWarps / kCopyWarps;
+  static constexpr int kTokensAt = kStreamKWarps * Kind::kBytes, kCorePitch = CorePitch(kTokens);
 
   struct Place {
     int tile, step, left;
@@ -164,7 +166,7 @@ class SweepBlock {
     unsigned round = 0;
 
     ORTGDN_DEVICE void Advance() {
-      if (++stage == kSweepStages) stage = 0, ++round;
+      if (++stage == kStreamKStages) stage = 0, ++round;
     }
   };
 
@@ -183,14 +185,15 @@ class SweepBlock {
     }
   }
 
-  // Of a copying warp's first slab.
+  // Of a copying warp's first weight tile.
   ORTGDN_DEVICE Rows RowsOf(int tile, int warp) const {
-    const int row = (tile % row_tiles_ * kSweepWarps + kSlabsEach * warp) * panel_.SlabOutputs();
-    return {GroupOf(s_, tile / row_tiles_).expert * panel_.rows + row, panel_.rows - row};
+    const int row =
+        (tile % row_tiles_ * kStreamKWarps + kWeightTilesEach * warp) * task_.WeightTileOutputs();
+    return {GroupOf(s_, tile / row_tiles_).expert * task_.rows + row, task_.rows - row};
   }
 
-  // A lane holds eight consecutive weights (see slab.cuh), which wgmma takes as one pair of each of
-  // four cores. So the words of each 32 activations are transposed.
+  // A lane holds eight consecutive weights (see weight_tile.cuh), which wgmma takes as one pair of
+  // each of four cores. So the words of each 32 activations are transposed.
   ORTGDN_DEVICE void CopyTokens(char* to, unsigned row, int count, int step) const {
     to += (Lane() / 16 * 4 + Lane() % 4) * kCorePitch + Lane() % 16 / 4 * 4;
     const uint32_t* const first =
@@ -206,12 +209,12 @@ class SweepBlock {
   }
 
   // Each two runs are dequantised while the two before them are multiplied.
-  static ORTGDN_DEVICE void MultiplyStep(float (&sums)[kTokens / 2], const Kind& slab,
+  static ORTGDN_DEVICE void MultiplyStep(float (&sums)[kTokens / 2], const Kind& weight_tile,
                                          const char* tokens) {
     const uint64_t base = Describe(tokens, kCorePitch, 128, false);
 #pragma unroll
     for (int run = 0; run < Kind::kRuns; run += 2) {
-      const Operands w[2] = {slab.Read(run), slab.Read(run + 1)};
+      const Operands w[2] = {weight_tile.Read(run), weight_tile.Read(run + 1)};
       if (run == 0) FenceBeforeCopies();
       BeginProducts();
 #pragma unroll
@@ -224,8 +227,8 @@ class SweepBlock {
     }
   }
 
-  const Sweep& s_;
-  const Panel& panel_;
+  const StreamK& s_;
+  const MatrixTask& task_;
   RingBarriers& barriers_;
   char* const ring_;
   const int steps_, row_tiles_, stride_;

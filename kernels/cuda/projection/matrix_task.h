@@ -1,4 +1,5 @@
-// A matrix as the tensor-core kernels read it: in slabs of 16 rows, step by step along the columns.
+// A matrix as the tensor-core kernels read it: in weight tiles of 16 rows, step by step along the
+// columns.
 #pragma once
 
 #include <algorithm>
@@ -8,23 +9,24 @@
 
 namespace ortgdn::cuda {
 
-inline constexpr int kSlabRows = 16;
+inline constexpr int kWeightTileRows = 16;
 inline constexpr int kStepColumns = 256;
 
-// The columns in which each row of a slab has one 128-byte line.
+// The columns in which each row of a weight tile has one 128-byte line.
 ORTGDN_ANYWHERE constexpr int LineColumns(int bits) { return 1024 / (bits ? bits : 16); }
 
-// The bytes of a slab in shared memory (see slab.cuh).
-ORTGDN_ANYWHERE constexpr int SlabPitch(int bits, int columns) {
+// The bytes of a weight tile in shared memory (see weight_tile.cuh).
+ORTGDN_ANYWHERE constexpr int WeightTilePitch(int bits, int columns) {
   return columns * (bits ? bits : 16) / 8 + 16;
 }
-ORTGDN_ANYWHERE constexpr int SlabBytes(int bits, bool zero_points, int columns) {
-  return kSlabRows * (SlabPitch(bits, columns) + (zero_points ? 16 : 0)) + (bits ? 32 : 0);
+ORTGDN_ANYWHERE constexpr int WeightTileBytes(int bits, bool zero_points, int columns) {
+  return kWeightTileRows * (WeightTilePitch(bits, columns) + (zero_points ? 16 : 0)) +
+         (bits ? 32 : 0);
 }
 
-// A slab has two halves of eight rows. They are consecutive rows of one matrix or, for SwiGLU, the
-// same rows of the gate and the up matrix, so that one lane ends with both sums.
-struct Panel {
+// A weight tile has two halves of eight rows. They are consecutive rows of one matrix or, for
+// SwiGLU, the same rows of the gate and the up matrix, so that one lane ends with both sums.
+struct MatrixTask {
   struct Half {
     const char *data, *scales, *zero_points;
   } halves[2];
@@ -52,7 +54,8 @@ struct Panel {
   }
 
   // `up` is null without SwiGLU.
-  static Panel Of(const WeightMatrix& w, const WeightMatrix* up, void* output, DType output_type) {
+  static MatrixTask Of(const WeightMatrix& w, const WeightMatrix* up, void* output,
+                       DType output_type) {
     const auto half = [](const WeightMatrix& m) {
       return Half{static_cast<const char*>(m.data), static_cast<const char*>(m.scales),
                   reinterpret_cast<const char*>(m.zero_points)};
@@ -73,51 +76,55 @@ struct Panel {
             0};
   }
 
-  // The rows of the output that one slab gives.
-  ORTGDN_ANYWHERE int SlabOutputs() const { return swiglu ? kSlabRows / 2 : kSlabRows; }
-  ORTGDN_ANYWHERE int Slabs(int outputs) const {
-    return ((outputs << swiglu) + kSlabRows - 1) / kSlabRows;
+  // The rows of the output that one weight tile gives.
+  ORTGDN_ANYWHERE int WeightTileOutputs() const {
+    return swiglu ? kWeightTileRows / 2 : kWeightTileRows;
   }
-  ORTGDN_ANYWHERE int BytesOfSlab(int columns) const {
-    return SlabBytes(bits, halves[0].zero_points, columns);
+  ORTGDN_ANYWHERE int WeightTiles(int outputs) const {
+    return ((outputs << swiglu) + kWeightTileRows - 1) / kWeightTileRows;
+  }
+  ORTGDN_ANYWHERE int BytesOfWeightTile(int columns) const {
+    return WeightTileBytes(bits, halves[0].zero_points, columns);
   }
 
   // Its weights' bytes for each step of kStepColumns, near enough.
-  int64_t StepBytes() const { return (int64_t{rows} << swiglu) * SlabPitch(bits, kStepColumns); }
+  int64_t StepBytes() const {
+    return (int64_t{rows} << swiglu) * WeightTilePitch(bits, kStepColumns);
+  }
 };
 
-// The panels of one launch.
-struct Panels {
+// The tasks of one launch.
+struct MatrixTasks {
   int count = 0;
-  Panel of[kMaxMatrices];
+  MatrixTask of[kMaxMatrices];
 
-  void Add(const Panel& panel) { of[count++] = panel; }
-  Panel* begin() { return of; }
-  Panel* end() { return of + count; }
-  const Panel* begin() const { return of; }
-  const Panel* end() const { return of + count; }
-  const Panel& Largest() const {
-    return *std::max_element(begin(), end(), [](const Panel& a, const Panel& b) {
+  void Add(const MatrixTask& task) { of[count++] = task; }
+  MatrixTask* begin() { return of; }
+  MatrixTask* end() { return of + count; }
+  const MatrixTask* begin() const { return of; }
+  const MatrixTask* end() const { return of + count; }
+  const MatrixTask& Largest() const {
+    return *std::max_element(begin(), end(), [](const MatrixTask& a, const MatrixTask& b) {
       return a.StepBytes() < b.StepBytes();
     });
   }
-  // Divides about `blocks` blocks among the panels in proportion to cost(panel).
+  // Divides about `blocks` blocks among the tasks in proportion to cost(task).
   template <typename Cost>
   void Divide(int blocks, Cost cost) {
     int64_t total = 0;
-    for (const Panel& panel : *this) total += cost(panel);
-    Panel& largest = of[&Largest() - of];
+    for (const MatrixTask& task : *this) total += cost(task);
+    MatrixTask& largest = of[&Largest() - of];
     int left = blocks;
-    for (Panel& panel : *this) {
-      panel.blocks = (cost(panel) * blocks + total - 1) / total;
-      if (&panel != &largest) left -= panel.blocks;
+    for (MatrixTask& task : *this) {
+      task.blocks = (cost(task) * blocks + total - 1) / total;
+      if (&task != &largest) left -= task.blocks;
     }
     largest.blocks = std::max(left, 1);
   }
-  // Numbers the blocks, once each panel has its count, and returns how many there are.
+  // Numbers the blocks, once each task has its count, and returns how many there are.
   int Number() {
     int blocks = 0;
-    for (Panel& panel : *this) panel.first_block = blocks, blocks += panel.blocks;
+    for (MatrixTask& task : *this) task.first_block = blocks, blocks += task.blocks;
     return blocks;
   }
   ORTGDN_ANYWHERE int IndexOfBlock(int block) const {
@@ -125,7 +132,7 @@ struct Panels {
     for (int i = 1; i < kMaxMatrices; ++i) index += i < count && block >= of[i].first_block;
     return index;
   }
-  ORTGDN_ANYWHERE const Panel& OfBlock(int block) const { return of[IndexOfBlock(block)]; }
+  ORTGDN_ANYWHERE const MatrixTask& OfBlock(int block) const { return of[IndexOfBlock(block)]; }
 };
 
 }  // namespace ortgdn::cuda

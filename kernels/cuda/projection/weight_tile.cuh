@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/common/mma.cuh"
-#include "cuda/projection/panel.h"
+#include "cuda/projection/matrix_task.h"
 
 namespace ortgdn::cuda {
 
@@ -111,35 +111,35 @@ ORTGDN_DEVICE unsigned CopyAround(bool wanted, char* to, const char* from) {
   return skipped;
 }
 
-// One step of a slab in shared memory. Each row has its weights or codes, then the piece with the
-// scales of the kStepColumns that they lie in. After the rows come the pieces with those columns'
-// zero points, and the bytes skipped in each piece (see CopyAround).
+// One step of a weight tile in shared memory. Each row has its weights or codes, then the piece
+// with the scales of the kStepColumns that they lie in. After the rows come the pieces with those
+// columns' zero points, and the bytes skipped in each piece (see CopyAround).
 template <DType T, int kCodeBits, bool kZeros, int kStep>
-class Slab {
+class WeightTile {
  public:
   static constexpr int kBits = kCodeBits, kColumns = kStep, kRuns = kColumns / kRunColumns;
   static constexpr bool kZeroPoints = kZeros;
-  static constexpr int kBytes = SlabBytes(kBits, kZeroPoints, kColumns);
+  static constexpr int kBytes = WeightTileBytes(kBits, kZeroPoints, kColumns);
   static constexpr float kSumScale = kBits ? Codes<T, kBits>::kSumScale : 1;
 
-  // One lane's part in copying a panel's slabs.
+  // One lane's part in copying a task's weight tiles.
   class Source {
    public:
-    ORTGDN_DEVICE explicit Source(const Panel& panel)
-        : second_row_(Held(panel.swiglu ? 0 : 8)),
-          data_stride_(Held(panel.data_stride)),
-          shift_(Held(panel.shift)) {
+    ORTGDN_DEVICE explicit Source(const MatrixTask& task)
+        : second_row_(Held(task.swiglu ? 0 : 8)),
+          data_stride_(Held(task.data_stride)),
+          shift_(Held(task.shift)) {
       for (int half = 0; half < 2; ++half) {
         const int row = half * second_row_ + Lane() / kPieces;
-        data_[half] = Held(panel.halves[half].data + (row * data_stride_ + Lane() % kPieces * 16));
+        data_[half] = Held(task.halves[half].data + (row * data_stride_ + Lane() % kPieces * 16));
       }
       if constexpr (kBits != 0) {
         // The first 16 lanes copy scales, and the others zero points.
-        const Panel::Half& half = panel.halves[Lane() / 8 % 2];
+        const MatrixTask::Half& half = task.halves[Lane() / 8 % 2];
         const bool scales = Lane() < 16;
         own_row_ =
             Held(scales || kZeroPoints ? Lane() / 8 % 2 * second_row_ + Lane() % 8 : INT32_MAX);
-        block_stride_ = Held(scales ? panel.scale_stride : panel.zero_stride);
+        block_stride_ = Held(scales ? task.scale_stride : task.zero_stride);
         block_step_ = Held((scales ? 16 : kBits) >> shift_);
         blocks_ = Held((scales ? half.scales : half.zero_points) + own_row_ * block_stride_);
       }
@@ -147,14 +147,14 @@ class Slab {
 
     ORTGDN_DEVICE int shift() const { return shift_; }
 
-    // A warp starts to copy the slab that gives the outputs from `row` on, of which `count` exist.
-    // The others' rows are left as they were, which can spoil only their own sums.
+    // A warp starts to copy the weight tile that gives the outputs from `row` on, of which `count`
+    // exist. The others' rows are left as they were, which can spoil only their own sums.
     ORTGDN_DEVICE void Copy(char* to, unsigned row, int count, unsigned step) const {
       const uint64_t offset = uint64_t{row} * data_stride_ + step * kDataBytes;
       const int left = count - static_cast<int>(Lane() / kPieces);
       char* const place = to + Lane() / kPieces * kPitch + Lane() % kPieces * 16;
 #pragma unroll
-      for (int i = 0; i < kSlabRows; i += 32 / kPieces) {
+      for (int i = 0; i < kWeightTileRows; i += 32 / kPieces) {
         CopyPieceIf<256>(i / 8 * second_row_ + i % 8 < left, place + i * kPitch,
                          data_[i / 8] + offset + i % 8 * data_stride_);
       }
@@ -177,8 +177,9 @@ class Slab {
     unsigned data_stride_, block_stride_, block_step_;
   };
 
-  // A slab whose copies are done. It spreads its blocks' scales and zero points over the runs.
-  ORTGDN_DEVICE Slab(const char* data, int shift, int step) : data_(data) {
+  // A weight tile whose copies are done. It spreads its blocks' scales and zero points over the
+  // runs.
+  ORTGDN_DEVICE WeightTile(const char* data, int shift, int step) : data_(data) {
     if constexpr (kBits != 0) {
       const int first = step % kParts * kRuns;
       if (shift == 0) {
@@ -250,8 +251,8 @@ class Slab {
   }
 
  private:
-  static constexpr int kPitch = SlabPitch(kBits, kColumns), kDataBytes = kPitch - 16;
-  static constexpr int kPieces = kDataBytes / 16, kZerosAt = kSlabRows * kPitch,
+  static constexpr int kPitch = WeightTilePitch(kBits, kColumns), kDataBytes = kPitch - 16;
+  static constexpr int kPieces = kDataBytes / 16, kZerosAt = kWeightTileRows * kPitch,
                        kSkippedAt = kBytes - 32;
   static constexpr unsigned kParts = kStepColumns / kColumns;
 
@@ -303,20 +304,21 @@ struct Format {
 };
 
 template <typename Body>
-ORTGDN_DEVICE void SwitchFormat(const Panel& panel, Body body) {
-  const bool zero_points = panel.halves[0].zero_points;
-  if (panel.bits == 4) return zero_points ? body(Format<4, true>{}) : body(Format<4, false>{});
-  if (panel.bits == 8) return zero_points ? body(Format<8, true>{}) : body(Format<8, false>{});
+ORTGDN_DEVICE void SwitchFormat(const MatrixTask& task, Body body) {
+  const bool zero_points = task.halves[0].zero_points;
+  if (task.bits == 4) return zero_points ? body(Format<4, true>{}) : body(Format<4, false>{});
+  if (task.bits == 8) return zero_points ? body(Format<8, true>{}) : body(Format<8, false>{});
   body(Format<0, false>{});
 }
 
-// Calls body(tag) with the kind of slab that a panel needs. A step is a line of each row if kLines,
-// or else kStepColumns.
+// Calls body(tag) with the kind of weight tile that a task needs. A step is a line of each row if
+// kLines, or else kStepColumns.
 template <DType T, bool kLines, typename Body>
-ORTGDN_DEVICE void SwitchSlab(const Panel& panel, Body body) {
-  SwitchFormat(panel, [&](auto format) {
+ORTGDN_DEVICE void SwitchWeightTile(const MatrixTask& task, Body body) {
+  SwitchFormat(task, [&](auto format) {
     using F = decltype(format);
-    body(Tag<Slab<T, F::kBits, F::kZeroPoints, kLines ? LineColumns(F::kBits) : kStepColumns>>{});
+    body(Tag<
+         WeightTile<T, F::kBits, F::kZeroPoints, kLines ? LineColumns(F::kBits) : kStepColumns>>{});
   });
 }
 

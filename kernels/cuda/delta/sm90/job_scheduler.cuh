@@ -1,38 +1,39 @@
-// Which jobs each crew of a launch takes, decided on the device.
+// Which jobs each cluster of a launch takes, decided on the device.
 #pragma once
 
-#include "cuda/delta/sm90/crew.cuh"
+#include "cuda/delta/sm90/cluster.cuh"
 
 namespace ortgdn::cuda {
 
-// A window whose requests differ may have a lead: one so long that it gets larger crews, in a
+// A window whose requests differ may have a lead: one so long that it gets larger clusters, in a
 // launch of its own.
 enum class Pick { kAll, kLead, kRest };
 
 inline constexpr int kStartChunks = 4;  // what starting a request costs
 
-struct Shift {
-  Crew crew;
+struct Schedule {
+  ClusterShape cluster;
   Pick pick;
-  unsigned crews;
-  // In a pair's time for one chunk: what the lead's crews save on each, and what a chunk of another
-  // request takes when its heads share the GPU.
+  unsigned clusters;
+  // In a pair's time for one chunk: what the lead's clusters save on each, and what a chunk of
+  // another request takes when its heads share the GPU.
   float saving, cost;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Crews take the heads of the chunked requests in rotation. All lanes of a warp call it together.
-class Roster {
+// Clusters take the heads of the chunked requests in rotation. All lanes of a warp call it
+// together.
+class JobScheduler {
  public:
-  ORTGDN_DEVICE Roster(const Recurrence& p, const Pass& pass, const Shift& shift)
-      : p_(p), pass_(pass), shift_(shift), request_(pass.window.first_request) {
+  ORTGDN_DEVICE JobScheduler(const Recurrence& p, const Pass& pass, const Schedule& schedule)
+      : p_(p), pass_(pass), schedule_(schedule), request_(pass.window.first_request) {
     if (pass.window.first > 0) request_ = pass.window.RequestOf(p.delta.batch, 0);
     end_ = request_ + pass.window.requests;
-    if (shift.pick != Pick::kAll) lead_ = Lead();
-    awaits_ = (shift.pick == Pick::kLead) == (lead_ >= 0);
-    if (shift.pick == Pick::kLead) request_ = max(lead_, 0), end_ = lead_ + 1, lead_ = -1;
-    Skip(blockIdx.x / shift.crew.Size());
+    if (schedule.pick != Pick::kAll) lead_ = Lead();
+    awaits_ = (schedule.pick == Pick::kLead) == (lead_ >= 0);
+    if (schedule.pick == Pick::kLead) request_ = max(lead_, 0), end_ = lead_ + 1, lead_ = -1;
+    Skip(blockIdx.x / schedule.cluster.Size());
   }
 
   ORTGDN_DEVICE bool Done() const { return request_ >= end_; }
@@ -44,7 +45,7 @@ class Roster {
   template <typename Work>
   ORTGDN_DEVICE void ForEach(Work work) {
 #pragma unroll 1
-    for (; !Done(); Skip(head_ + shift_.crews)) {
+    for (; !Done(); Skip(head_ + schedule_.clusters)) {
       const Job job(p_, pass_, request_, head_);
       if (!Uniform(job.Taken())) work(job);
     }
@@ -60,7 +61,7 @@ class Roster {
     const unsigned heads = p_.delta.heads.value_heads;
     int skipped = jobs / heads;
     head_ = jobs % heads;
-    if (end_ - request_ <= skipped || Alike(p_.delta.batch) || shift_.pick == Pick::kLead) {
+    if (end_ - request_ <= skipped || Alike(p_.delta.batch) || schedule_.pick == Pick::kLead) {
       request_ += skipped;
       return;
     }
@@ -89,13 +90,13 @@ class Roster {
     const int lead = __reduce_max_sync(kWholeWarp, most == greatest ? longest : -1);
     second = __reduce_max_sync(kWholeWarp, longest == lead ? second : most);
     const int rest = __reduce_add_sync(kWholeWarp, total) - greatest - kStartChunks;
-    const float others = fmaxf(second, rest * shift_.cost);
-    return others + kStartChunks <= greatest * shift_.saving ? lead : -1;
+    const float others = fmaxf(second, rest * schedule_.cost);
+    return others + kStartChunks <= greatest * schedule_.saving ? lead : -1;
   }
 
   const Recurrence& p_;
   const Pass& pass_;
-  const Shift& shift_;
+  const Schedule& schedule_;
   int request_, head_, end_, lead_ = -1;
   bool awaits_;
 };

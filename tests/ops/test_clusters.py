@@ -23,7 +23,7 @@ def repeated(case, copies):
 @HALF_TYPES
 @pytest.mark.parametrize("tokens", [40, 130, 1100])
 def test_a_request_has_the_same_bits_in_a_batch_of_any_size(build, dtype, tokens):
-    """On an H100 these take crews of five, four, three and two, and then several jobs each."""
+    """On an H100 these take clusters of five, four, three and two, and then several jobs each."""
     case = build(dtype, (1, tokens), TUNED)
     alone = CUDA.run(case)
     case.assert_matches(alone)
@@ -40,7 +40,7 @@ def test_a_request_has_the_same_bits_in_a_batch_of_any_size(build, dtype, tokens
     [
         [1] * 40 + [900, 0, 20, 3],  # a lead past the first 32 requests, and others beside it
         [300, 1, 300, 300],  # none
-        [17, 1, 70, 0] * 18,  # more requests than crews
+        [17, 1, 70, 0] * 18,  # more requests than clusters
     ],
     ids=["lead", "no_lead", "many"],
 )

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "cuda/common/launch.cuh"
-#include "cuda/projection/cublas.h"
+#include "cuda/projection/cublaslt_api.h"
 #include "cuda/projection/scalar.cuh"
-#include "cuda/projection/slab.cuh"
+#include "cuda/projection/weight_tile.cuh"
 
 namespace ortgdn::cuda {
 namespace {
@@ -136,7 +136,7 @@ bool Follows(const WeightMatrix& second, const WeightMatrix& first) {
 
 }  // namespace
 
-void RunPrefill(const Product& p, const Queue& queue) {
+void RunCublasLt(const Product& p, const Queue& queue) {
   const Multiplier multiplier(p, queue);
   if (!p.swiglu) {
     for (int i = 0; i < p.count; ++i) {

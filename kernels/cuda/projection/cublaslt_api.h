@@ -1,4 +1,4 @@
-// cuBLASLt, loaded at run time. ONNX Runtime's CUDA provider has already loaded it.
+// Calls into the cuBLASLt that ONNX Runtime's CUDA provider has loaded.
 #pragma once
 
 #include "cuda/entry.h"
