@@ -9,7 +9,6 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.fused import EXPERTS
 from ortgdn.fusions.products.matching import (
-    FLOAT,
     either_order,
     is_op,
     is_private,
@@ -18,15 +17,24 @@ from ortgdn.fusions.products.matching import (
     operand,
 )
 from ortgdn.fusions.products.matrices import (
+    Layout,
     Matrix,
     Product,
     constant,
     dense_matrix,
     quantised_matrix,
+    rows_shape,
 )
 from ortgdn.fusions.products.rewrite import REFUSALS, Decline, ProductPass, Site
+from ortgdn.fusions.products.stock_moe import (
+    layout_of,
+    normalises,
+    require_no_ties,
+    require_read_rightly,
+)
 from ortgdn.fusions.products.swiglu import swiglu_of
 from ortgdn.graph.flow import input_at, literal
+from ortgdn.runtime import Device
 
 _MOST_EXPERTS, _MOST_ACTIVE = 1024, 16
 _PLAIN = {
@@ -60,7 +68,9 @@ class ExpertsPass(ProductPass):
 
     1. A sigmoid-gated shared expert of the same input joins it, if nothing else reads its steps.
     2. So do the RMS norm before the block and the residual add after it.
-    3. Any other activation or routing, a bias that is not zero, and prepacked weights are declined.
+    3. For `device="cuda"`, codes that were prepacked for that provider are made raw again.
+    4. Where the stock kernel departs from its schema, the node keeps what the kernel computes.
+    5. Any other activation or routing is declined, as is a bias that is not zero.
 
     Run it before `ProjectionPass`, which would take the router's product.
     """
@@ -72,15 +82,17 @@ class ExpertsPass(ProductPass):
         products = self.products(nodes) if blocks else {}
         for node in blocks:
             try:
-                site = _site(node, products)
+                site = _site(node, products, self.device)
                 if node.op_type == "MoE":  # CUDA has no float QMoE to be faster
                     self.require_faster(site.matrices[0])
+                if self.keep_weights and site.matrices[1].layout is Layout.PREPACKED:
+                    raise DeclinedError("its prepacked weights would have to be rearranged")
                 yield site
             except REFUSALS as error:
                 decline(node, error)
 
 
-def _site(node: ir.Node, products: _Products) -> Site:
+def _site(node: ir.Node, products: _Products, device: Device) -> Site:
     _require_plain(node)
     x, router = operand(node), _router(node, products)
     count, k = router.form.rows, node.attributes.get_int("k", 1)
@@ -88,10 +100,11 @@ def _site(node: ir.Node, products: _Products) -> Site:
         raise DeclinedError(
             f"it chooses {k} of {count} experts; the most are {_MOST_ACTIVE} of {_MOST_EXPERTS}"
         )
-    routed = _routed(node, router)
+    routed = _routed(node, router, layout_of(node, router.dtype, device))
+    require_read_rightly(routed, device)
+    require_no_ties(router)
     output, shared = _shared(node.outputs[0], x, products) or (node.outputs[0], [])
-    normalise = int(node.attributes.get_int("normalize_routing_weights", 0) == 1)
-    attributes = {"k": k, "normalize_routing_weights": normalise}
+    attributes = {"k": k, "normalize_routing_weights": int(normalises(node, router.dtype, device))}
     return Site(x, [router, *routed, *shared], [output], attributes)
 
 
@@ -113,27 +126,23 @@ def _router(node: ir.Node, products: _Products) -> Matrix:
     return product.matrix
 
 
-def _routed(node: ir.Node, router: Matrix) -> list[Matrix]:
+def _routed(node: ir.Node, router: Matrix, layout: Layout) -> list[Matrix]:
     """The gate and up rows, and the down rows."""
     quantised = node.op_type == "QMoE"
     indices = _QUANTISED_INPUTS if quantised else _DENSE_INPUTS
     known = {0, 1, *indices[0], *indices[1]}
     if any(value and index not in known for index, value in enumerate(node.inputs)):
         raise DeclinedError("it has a third matrix, or weights for its router")
-    # Unless it says 0, the layout is the provider's own. Only the CPU, which reads raw, runs float.
-    if quantised and node.attributes.get_int("weights_prepacked", -1) not in (
-        (0, -1) if router.dtype == FLOAT else (0,)
-    ):
-        raise DeclinedError("its weights may be prepacked: build it with qmoe_weights_prepacked=0")
 
     count, hidden = router.form.rows, router.form.columns
-    shapes = [constant(operand(node, each[0])).tensor.shape.numpy() for each in indices]
+    bits = node.attributes.get_int("expert_weight_bits", 4)
+    shapes = [rows_shape(constant(operand(node, each[0])), bits, layout) for each in indices]
     width = shapes[0][1] // 2
     matrices = []
     for each, shape, rows, columns in zip(
         indices, shapes, (2 * width, hidden), (hidden, width), strict=True
     ):
-        matrix = _experts_matrix(node, each, (count, rows), columns)
+        matrix = _experts_matrix(node, each, (count, rows), columns, layout)
         if len(shape) != 3 or shape[:2] != (count, rows) or matrix.form.columns != columns:
             raise DeclinedError(f"its weights are {list(shape)}, not one row for each output")
         matrices.append(matrix)
@@ -143,7 +152,7 @@ def _routed(node: ir.Node, router: Matrix) -> list[Matrix]:
 
 
 def _experts_matrix(
-    node: ir.Node, indices: tuple[int, ...], rows: tuple[int, int], columns: int
+    node: ir.Node, indices: tuple[int, ...], rows: tuple[int, int], columns: int, layout: Layout
 ) -> Matrix:
     quantised = node.op_type == "QMoE"
     if bias := input_at(node, indices[2 if quantised else 1]):
@@ -161,6 +170,7 @@ def _experts_matrix(
         bits=node.attributes.get_int("expert_weight_bits", 4),
         block_size=node.attributes.get_int("block_size", 0),
         accuracy_level=node.attributes.get_int("accuracy_level", 0),
+        layout=layout,
     )
 
 

@@ -14,6 +14,7 @@ _CONTRIB_OPS = frozenset(
         "FusedMatMul",
         "GatedAdd",
         "GatherBlockQuantized",
+        "GroupQueryAttention",
         "MatMulNBits",
         "MoE",
         "QMoE",

@@ -1,5 +1,6 @@
 """Reading a product of activations and a constant matrix, without reading the matrix."""
 
+import enum
 import math
 from dataclasses import dataclass
 
@@ -7,11 +8,23 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.matching import FLOAT, FLOAT_TYPES, is_op, made_by, operand
+from ortgdn.fusions.products.prepacked import raw_shape
 from ortgdn.graph import products
 from ortgdn.graph.flow import input_at, literal
 
 _BLOCK_SIZES = (32, 64, 128)
+_ROUGHEST = 4
 _UNSUPPORTED_FLAGS = ("transA", "transBatchA", "transBatchB", "weight_prepacked")
+
+
+class Layout(enum.Enum):
+    """How the source orders a matrix's elements."""
+
+    ROWS = enum.auto()
+    """A row for each output, as the kernels read it."""
+    COLUMNS = enum.auto()
+    PREPACKED = enum.auto()
+    """See `prepacked`."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +60,7 @@ class Matrix:
     scales: ir.Value | None = None
     zero_points: ir.Value | None = None
     accuracy_level: int = 0
-    needs_transpose: bool = False
-    """Whether `weight` has a column for each output, not a row."""
+    layout: Layout = Layout.ROWS
 
 
 @dataclass(frozen=True)
@@ -118,7 +130,8 @@ def dense_matrix(value: ir.Value, by_rows: bool) -> Matrix:
     needs_transpose = by_rows == weight.transposed
     columns = weight.tensor.shape.numpy()[0 if needs_transpose else -1]
     form = Form(weight.tensor.size // columns, columns, weight.tensor.dtype)
-    return Matrix(form, weight.dtype, weight.value, needs_transpose=needs_transpose)
+    layout = Layout.COLUMNS if needs_transpose else Layout.ROWS
+    return Matrix(form, weight.dtype, weight.value, layout=layout)
 
 
 def quantised_matrix(
@@ -131,6 +144,7 @@ def quantised_matrix(
     bits: int,
     block_size: int,
     accuracy_level: int,
+    layout: Layout = Layout.ROWS,
 ) -> Matrix:
     """`rows` has the leading axes of `weight`."""
     if bits not in (4, 8):
@@ -148,7 +162,7 @@ def quantised_matrix(
     sizes = [(codes, columns * bits // 8), (scales, blocks), (zeros, -(-blocks * bits // 8))]
     if (
         any(part.transposed or part.tensor.size != count * size for part, size in sizes if part)
-        or codes.tensor.shape.numpy()[:-1][: len(rows)] != rows
+        or rows_shape(codes, bits, layout)[:-1][: len(rows)] != rows
         or codes.tensor.dtype != ir.DataType.UINT8
         or scales.dtype not in FLOAT_TYPES
         or not codes.tensor.size
@@ -156,4 +170,11 @@ def quantised_matrix(
         raise DeclinedError("its tensors do not have the sizes and types that its attributes say")
     form = Form(count, columns, scales.tensor.dtype, bits, block_size, zeros is not None)
     zero_points = zeros.value if zeros else None
-    return Matrix(form, scales.dtype, codes.value, scales.value, zero_points, accuracy_level)
+    level = accuracy_level if 0 <= accuracy_level <= _ROUGHEST else 0  # stock kernels take any
+    return Matrix(form, scales.dtype, codes.value, scales.value, zero_points, level, layout)
+
+
+def rows_shape(weight: Constant, bits: int, layout: Layout) -> tuple[int, ...]:
+    """The shape of the weights, or if they are prepacked that of their raw form."""
+    shape = weight.tensor.shape.numpy()
+    return raw_shape(shape, bits) if layout is Layout.PREPACKED else shape

@@ -35,7 +35,9 @@ def absorb_norm(value: ir.Value) -> bool:
     """If `value` is a norm that only fused nodes read, let each of them compute it."""
     readers = value.consumers()
     signatures = [signature_of(node) if index == INPUT else None for node, index in value.uses()]
-    if value.is_graph_output() or not all(signatures) or any(n.inputs[GAIN] for n in readers):
+    if not readers or value.is_graph_output():  # a Skip norm's sum may have lost them to an `Add`
+        return False
+    if not all(signatures) or any(node.inputs[GAIN] for node in readers):
         return False
     assert signatures[0] is not None
     dtype, columns = signatures[0].dtype, signatures[0].forms[0].columns

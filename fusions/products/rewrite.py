@@ -13,11 +13,12 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
 from ortgdn.fusions.products.fallback import Call, fallback
 from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, op_name, signature_of
+from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
 from ortgdn.fusions.products.matching import FLOAT, operand
-from ortgdn.fusions.products.matrices import Matrix, Product, is_product, read_product
+from ortgdn.fusions.products.matrices import Layout, Matrix, Product, is_product, read_product
 from ortgdn.fusions.products.norms import absorb_norm
 from ortgdn.fusions.products.residuals import absorb_residual
-from ortgdn.fusions.products.transposes import Transposes, require_transposable
+from ortgdn.fusions.products.shapes import Shapes
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.editing import insert, redirect, sort, sweep
 from ortgdn.graph.flow import nested
@@ -41,7 +42,7 @@ class Site:
 
 
 class ProductPass(FusionPass):
-    """With `keep_weights`, it declines each product whose weights it would have to transpose.
+    """With `keep_weights`, it declines each product whose weights it would have to rearrange.
 
     The model then goes on using the data file that it was read from, and needs no other.
     """
@@ -61,7 +62,7 @@ class ProductPass(FusionPass):
 
     def read(self, node: ir.Node) -> Product:
         product = read_product(node)
-        if product.matrix.needs_transpose:
+        if product.matrix.layout is Layout.COLUMNS:
             if self.keep_weights:
                 raise DeclinedError("its weights would have to be transposed")
             require_transposable(product.matrix.weight)
@@ -110,8 +111,8 @@ class ProductPass(FusionPass):
         return Finding(rewrite=self.makes, subject=node.outputs[0].name or "", **outcome)
 
     def _replace(self, model: ir.Model, sites: list[Site], nodes: list[ir.Node]) -> list[ir.Node]:
-        transposes = Transposes(model)
-        new = [self._write(site, transposes) for site in sites]
+        weights = RowMajorWeights(model)
+        new = [self._write(site, weights) for site in sites]
         # Only now, because a site's input may be another's output.
         for site, node in zip(sites, new, strict=True):
             for old, output in zip(site.outputs, node.outputs, strict=True):
@@ -119,14 +120,13 @@ class ProductPass(FusionPass):
                 redirect(old, output)
                 output.name = name
         replaced = [value for site in sites for value in site.outputs]
-        sweep(model, replaced + transposes.replaced, nodes)
+        sweep(model, replaced + weights.replaced, nodes)
         return new
 
-    def _write(self, site: Site, transposes: Transposes) -> ir.Node:
+    def _write(self, site: Site, weights: RowMajorWeights) -> ir.Node:
         inputs: list[ir.Value | None] = [site.input, None, None]
         for matrix in site.matrices:
-            weight = transposes.of(matrix.weight) if matrix.needs_transpose else matrix.weight
-            inputs += [weight, matrix.scales, matrix.zero_points]
+            inputs += [weights.of(matrix), matrix.scales, matrix.zero_points]
         attributes = dict(site.attributes)
         # No matrix may be computed more roughly than its source allows.
         levels = {matrix.accuracy_level for matrix in site.matrices if matrix.form.bits}
@@ -152,8 +152,8 @@ def _absorb_neighbours(model: ir.Model) -> None:
     sweep(model, [value for value in inputs if absorb_norm(value)], nodes)
 
     nodes = list(nested(model.graph))
-    order = {node: number for number, node in enumerate(nodes)}
-    sums = [absorb_residual(node, order) for node in nodes if signature_of(node)]
+    shapes = Shapes(nodes)
+    sums = [absorb_residual(node, shapes) for node in nodes if signature_of(node)]
     sweep(model, filter(None, sums), nodes)
 
 

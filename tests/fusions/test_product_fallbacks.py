@@ -50,7 +50,7 @@ def test_half_precision_fallbacks_agree_with_the_kernels(device, dtype, form):
     routed = s.routed(normalised, form, k=4, **({"weights_prepacked": 0} if form.bits else {}))
     y = s.cast(s.op("Add", x, s.with_shared(routed, normalised, form=form)), dtype, FLOAT)
     y.dtype = FLOAT
-    run_passes(model := ir.from_proto(s.model(y)), device=device)
+    run_passes(model := ir.from_proto(s.model(y)), device="cuda")  # which need not normalise
     assert steps(model)[1:-1] == ["Projection(norm 1 swiglu)", BLOCK[1], "Experts(norm 7 add)"]
     feed = {"x": s.feed()["x"].astype(np.float32)}
     stock, ours = (outputs(ir.to_proto(model), feed, device, library) for library in (False, True))

@@ -9,6 +9,7 @@ import pytest
 
 import ortgdn
 from ortgdn import modelfile
+from ortgdn.graph.builder import END
 from ortgdn.passes import pipeline
 from support.checkpoints import random_checkpoint
 from support.fusing import assert_close, outputs
@@ -78,7 +79,7 @@ def test_products_of_one_input_share_nodes_by_kind():
     assert sorted(steps(model)) == ["Projection(norm 3)", "Projection(norm 4)"]
 
 
-@pytest.mark.parametrize(("levels", "kept"), [((4, 4), 4), ((4, 0), 0), ((1, 1), 1)])
+@pytest.mark.parametrize(("levels", "kept"), [((4, 4), 4), ((4, 0), 0), ((1, 1), 1), ((7, 7), 0)])
 def test_activations_are_rounded_only_where_the_source_allows(levels, kept):
     s = Source()
     gate, up, *others = (s.linear(s.x, 32, form=INT4, accuracy_level=n) for n in levels * 2)
@@ -86,7 +87,7 @@ def test_activations_are_rounded_only_where_the_source_allows(levels, kept):
     found = [
         value.producer().attributes.get_int("accuracy_level", 0) for value in model.graph.outputs
     ]
-    assert found == [kept, *levels]
+    assert found == [kept, *(level if level <= 4 else 0 for level in levels)]
 
 
 def test_gemm_and_transposed_weights_are_read_in_place():
@@ -252,12 +253,48 @@ def test_a_tied_head_shares_the_embeddings_table(tie, tmp_path):
     assert_close(outputs(onnx.load(tmp_path / "out.onnx"), feed, library=True), expected)
 
 
-def test_a_broadcast_that_the_graph_does_not_declare_is_an_error_not_an_answer():
+BROADCAST_TERMS = {
+    "vector": lambda s: s.gain(),
+    "row": lambda s: s.random(1, 1, HIDDEN),
+    "computed_vector": lambda s: s.op("Mul", s.gain(), s.constant(0.5, FLOAT)),
+    "product_of_a_vector": lambda s: s.linear(s.gain(), HIDDEN),
+    "mean_of_tokens": lambda s: s.op("ReduceMean", s.x, s.constant([1])),
+    "last_token": lambda s: s.slice(s.x, -1, END, axis=1),
+    "first_row": lambda s: s.op("Gather", s.x, s.constant(0)),
+    "one_channel": lambda s: s.slice(s.x, 0, 1),
+}
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("name", BROADCAST_TERMS)
+def test_a_term_that_broadcasts_is_no_residual(name, declared):
+    """Although the product's input derives from it, as from a residual. Nor can it take one."""
     s = Source()
-    pooled = s.op("ReduceMean", s.x, s.constant([1]))
-    run_passes(model := ir.from_proto(s.model(s.op("Add", s.x, s.linear(pooled, HIDDEN)))))
-    with pytest.raises(Exception, match="residual must be the shape of output_0"):
-        outputs(ir.to_proto(model), s.feed(), library=True)
+    term = BROADCAST_TERMS[name](s)
+    y = s.op("Add", term, s.linear(s.op("Add", s.x, term), HIDDEN))
+    pooled = s.linear(s.op("Mul", term, s.gain()), HIDDEN)
+    if declared:
+        s.model = lambda *outputs, model=s.model: onnx.shape_inference.infer_shapes(model(*outputs))
+    model, _ = check(s, y, s.op("Add", s.x, pooled))
+    assert steps(model).count("Projection(1 add)") == (name == "one_channel")
+
+
+@pytest.mark.parametrize("tokens", [("B", "S"), (None, None), (2, 3)], ids=str)
+def test_a_residual_is_found_through_heads_and_unknown_ops(tokens):
+    s = Source(tokens=tokens)
+    heads = s.op("Tanh", s.reshape(s.linear(s.x, WIDTH), [0, 0, 4, -1]))
+    x = s.op("Sin", s.op("Add", s.x, s.linear(s.reshape(heads, [0, 0, -1]), HIDDEN, WIDTH)))
+    x.dtype = FLOAT
+    model, _ = check(s, s.op("Add", x, s.feed_forward(s.norm(x))))
+    assert steps(model).count("Projection(1 add)") == 2
+
+
+@pytest.mark.parametrize("sum_first", [False, True])
+def test_a_product_may_read_a_skip_norms_sum(sum_first):
+    s = Source()
+    values = s.skip_norm(s.x, s.linear(s.x, HIDDEN))
+    model, _ = check(s, *(s.linear(x, 8) for x in values[:: -1 if sum_first else 1]))
+    assert sorted(steps(model)) == ["Projection(1 add)", "Projection(1)", "Projection(norm 1)"]
 
 
 def test_a_malformed_neighbour_gives_a_message():

@@ -117,8 +117,8 @@ class Source(Builder):
     def feed_forward(self, x, style="sigmoid", **linear):
         return self.linear(self.swiglu(x, style, **linear), HIDDEN, WIDTH, **linear)
 
-    def routed(self, x, form=DENSE, *, bias=None, router_input=None, **attributes):
-        logits = self.reshape(self.linear(router_input or x, 4), [-1, 4])
+    def routed(self, x, form=DENSE, *, bias=None, router=None, router_input=None, **attributes):
+        logits = self.reshape(self.linear(router_input or x, 4, form=router), [-1, 4])
         first, second = self.stored(form, 4, 2 * WIDTH, HIDDEN), self.stored(form, 4, HIDDEN, WIDTH)
         if bias is not None:
             bias = self.array(np.full((4, 2 * WIDTH), bias, self.dtype.numpy()))

@@ -59,8 +59,8 @@ def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
         )
         return graph.contrib("MoE", x, scores, first, None, second, **routing)
     up, down = quantised
-    # The CPU's QMoE always normalises, so the chosen experts' share is applied afterwards.
-    shares_apart = not experts.normalise and graph.options.device == "cpu"
+    # The CPU's QMoE, the only one for float, always normalises: the chosen share is applied after.
+    shares_apart = not experts.normalise and (graph.options.device == "cpu" or graph.dtype == FLOAT)
     routing["normalize_routing_weights"] = int(experts.normalise or shares_apart)
     mixed = graph.contrib(
         "QMoE",

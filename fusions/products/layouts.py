@@ -1,4 +1,4 @@
-"""Giving a `MatMul`'s weight a row for each output, without holding it twice."""
+"""Giving weights a row for each output, without holding them twice."""
 
 import functools
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.matching import is_op
+from ortgdn.fusions.products.matrices import Layout, Matrix
+from ortgdn.fusions.products.prepacked import raw_codes
 from ortgdn.graph.builder import typed
 from ortgdn.graph.editing import redirect
 from ortgdn.graph.flow import literal
@@ -34,8 +36,8 @@ def _flips(node: ir.Node) -> bool:
     return is_op(node, "Transpose") and node.attributes.get_ints("perm", [1])[0] == 1
 
 
-class Transposes:
-    """Makes each weight's transpose once."""
+class RowMajorWeights:
+    """Rearranges each weight once."""
 
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
@@ -48,16 +50,24 @@ class Transposes:
         self.replaced: list[ir.Value] = []
         """The results of `Transpose` nodes that a new weight has taken the place of."""
 
-    def of(self, weight: ir.Value) -> ir.Value:
-        if weight not in self._made:
-            tensor = literal(weight)
-            assert tensor is not None
-            self._made[weight] = self._embedding_of(tensor) or self._new(weight, tensor)
+    def of(self, matrix: Matrix) -> ir.Value:
+        weight, tensor = matrix.weight, literal(matrix.weight)
+        assert tensor is not None
+        if matrix.layout is Layout.ROWS:
+            return weight
+        if weight in self._made:
+            return self._made[weight]
+        if matrix.layout is Layout.PREPACKED:
+            made = self._new(f"{weight.name}.raw", raw_codes(tensor, matrix.form.bits))
+        else:
+            name = f"{weight.name}.transposed"
+            made = self._embedding_of(tensor) or self._new(name, _transposed(tensor))
             for node in filter(_flips, weight.consumers()):
                 if not node.outputs[0].is_graph_output():
-                    redirect(node.outputs[0], self._made[weight])
+                    redirect(node.outputs[0], made)
                     self.replaced.append(node.outputs[0])
-        return self._made[weight]
+        self._made[weight] = made
+        return made
 
     def _embedding_of(self, head: ir.TensorProtocol) -> ir.Value | None:
         """The table that a tied head was folded from."""
@@ -71,20 +81,20 @@ class Transposes:
                 return value
         return None
 
-    def _new(self, weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
-        shape = tensor.shape.numpy()[::-1]
-        result: ir.TensorProtocol
-        if isinstance(tensor, ir.ExternalTensor | ir.LazyTensor):
-            result = StreamedTensor(functools.partial(_column_blocks, tensor), tensor.dtype, shape)
-        else:
-            result = ir.Tensor(np.concatenate(list(_column_blocks(tensor))), tensor.dtype)
-        name = f"{weight.name}.transposed"
+    def _new(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         while name in self._graph.initializers:
             name += "_"
-        result.name = name
-        value = typed(ir.Value(name=name, const_value=result), tensor.dtype, shape)
+        tensor.name = name
+        value = typed(ir.Value(name=name, const_value=tensor), tensor.dtype, tensor.shape.numpy())
         self._graph.register_initializer(value)
         return value
+
+
+def _transposed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if isinstance(tensor, ir.ExternalTensor | ir.LazyTensor):
+        shape = tensor.shape.numpy()[::-1]
+        return StreamedTensor(functools.partial(_column_blocks, tensor), tensor.dtype, shape)
+    return ir.Tensor(np.concatenate(list(_column_blocks(tensor))), tensor.dtype)
 
 
 def _column_blocks(tensor: ir.TensorProtocol) -> Iterator[Array]:
