@@ -112,10 +112,12 @@ def _experts(inputs: Inputs, attributes: Attributes) -> Outputs:
 
 def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
+    blocks, heads, rows, size = inputs["past_key"]
+    cache = [blocks, heads, rows if "cu_seqlens" in inputs else None, size]
     return {
         "output": [*inputs["key"][:-1], width if "query" in inputs else None],
-        "present_key": inputs["past_key"],
-        "present_value": inputs["past_value"],
+        "present_key": cache,
+        "present_value": cache,
     }
 
 

@@ -1,6 +1,7 @@
 // GatedAttention: appending to the cache, then a running softmax over it, a chunk at a time.
 #include "params/attention.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <deque>
@@ -30,10 +31,17 @@ class Rotation {
  public:
   Rotation(const AttentionParams& p, const Context& context, int t)
       : p_(p), token_(context.start + t) {
-    Simd().copy(Source{p.cos, p.table_type, p.pairs}.At(context.past + t, 0), cos_.View(), 1,
-                p.pairs);
-    Simd().copy(Source{p.sin, p.table_type, p.pairs}.At(context.past + t, 0), sin_.View(), 1,
-                p.pairs);
+    const Rotary& r = p.rotary;
+    const int time = r.ids ? r.Id(token_, 0) : context.past + t;
+    LookUp(time, cos_, sin_);
+    for (int axis = 1; r.ids && axis < r.kAxes; ++axis) {
+      if (r.Id(token_, axis) == time) continue;
+      Head cos, sin;
+      LookUp(r.Id(token_, axis), cos, sin);
+      for (int c = 0; c < r.pairs; ++c) {
+        if (r.Axis(c) == axis) cos_.x[c] = cos.x[c], sin_.x[c] = sin.x[c];
+      }
+    }
   }
 
   Head Apply(const HeadRows& rows, const float* gain, int head) const {
@@ -43,14 +51,20 @@ class Rotation {
     simd.prepare(Source{rows.rows.data, p_.type, 0}.At(0, rows.At(token_, head)), p_.size,
                  {gain, DType::kFloat32, p_.epsilon},
                  {Form::kFloat, 0, 1, reinterpret_cast<char*>(x), simd.piece(Form::kFloat).bytes});
-    for (int c = 0; c < p_.pairs; ++c) {
-      const float a = x[c], b = x[c + p_.pairs];
-      x[c] = a * cos_.x[c] - b * sin_.x[c], x[c + p_.pairs] = b * cos_.x[c] + a * sin_.x[c];
+    for (int c = 0, pairs = p_.rotary.pairs; c < pairs; ++c) {
+      const float a = x[c], b = x[c + pairs];
+      x[c] = a * cos_.x[c] - b * sin_.x[c], x[c + pairs] = b * cos_.x[c] + a * sin_.x[c];
     }
     return result;
   }
 
  private:
+  void LookUp(int position, Head& cos, Head& sin) const {
+    const Rotary& r = p_.rotary;
+    Simd().copy(Source{r.cos, r.type, r.pairs}.At(position, 0), cos.View(), 1, r.pairs);
+    Simd().copy(Source{r.sin, r.type, r.pairs}.At(position, 0), sin.View(), 1, r.pairs);
+  }
+
   const AttentionParams& p_;
   const int64_t token_;
   Head cos_, sin_;
@@ -216,9 +230,22 @@ void AddTiles(const AttentionParams& p, const Context& context, std::deque<Tile>
   }
 }
 
+// Task 2 * n fills the keys of the n-th head of the batch, and the next its values.
+void FillCache(const AttentionParams& p, int64_t task) {
+  const int64_t head = task / 2, row = p.size * SizeOf(p.cache_type);
+  const char* from = static_cast<const char*>(task % 2 ? p.old_values : p.old_keys);
+  char* to = static_cast<char*>(task % 2 ? p.values : p.keys) + head * p.block_size * row;
+  char* rest =
+      std::copy_n(from + head * p.old_block_size * row, p[head / p.kv_heads].past * row, to);
+  std::fill(rest, to + p.block_size * row, 0);
+}
+
 }  // namespace
 
 void Run(const AttentionParams& p, const Pool& pool) {
+  if (p.fresh) {
+    ParallelFor(pool, 2 * p.batch.requests * p.kv_heads, [&](int64_t i) { FillCache(p, i); });
+  }
   std::deque<Tile> tiles;
   for (int64_t i = 0; i < p.batch.requests; ++i) {
     const Context context = p[i];

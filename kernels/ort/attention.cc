@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "ort/ops.h"
 
@@ -11,27 +10,78 @@ namespace {
 
 using Op = schema::GatedAttention;
 
+// What does not depend on how tokens divide into requests.
+AttentionParams ReadSizes(const Tensor& key, const Tensor& keys, const Tensor& values,
+                          int64_t heads) {
+  const char* layout = "[B or blocks, Hkv, rows, D]";
+  keys.RequireRank(4, 4, layout);
+  values.RequireShape(keys.shape, layout);
+  Require(keys.shape[1] > 0 && 0 < keys.shape[3] && keys.shape[3] <= kLargestAttentionHead,
+          "past_key must be ", layout, " with D from 1 to 256, not ", keys.shape);
+  Require(heads % keys.shape[1] == 0, "num_heads must be a multiple of Hkv, ", keys.shape[1]);
+  AttentionParams p{};
+  p.type = p.rotary.type = key.Type(), p.cache_type = keys.Type();
+  p.blocks = Extent(keys.shape[0], "the number of blocks");
+  p.block_size = Extent(keys.shape[2], "the rows of a cache");
+  p.heads = heads, p.kv_heads = Extent(keys.shape[1], "Hkv"), p.size = keys.shape[3];
+  p.behind = p.most_rows = INT32_MAX;
+  p.scale = 1 / std::sqrt(static_cast<float>(p.size));
+  return p;
+}
+
 HeadRows ReadHeads(const Tensor& tensor, const Shape& tokens, int64_t column, int64_t stride,
                    int64_t heads, int64_t size) {
   if (!tensor) return {};
-  tensor.RequireRank(2, 3, "[tokens, width] or [1, tokens, width]");
+  tensor.RequireRank(2, 3, "[tokens..., width]");
   const int64_t width = tensor.shape.back(), needed = column + (heads - 1) * stride + size;
   tensor.RequireShape(Extend(tokens, {width}), "[tokens..., width]");
   Require(width >= needed, tensor.name, " must be at least ", needed, " wide, not ", tensor.shape);
   return {tensor.Columns(column, width), static_cast<int>(stride)};
 }
 
-void ReadRotary(AttentionParams& p, const Tensor& cos, const Tensor& sin) {
+void ReadRotary(AttentionParams& p, const Tensor& cos, const Tensor& sin, const Tensor& ids = {}) {
+  sin.RequireIf(static_cast<bool>(cos), "the cosines are");
+  if (!cos) return;
   cos.RequireRank(2, 2, "[positions, R]");
   sin.RequireShape(cos.shape, "[positions, R]");
   Require(cos.shape[1] <= p.size / 2, cos.name, " must be at most D / 2 wide, not ", cos.shape);
-  p.table_type = cos.Type();
-  p.cos = cos.data, p.sin = sin.data;
-  p.positions = Extent(cos.shape[0], "the number of positions");
-  p.pairs = static_cast<int>(cos.shape[1]);
+  Rotary& r = p.rotary;
+  r.type = cos.Type(), r.cos = cos.data, r.sin = sin.data;
+  r.positions = Extent(cos.shape[0], "the number of positions");
+  r.pairs = static_cast<int>(cos.shape[1]);
+  if (!ids) {
+    p.most_rows = r.positions;
+    return;
+  }
+  Require(ids.element == abi::kInt32 || ids.element == abi::kInt64, ids.name,
+          " must be int32 or int64");
+  Require(r.positions > 0, cos.name, " must not be empty");
+  r.ids = ids.As<int32_t>(), r.id_words = ids.element == abi::kInt64 ? 2 : 1;
 }
 
-void ReadTables(AttentionParams& p, const Call& call) {
+// The token axes of `ids` may lack the leading 1 that those of `key` have, or the reverse.
+void CheckIds(AttentionParams& p, const Call& call, const Tensor& ids, const Shape& tokens) {
+  Rotary& r = p.rotary;
+  const bool alike = ids.Count() == p.batch.tokens;
+  Require(ids.Rank() > 0 && ids.shape.back() == tokens.back() &&
+              (alike || (ids.shape[0] == r.kAxes && Product(ids.shape, 1) == p.batch.tokens)),
+          ids.name, " must be [3, tokens...] or [tokens...] = ", tokens, ", not ", ids.shape);
+  r.axis_ids = alike ? 0 : p.batch.tokens;
+  for (int64_t i = 0; call.OnHost() && i < p.batch.requests; ++i) {
+    const Context context = p[i];
+    for (int64_t n = 0; n < int64_t{r.kAxes} * context.length; ++n) {
+      const int64_t at = n % r.kAxes * r.axis_ids + context.start + n / r.kAxes;
+      const int64_t id = r.id_words == 2 ? ids.As<int64_t>()[at] : r.ids[at];
+      Require(0 <= id && id < r.positions, ids.name, " must be below the ", r.positions,
+              " positions of cos, not ", id);
+    }
+  }
+}
+
+void ReadPacked(AttentionParams& p, const Call& call, const Shape& tokens) {
+  Require(tokens.size() == 1 || tokens[0] == 1, "key must have one token axis, not ", tokens);
+  Require(p.block_size > 0, "the blocks of past_key must have rows");
+  p.batch = call.RaggedBatch(call.Input(Op::kCuSeqlens), tokens.back(), call.Input(Op::kMaxLength));
   const Tensor past = call.Input(Op::kPastLengths), starts = call.Input(Op::kTableStarts);
   const Tensor table = call.Input(Op::kBlockTable);
   past.RequireShape({p.batch.requests}, "[B]");
@@ -45,30 +95,56 @@ void ReadTables(AttentionParams& p, const Call& call) {
     const Context context = p[i];
     Require(context.length == p.batch[i].length, "the positions of request ", i,
             " must lie within cos and block_table");
-    for (int64_t at = 0; at < context.past + context.length; at += p.block_size) {
+    for (int64_t at = 0; at < context.end; at += p.block_size) {
       Require(p.CacheRow(context, at, 0) >= 0, "block_table must hold blocks below ", p.blocks);
     }
   }
 }
 
-void* BindCache(const Call& call, const Tensor& past, size_t output) {
-  const Tensor present = call.StateOutput(output, past.shape, past);
-  call.Carry(past, present);
-  return present.data;
+// Each row's cache is one block of a paged cache.
+void ReadPadded(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& last,
+                const Tensor& total) {
+  Require(tokens.size() == 2 && tokens[0] == p.blocks, "key must be [B, S, width] with the ",
+          p.blocks, " rows of past_key, but its tokens are ", tokens);
+  Require(last.Count() == p.blocks, last.name, " must be [B], not ", last.shape);
+  Require(total.Count() == 1, total.name, " must be one number, not ", total.shape);
+  const int length = *total.As<int32_t>(), positions = p.most_rows;
+  p.batch = call.UniformBatch(tokens[0], tokens[1]);
+  p.last_rows = last.As<int32_t>();
+  p.old_block_size = p.block_size;
+  p.block_size = Extent(std::max(p.block_size, length), total.name.c_str());
+  p.most_rows = std::min(positions, p.block_size);
+  Require(call.OnHost() || length <= positions, total.name, " is ", length,
+          ", and the rotary tables have only ", positions, " positions");
+  Require(tokens[1] <= p.block_size, total.name, " must count the ", tokens[1], " new tokens");
+  for (int64_t i = 0; call.OnHost() && i < p.batch.requests; ++i) {
+    const int64_t end = std::max<int64_t>(p.last_rows[i] + int64_t{1}, tokens[1]);
+    Require(end <= positions, "row ", i, " has ", end, " positions, and the rotary tables only ",
+            positions);
+    Require(p[i].length == tokens[1], "the positions of row ", i,
+            " must continue past_key, within total_sequence_length");
+  }
 }
 
-// On the host: each head's cache in an output with room for `length` positions.
-void* GrowCache(const Call& call, const Tensor& past, size_t output, int64_t length) {
-  if (length == past.shape[2]) return BindCache(call, past, output);
-  const int64_t size = past.shape[3], before = past.shape[2] * size, after = length * size;
-  const Tensor present =
-      call.StateOutput(output, {past.shape[0], past.shape[1], length, size}, past);
-  Require(!past.Count() || present.data != past.data, past.name, " cannot grow in its own buffer");
-  for (int64_t head = 0; head < present.Count() / after; ++head) {
-    float* to = present.As<float>() + head * after;
-    std::fill(std::copy_n(past.As<float>() + head * before, before, to), to + after, 0.0f);
+// Both ops have the outputs of GatedAttention.
+void Launch(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& keys,
+            const Tensor& values) {
+  Extent(p.batch.tokens * (p.heads + int64_t{2} * p.kv_heads), "tokens times heads");
+  const Shape shape{p.blocks, p.kv_heads, p.block_size, p.size};
+  const Tensor new_keys = call.StateOutput(Op::kPresentKey, shape, keys);
+  const Tensor new_values = call.StateOutput(Op::kPresentValue, shape, values);
+  p.keys = new_keys.data, p.values = new_values.data;
+  const bool shared = keys.Count() && (p.keys == keys.data || p.values == values.data);
+  Require(!shared || shape == keys.shape, keys.name, " cannot grow in its own buffer");
+  p.fresh = p.last_rows && !shared && new_keys.Count();
+  if (p.fresh) {
+    p.old_keys = keys.data, p.old_values = values.data;
+  } else {
+    call.Carry(keys, new_keys);
+    call.Carry(values, new_values);
   }
-  return present.data;
+  p.output = call.Output(Op::kOutput, Extend(tokens, {int64_t{p.heads} * p.size})).data;
+  if (p.fresh || (p.batch.requests && p.batch.tokens)) call.Run(p);
 }
 
 }  // namespace
@@ -76,24 +152,17 @@ void* GrowCache(const Call& call, const Tensor& past, size_t output, int64_t len
 void Compute(const Op& op, const Call& call) {
   const Tensor query = call.Input(op.kQuery), key = call.Input(op.kKey);
   const Tensor keys = call.Input(op.kPastKey), values = call.Input(op.kPastValue);
-  key.RequireRank(2, 3, "[tokens, width] or [1, tokens, width]");
-  Require(key.Rank() == 2 || key.shape[0] == 1, "key must have one token axis, not ", key.shape);
-  keys.RequireRank(4, 4, "[blocks, Hkv, S, D]");
-  values.RequireShape(keys.shape, "[blocks, Hkv, S, D]");
-  Require(Product(keys.shape, 1) > 0 && keys.shape[3] <= kLargestAttentionHead,
-          "past_key must be [blocks, Hkv, S, D] with D from 1 to 256, not ", keys.shape);
-  Require(op.num_heads % keys.shape[1] == 0, "num_heads must be a multiple of Hkv, ",
-          keys.shape[1]);
+  key.RequireRank(2, 3, "[tokens..., width]");
+  AttentionParams p = ReadSizes(key, keys, values, op.num_heads);
+  keys.RequireShape({p.blocks, op.kv_num_heads ? op.kv_num_heads : p.kv_heads, p.block_size,
+                     op.head_size ? op.head_size : p.size},
+                    "[B or blocks, kv_num_heads, rows, head_size]");
   Require(op.scale >= 0 && op.epsilon >= 0, "scale and epsilon must not be negative");
-
-  AttentionParams p{};
-  p.type = key.Type(), p.cache_type = keys.Type();
-  p.blocks = Extent(keys.shape[0], "the number of blocks");
-  p.block_size = Extent(keys.shape[2], "the block size");
-  p.heads = query ? op.num_heads : 0, p.kv_heads = keys.shape[1], p.size = keys.shape[3];
+  if (!query) p.heads = 0;
+  if (op.scale) p.scale = op.scale;
+  if (op.window) p.behind = op.window - 1;
+  p.ahead = op.causal ? 0 : p.behind;
   p.epsilon = op.epsilon;
-  p.behind = op.window ? op.window - 1 : INT32_MAX, p.ahead = op.causal ? 0 : p.behind;
-  p.scale = op.scale ? op.scale : 1 / std::sqrt(static_cast<float>(p.size));
 
   const Shape tokens(key.shape.begin(), key.shape.end() - 1);
   const int64_t stride = op.query_stride ? op.query_stride : p.size;
@@ -105,71 +174,40 @@ void Compute(const Op& op, const Call& call) {
   query_gain.RequireShape({p.size}, "[D]");
   key_gain.RequireShape({p.size}, "[D]");
   p.query_gain = query_gain.As<float>(), p.key_gain = key_gain.As<float>();
-  p.batch = call.RaggedBatch(call.Input(op.kCuSeqlens), tokens.back(), call.Input(op.kMaxLength));
-  Extent(p.batch.tokens * (p.heads + int64_t{2} * p.kv_heads), "tokens times heads");
-  ReadRotary(p, call.Input(op.kCos), call.Input(op.kSin));
-  ReadTables(p, call);
 
-  p.keys = BindCache(call, keys, op.kPresentKey);
-  p.values = BindCache(call, values, op.kPresentValue);
-  p.output = call.Output(op.kOutput, Extend(tokens, {int64_t{p.heads} * p.size})).data;
-  if (p.batch.requests && p.batch.tokens) call.Run(p);
+  const Tensor ids = call.Input(op.kPositionIds);
+  ReadRotary(p, call.Input(op.kCos), call.Input(op.kSin), ids);
+  p.rotary.interleaved = op.mrope_layout == "interleaved";
+  p.rotary.height = op.mrope_height, p.rotary.width = op.mrope_width;
+
+  const Tensor last = call.Input(op.kSeqlensK), total = call.Input(op.kTotalSequenceLength);
+  for (const size_t packed : {op.kCuSeqlens, op.kPastLengths, op.kBlockTable, op.kTableStarts}) {
+    call.Input(packed).RequireIf(!last, "seqlens_k is not");
+  }
+  total.RequireIf(static_cast<bool>(last), "seqlens_k is");
+  Require(!last || (op.causal && !op.window), "causal and window need cu_seqlens");
+  last ? ReadPadded(p, call, tokens, last, total) : ReadPacked(p, call, tokens);
+  if (ids && p.rotary.cos) CheckIds(p, call, ids, tokens);
+  Launch(p, call, tokens, keys, values);
 }
 
-// Each row's cache is one block of a paged cache.
 void Compute(const schema::GroupQueryAttention& op, const Call& call) {
   const Tensor query = call.Input(op.kQuery), key = call.Input(op.kKey);
-  const Tensor value = call.Input(op.kValue);
+  const Tensor value = call.Input(op.kValue), cos = call.Input(op.kCosCache);
   const Tensor keys = call.Input(op.kPastKey), values = call.Input(op.kPastValue);
-  const Tensor last = call.Input(op.kSeqlensK), total = call.Input(op.kTotalSequenceLength);
-  const Tensor cos = call.Input(op.kCosCache), sin = call.Input(op.kSinCache);
   query.RequireRank(3, 3, "[B, S, Hq * D]");
-  keys.RequireRank(4, 4, "[B, Hkv, length, D]");
-  const int64_t rows = query.shape[0], tokens = query.shape[1], size = keys.shape[3];
-  Require(0 < size && size <= kLargestAttentionHead, "D must be from 1 to 256, not ", size);
-  Require(op.num_heads % op.kv_num_heads == 0, "num_heads must be a multiple of kv_num_heads");
-  query.RequireShape({rows, tokens, op.num_heads * size}, "[B, S, Hq * D]");
-  for (const Tensor* part : {&key, &value}) {
-    part->RequireShape({rows, tokens, op.kv_num_heads * size}, "[B, S, Hkv * D]");
-  }
-  for (const Tensor* cache : {&keys, &values}) {
-    cache->RequireShape({rows, op.kv_num_heads, keys.shape[2], size}, "[B, Hkv, length, D]");
-  }
-  last.RequireShape({rows}, "[B]");
-  Require(total.Count() == 1, total.name, " must be one number, not ", total.shape);
+  AttentionParams p = ReadSizes(key, keys, values, op.num_heads);
+  keys.RequireShape({p.blocks, op.kv_num_heads, p.block_size, p.size}, "[B, Hkv, length, D]");
+  const Shape tokens{query.shape[0], query.shape[1]};
+  const auto read = [&](const Tensor& part, int64_t heads) {
+    part.RequireShape(Extend(tokens, {heads * p.size}), "[B, S, heads * D]");
+    return ReadHeads(part, tokens, 0, p.size, heads, p.size);
+  };
+  p.query = read(query, p.heads), p.key = read(key, p.kv_heads), p.value = read(value, p.kv_heads);
   cos.RequireIf(op.do_rotary, "do_rotary is 1");
-  sin.RequireIf(op.do_rotary, "do_rotary is 1");
-
-  AttentionParams p{};
-  p.type = p.cache_type = p.table_type = DType::kFloat32;
-  p.batch = call.UniformBatch(rows, tokens);
-  p.heads = op.num_heads, p.kv_heads = op.kv_num_heads, p.size = size;
-  Extent(p.batch.tokens * (p.heads + int64_t{2} * p.kv_heads), "tokens times heads");
-  p.query = ReadHeads(query, {rows, tokens}, 0, size, p.heads, size);
-  p.key = ReadHeads(key, {rows, tokens}, 0, size, p.kv_heads, size);
-  p.value = ReadHeads(value, {rows, tokens}, 0, size, p.kv_heads, size);
-  p.behind = p.positions = INT32_MAX;
-  p.scale = 1 / std::sqrt(static_cast<float>(size));
-  if (cos) ReadRotary(p, cos, sin);
-
-  p.blocks = p.table_size = rows;
-  p.block_size = Extent(std::max<int64_t>(keys.shape[2], *total.As<int32_t>()), "the length");
-  std::vector<int32_t> pasts(rows), own(rows);
-  for (int64_t i = 0; i < rows; ++i) {
-    const int64_t end = int64_t{last.As<int32_t>()[i]} + 1;
-    Require(tokens <= end && end - tokens <= keys.shape[2] && end <= p.block_size,
-            "the positions of row ", i, " must continue past_key, within total_sequence_length");
-    Require(end <= p.positions, "row ", i, " has ", end, " positions, and cos_cache only ",
-            p.positions);
-    pasts[i] = end - tokens;
-  }
-  std::iota(own.begin(), own.end(), 0);
-  p.past_lengths = pasts.data(), p.table = p.table_starts = own.data();
-
-  p.keys = GrowCache(call, keys, op.kPresentKey, p.block_size);
-  p.values = GrowCache(call, values, op.kPresentValue, p.block_size);
-  p.output = call.Output(op.kOutput, query.shape).data;
-  if (p.batch.tokens) call.Run(p);
+  ReadRotary(p, cos, call.Input(op.kSinCache));
+  ReadPadded(p, call, tokens, call.Input(op.kSeqlensK), call.Input(op.kTotalSequenceLength));
+  Launch(p, call, tokens, keys, values);
 }
 
 }  // namespace ortgdn

@@ -20,54 +20,95 @@ struct HeadRows {
 
 // One request's new tokens and cached ones.
 struct Context {
-  int64_t start;          // first token row
-  int length, past;       // both 0 if it touches no block
-  const int32_t* blocks;  // enough for past + length tokens
+  int64_t start;     // first token row
+  int length, past;  // both 0 if it touches no block
+  int end;           // cache rows that its tokens may see: past + length, less any padding
+  int first_block;   // an index into the block table or, without one, its only block
 };
 
-struct AttentionParams {
-  DType type, cache_type, table_type;
-  Batch batch;                       // ragged
-  int heads, kv_heads, size;         // without query heads, it only appends
-  HeadRows query, key, value, gate;  // the first and last may have null data
-  const float *query_gain, *key_gain;
-  float epsilon, scale;
-  int behind, ahead;  // how many positions before and after its own a token sees
+// The angles that turn queries and keys.
+struct Rotary {
+  static constexpr int kAxes = 3;  // time, height, width
 
+  DType type;
   const void *cos, *sin;  // [positions, pairs]
   int positions, pairs;
 
+  const int32_t* ids;  // null if a token's position is its cache row
+  int id_words;        // 2 for int64, of which the low word is read
+  int64_t axis_ids;    // from one axis to the next; 0 if all are alike
+  bool interleaved;
+  int height, width;
+
+  // Unchecked, and only with `ids`.
+  ORTGDN_ANYWHERE int Id(int64_t token, int axis) const {
+    return ids[(axis * axis_ids + token) * id_words];
+  }
+
+  ORTGDN_ANYWHERE int Axis(int pair) const {
+    if (!interleaved) return (pair >= pairs - width - height) + (pair >= pairs - width);
+    const int axis = pair % kAxes;
+    return pair / kAxes < (axis == 1 ? height : width) ? axis : 0;
+  }
+};
+
+struct AttentionParams {
+  DType type, cache_type;
+  Batch batch;
+  int heads, kv_heads, size;           // without query heads, it only appends
+  HeadRows query, key, value, gate;    // the first and last may have null data
+  const float *query_gain, *key_gain;  // or null
+  float epsilon, scale;
+  int behind, ahead;  // how many cache rows before and after its own a token sees
+  Rotary rotary;
+  int most_rows;  // of one request's cache
+
   void *keys, *values;  // [blocks, kv_heads, block_size, size], updated in place
   int blocks, block_size;
+
+  // With a ragged batch.
   const int32_t *past_lengths, *table_starts, *table;
   int table_size;
+
+  // With a uniform batch, whose request i has block i.
+  const int32_t* last_rows;
+  bool fresh;  // the caches are unwritten: each request's past is copied in, and the rest zeroed
+  const void *old_keys, *old_values;  // [blocks, kv_heads, old_block_size, size]
+  int old_block_size;
 
   void* output;  // [tokens, heads, size]
 
   ORTGDN_ANYWHERE int Group() const { return heads / kv_heads; }
 
-  // The first and the last position that a token sees.
+  // The first and the last cache row that a token sees.
   ORTGDN_ANYWHERE int First(int position) const {
     return position > behind ? position - behind : 0;
   }
   ORTGDN_ANYWHERE int Last(const Context& context, int position) const {
-    const int later = context.past + context.length - 1 - position;
+    const int later = context.end - 1 - position;
     return position + (later < ahead ? later : ahead);
   }
 
-  // Safe for any array contents. The entries of `blocks` still need CacheRow's check.
+  // Safe for any array contents. The entries of `table` still need CacheRow's check.
   ORTGDN_ANYWHERE Context operator[](int64_t i) const {
     const Request r = batch[i];
+    const Context none{r.start, 0, 0, 0, 0};
+    if (last_rows) {
+      const int last = last_rows[i], past = last < r.length ? 0 : last - r.length + 1;
+      const bool valid = last >= 0 && past <= old_block_size && past <= most_rows - r.length;
+      return valid ? Context{r.start, r.length, past, last + 1, static_cast<int>(i)} : none;
+    }
     const int past = past_lengths[i], first = table_starts[i];
     const int64_t end = int64_t{past} + r.length;
-    const bool valid = first >= 0 && past >= 0 && end <= positions &&
+    const bool valid = first >= 0 && past >= 0 && end <= most_rows &&
                        end <= (int64_t{table_size} - first) * block_size;
-    return {r.start, valid ? r.length : 0, valid ? past : 0, table + (valid ? first : 0)};
+    return valid ? Context{r.start, r.length, past, static_cast<int>(end), first} : none;
   }
 
   // Where a position's key or value starts in its cache, or -1 if the block does not exist.
   ORTGDN_ANYWHERE int64_t CacheRow(const Context& context, int position, int kv_head) const {
-    const int block = context.blocks[position / block_size];
+    const int block =
+        last_rows ? context.first_block : table[context.first_block + position / block_size];
     if (block < 0 || block >= blocks) return -1;
     return ((int64_t{block} * kv_heads + kv_head) * block_size + position % block_size) * size;
   }

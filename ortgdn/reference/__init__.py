@@ -5,7 +5,7 @@ returns all of its op's outputs in float64, with zeros where the contract leaves
 unspecified. Inputs are taken to be valid: checking them is the kernels' job.
 """
 
-from ortgdn.reference.attention import gated_attention
+from ortgdn.reference.attention import gated_attention, group_query_attention
 from ortgdn.reference.commit import state_commit
 from ortgdn.reference.conv import (
     causal_conv_with_state,
@@ -17,7 +17,6 @@ from ortgdn.reference.evaluator import FUNCTIONS, onnx_ops
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
-from ortgdn.reference.padded_attention import group_query_attention
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
 

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from onnx.reference.op_run import OpRun
 
 from ortgdn import schemas
-from ortgdn.reference.attention import gated_attention
+from ortgdn.reference.attention import gated_attention, group_query_attention
 from ortgdn.reference.commit import state_commit
 from ortgdn.reference.conv import causal_conv_with_state, varlen_causal_conv_with_state
 from ortgdn.reference.delta import gated_delta_net
@@ -18,7 +18,6 @@ from ortgdn.reference.fallbacks import let_fallbacks_load
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
-from ortgdn.reference.padded_attention import group_query_attention
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
 

@@ -1,4 +1,4 @@
-"""GatedAttention against its reference."""
+"""The packed form of GatedAttention against its reference."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from support.op_case import BF16, DTYPES, F16, F32, assert_same_bits
 from support.op_inputs import ints
 from support.op_runner import CPU, REFUSAL
-from support.op_steps import attention_case, check_attention
+from support.op_steps import attention_case, check_attention, with_positions
 
 STEPS = {
     "decode": [(0, 1), (63, 1), (64, 1), (None, 1), (700, 1)],
@@ -70,6 +70,33 @@ def test_windows_and_later_tokens_without_a_gate(each_path, dtype, heads, causal
         )
 
 
+@pytest.mark.parametrize(("dtype", "heads"), [(F32, (4, 2, 64)), (BF16, (8, 2, 256))])
+@pytest.mark.parametrize(
+    "positions",
+    [
+        {},
+        {"axes": (), "dtype": np.int64, "mrope_height": 2},
+        {"mrope_height": 3, "mrope_width": 2},
+        {"dtype": np.int64, "mrope_layout": "interleaved", "mrope_height": 3, "mrope_width": 1},
+    ],
+    ids=str,
+)
+def test_positions_apart_from_cache_rows(runner, dtype, heads, positions):
+    case = with_positions(attention_case(dtype, STEPS["verify"], heads), **positions)
+    check_attention(runner, case, in_place=True)
+
+
+def test_positions_let_a_request_outgrow_the_tables(runner):
+    case = attention_case(F16, STEPS["chunk"], (2, 1, 128))
+    case = case.with_inputs(cos=case.inputs["cos"][:9], sin=case.inputs["sin"][:9])
+    check_attention(runner, with_positions(case), in_place=True)
+
+
+@pytest.mark.parametrize("absent", [("query_gain",), ("key_gain", "cos", "sin")], ids=str)
+def test_without_norms_or_rotation(runner, absent):
+    check_attention(runner, attention_case(F16, STEPS["verify"]).without_inputs(*absent))
+
+
 def test_appending_alone(runner):
     case = attention_case(F16, STEPS["mixed"], (2, 1, 128)).without_inputs("query", "gate")
     assert check_attention(runner, case, in_place=True)["output"].shape[1] == 0
@@ -96,6 +123,7 @@ WILD = {
     "table_starts": (ints([3, 2**31 - 1]), "within cos and block_table"),
     "cu_seqlens": (ints([0, 9, 4]), "must rise"),
     "max_length": (ints([1]), "more than max_length"),
+    "position_ids": (np.array([0, 2**32, -1, 2**30]), "positions of cos, not 4294967296"),
 }
 
 
@@ -112,7 +140,11 @@ def test_wild_indices_are_refused_or_stay_in_bounds(runner, name):
 
 @pytest.mark.parametrize(
     ("attributes", "message"),
-    [({"num_heads": 3}, "multiple of Hkv"), ({"value_column": 380}, "value must be at least")],
+    [
+        ({"num_heads": 3}, "multiple of Hkv"),
+        ({"value_column": 380}, "value must be at least"),
+        ({"head_size": 16}, "kv_num_heads, rows, head_size"),
+    ],
 )
 def test_refusals(attributes, message):
     with pytest.raises(REFUSAL, match=message):

@@ -1,96 +1,92 @@
-"""The library's GroupQueryAttention, and its fallback, against the reference."""
+"""The padded form of GatedAttention, and GroupQueryAttention, against the reference."""
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 
-from ortgdn.fusions.attention import write_attention
-from ortgdn.graph.builder import Builder
-from support.op_case import F32, Case
-from support.op_inputs import ints
-from support.op_runner import CPU, REFUSAL, Runner, needs_stock_ops
+from support.op_case import BF16, F16, F32, TOLERANCE, Case, assert_close
+from support.op_runner import CPU, REFUSAL
+from support.op_steps import check_attention, padded_case, with_positions
 
-# Each row's past, the new tokens, the cache's length and the total length.
+# Where each row's real tokens end, the new tokens, the cache's length and the total length.
 STEPS = {
-    "prompt": ([0, 0], 70, 0, 70),
-    "decode": ([130, 3, 0], 1, 130, 131),
-    "one row goes on": ([9], 5, 9, 14),
-    "a batch goes on": ([140, 0, 7], 5, 140, 145),
-    "prompt in a fixed cache": ([0, 0], 6, 50, 6),
-    "decode in a fixed cache": ([49, 2], 1, 50, 50),
-    "a batch in a fixed cache": ([20, 2], 4, 50, 24),
+    "prompt": ([70, 70], 70, 0, 70),
+    "padded prompt": ([1, 130, 65], 130, 0, 130),
+    "decode": ([131, 4, 1], 1, 130, 131),
+    "a batch goes on": ([145, 5, 12], 5, 140, 145),
+    "prompt in a fixed cache": ([6, 2], 6, 50, 6),
+    "decode in a fixed cache": ([650, 3], 1, 650, 650),
+    "a batch in a fixed cache": ([24, 6], 4, 50, 24),
+    "no tokens": ([3, 5], 0, 5, 5),
+    "no rows": ([], 2, 3, 5),
 }
+SIZES = [(F32, (6, 2, 32)), (F16, (3, 3, 20)), (BF16, (8, 2, 256)), (F16, (6, 1, 128))]
 
 
-def step_case(step, pairs=8, size=32):
-    pasts, tokens, length, total = STEPS[step]
-    random, rows = np.random.default_rng(0), len(pasts)
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("dtype", "heads"), SIZES)
+def test_caches_of_their_own(each_path, step, dtype, heads):
+    check_attention(each_path, padded_case(dtype, *STEPS[step], heads))
 
-    def cache():
-        held = np.arange(length)[:, None] < np.reshape(pasts, (rows, 1, 1, 1))
-        return random.standard_normal((rows, 2, length, size), F32) * held
 
-    def heads(count):
-        return random.standard_normal((rows, tokens, count * size), F32)
+@pytest.mark.parametrize("step", [step for step in STEPS if "fixed" in step])
+@pytest.mark.parametrize(("dtype", "heads"), SIZES)
+def test_shared_buffers_keep_their_later_rows(each_path, step, dtype, heads):
+    case = with_positions(padded_case(dtype, *STEPS[step], heads), dtype=np.int64, mrope_width=1)
+    outputs = each_path.run(case, in_place=True)
+    for name, expected in case.expected.items():
+        later = ~expected.any(axis=-1)
+        assert (outputs[name][later] > 9000).all()
+        assert_close(outputs[name][~later], expected[~later], TOLERANCE[dtype], name)
 
-    angles = random.uniform(0, 7, (150, pairs)).astype(F32)
-    inputs = {"query": heads(6), "key": heads(2), "value": heads(2)}
-    inputs |= {"past_key": cache(), "past_value": cache()}
-    inputs["seqlens_k"] = ints([past + tokens - 1 for past in pasts])
-    inputs["total_sequence_length"] = np.array(total, np.int32)
-    inputs |= {"cos_cache": np.cos(angles), "sin_cache": np.sin(angles)} if pairs else {}
-    attributes = {"num_heads": 6, "kv_num_heads": 2, "do_rotary": int(pairs > 0)}
+
+def test_float_activations_on_a_half_cache(each_path):
+    case = padded_case(F32, *STEPS["a batch goes on"], (2, 1, 128), cache=F16, interleaved=True)
+    check_attention(each_path, with_positions(case, axes=()))
+
+
+@pytest.mark.parametrize("ends", [[-1, 2**31 - 1], [-(2**31), 9], [8, 7]])
+def test_wild_lengths_are_refused_or_stay_in_bounds(runner, ends):
+    case = padded_case(F16, [8, 3], 2, 6, 8, (2, 1, 128))
+    if runner.device == "cuda":
+        runner.run(case.with_values(seqlens_k=ends), shapes=case.shapes)  # checks the guard bands
+        return
+    with pytest.raises(REFUSAL, match="row 0"):
+        runner.launch_unbound(case.with_values(seqlens_k=ends))
+
+
+def released_case(step, rotates=True):
+    """The op of earlier CPU exports."""
+    given = padded_case(F32, *STEPS[step]).inputs
+    query, _, key, value = np.split(given["key"], [192, 384, 448], axis=-1)
+    inputs = {"query": query.copy(), "key": key.copy(), "value": value.copy()}
+    for name in ("past_key", "past_value", "seqlens_k", "total_sequence_length"):
+        inputs[name] = given[name]
+    inputs |= {"cos_cache": given["cos"], "sin_cache": given["sin"]} if rotates else {}
+    attributes = {"num_heads": 6, "kv_num_heads": 2, "do_rotary": int(rotates)}
     return Case("GroupQueryAttention", inputs, attributes)
 
 
-def with_fallback(case):
-    model = ir.from_proto(case.model())
-    model.opset_imports["com.microsoft"] = 1
-    made = write_attention(Builder("a"), model, model.graph.inputs, **case.attributes)
-    model.graph.node(0).overload = made.overload
-    return ir.to_proto(model).SerializeToString()
+@pytest.mark.parametrize("step", ["prompt", "decode", "a batch goes on"])
+@pytest.mark.parametrize("rotates", [True, False])
+def test_group_query_attention(step, rotates):
+    CPU.check(released_case(step, rotates))
 
 
-def check(runner, case, **options):
-    """A cache that need not grow is its own output too."""
-    execution = runner.bind(case, **options)
-    if case.shapes["present_key"] == case.inputs["past_key"].shape:
-        for kind in ("key", "value"):
-            shared = execution.outputs[f"present_{kind}"] = execution.inputs[f"past_{kind}"]
-            shared.bind(execution.binding.bind_output, f"present_{kind}")
-    case.assert_matches(execution.run())
-
-
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize(("pairs", "size"), [(8, 32), (0, 16), (32, 256)])
-def test_steps(step, pairs, size):
-    case = step_case(step, pairs, size)
-    CPU.check(case)
-    check(CPU, case)
-
-
-@needs_stock_ops
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("pairs", [8, 0])
-def test_the_fallback(step, pairs):
-    case, stock = step_case(step, pairs), Runner("cpu", library=False)
-    check(stock, case, session=stock.new_session(with_fallback(case)))
-
-
-GOOD = step_case("decode")
+GOOD, RELEASED = padded_case(F32, *STEPS["decode"]), released_case("decode")
+SHORT = dict.fromkeys(["cos", "sin"], np.ones((9, 4), F32))
 REFUSED = [
-    ("positions of row 0", GOOD.with_values(seqlens_k=[131, 3, 0])),
     ("positions of row 1", GOOD.with_values(seqlens_k=[5, -1, 0])),
     ("positions of row 0", GOOD.with_values(total_sequence_length=-4)),
-    ("positions of row 2", GOOD.with_values(seqlens_k=[0, 0, 140], total_sequence_length=145)),
-    (
-        "cos_cache only 9",
-        GOOD.with_inputs(**dict.fromkeys(["cos_cache", "sin_cache"], np.ones((9, 8), F32))),
-    ),
-    ("sin_cache must be given", GOOD.without_inputs("sin_cache")),
-    ("multiple of kv_num_heads", GOOD.with_attributes(num_heads=5)),
+    ("131 positions, and the rotary tables only 9", GOOD.with_inputs(**SHORT)),
+    ("sin must be given", GOOD.without_inputs("sin")),
+    ("total_sequence_length must be given", GOOD.without_inputs("total_sequence_length")),
+    ("cu_seqlens must be given", GOOD.without_inputs("seqlens_k")),
+    ("cu_seqlens must be given", GOOD.with_inputs(cu_seqlens=np.arange(4, dtype=np.int32))),
+    ("need cu_seqlens", GOOD.with_attributes(window=3)),
+    ("position_ids must be", with_positions(GOOD, axes=(2,))),
     ("past_value must be", GOOD.with_inputs(past_value=GOOD.inputs["past_value"][:, :, 1:].copy())),
-    ("key must be", GOOD.with_inputs(key=GOOD.inputs["query"])),
+    ("multiple of Hkv", RELEASED.with_attributes(num_heads=5)),
+    ("key must be", RELEASED.with_inputs(key=RELEASED.inputs["query"])),
 ]
 
 

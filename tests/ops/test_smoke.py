@@ -17,7 +17,15 @@ from support.op_inputs import (
     varlen_case,
 )
 from support.op_products import DENSE, INT4, INT8, Form, experts_case, projection_case
-from support.op_steps import attention_case, check_attention, check_sample, logits, sample_case
+from support.op_steps import (
+    attention_case,
+    check_attention,
+    check_sample,
+    logits,
+    padded_case,
+    sample_case,
+    with_positions,
+)
 
 SWIGLU = {"norm": True, "activation": "swiglu"}
 CAPTURE = {"state_update_capacity": 7}
@@ -75,6 +83,12 @@ def test_matches_the_reference(each_path, name):
 @pytest.mark.parametrize(("dtype", "heads"), [(BF16, (8, 2, 256)), (F32, (4, 2, 32))])
 def test_attention_matches_the_reference(each_path, step, dtype, heads):
     check_attention(each_path, attention_case(dtype, step, heads), in_place=True)
+
+
+@pytest.mark.parametrize(("dtype", "heads"), [(BF16, (8, 2, 256)), (F32, (4, 2, 34))])
+def test_padded_attention_matches_the_reference(each_path, dtype, heads):
+    case = padded_case(dtype, [75, 3], 5, 70, 75, heads)
+    check_attention(each_path, with_positions(case, mrope_height=1, mrope_width=1))
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ PAST_OF = {
     "final_state": "initial_state",
     "present_conv": "past_conv",
     "present_recurrent": "past_recurrent",
+    "present_key": "past_key",
+    "present_value": "past_value",
 }
 
 

@@ -1,4 +1,4 @@
-"""Seeded, valid cases for the ops that only a step graph holds, and their checks."""
+"""Seeded, valid cases for attention and sampling, and their checks."""
 
 import numpy as np
 
@@ -56,6 +56,34 @@ def attention_case(
         "query_stride": 2 * size if interleaved else 0,
     }
     return Case("GatedAttention", inputs, attributes)
+
+
+def padded_case(dtype, ends, tokens, length, total, heads=(6, 2, 32), **options):
+    """Rows whose real tokens end at `ends`, on a cache of `length` whose other rows are huge."""
+    pasts = [max(end - tokens, 0) for end in ends]
+    case = attention_case(dtype, [(past, tokens) for past in pasts], heads, **options)
+    rng, cache = np.random.default_rng(1), case.inputs["past_key"].dtype
+    held = np.arange(length)[:, None] < np.reshape(pasts, (-1, 1, 1, 1))
+    caches = np.where(held, rng.standard_normal((2, len(ends), heads[1], length, heads[2])), 1e4)
+    rows = case.inputs["key"].reshape(len(ends), tokens, case.inputs["key"].shape[-1])
+    packed = ("cu_seqlens", "past_lengths", "block_table", "table_starts", "max_length")
+    angles = rng.uniform(0, 7, (max(total, length, 1), heads[2] // 8))
+    return case.without_inputs(*packed).with_inputs(
+        **dict.fromkeys(("query", "key", "value", "gate"), rows),
+        cos=np.cos(angles).astype(case.inputs["cos"].dtype),
+        sin=np.sin(angles).astype(case.inputs["cos"].dtype),
+        past_key=caches[0].astype(cache),
+        past_value=caches[1].astype(cache),
+        seqlens_k=ints(ends) - 1,
+        total_sequence_length=np.array(total, np.int32),
+    )
+
+
+def with_positions(case, axes=(3,), dtype=np.int32, **attributes):
+    """The case with random rotary positions."""
+    shape = (*axes, *case.inputs["key"].shape[:-1])
+    ids = np.random.default_rng(2).integers(len(case.inputs["cos"]), size=shape).astype(dtype)
+    return case.with_inputs(position_ids=ids).with_attributes(**attributes)
 
 
 def check_attention(runner, case, **options):

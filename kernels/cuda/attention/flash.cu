@@ -353,8 +353,8 @@ void RunHalves(const AttentionParams& p, const void* queries, const Queue& queue
 
 bool FitsFlash(const AttentionParams& p) {
   return p.cache_type != DType::kFloat32 && (p.type == p.cache_type || p.type == DType::kFloat32) &&
-         (p.size == 128 || p.size == 256) && p.block_size == kKeys && p.blocks > 0 &&
-         Aligned(p.keys, 16) && Aligned(p.values, 16) && Aligned(p.output, 16) &&
+         (p.size == 128 || p.size == 256) && (p.last_rows || p.block_size == kKeys) &&
+         p.blocks > 0 && Aligned(p.keys, 16) && Aligned(p.values, 16) && Aligned(p.output, 16) &&
          Aligned(p.gate.rows, p.type, 4) && p.gate.head_stride % 4 == 0;
 }
 

@@ -5,6 +5,9 @@
 
 namespace ortgdn::cuda {
 
+// Fills fresh caches: each request's past, and then zeros.
+void FillCaches(const AttentionParams& p, const Queue& queue);
+
 // Writes keys and values to the cache, and rotated queries to `queries`, which is
 // [tokens, heads, size] in the cache's type. It zeroes the output of tokens that have no cache.
 // It lets its successor start only after its own predecessor has ended.

@@ -15,8 +15,8 @@ struct Place {
   int position;
 
   ORTGDN_DEVICE Place(const AttentionParams& p, int token) {
-    int request = 0;
-    for (int first = 1; first < p.batch.requests; first += 32) {
+    int request = p.last_rows ? token / static_cast<int>(p.batch.uniform_rows) : 0;
+    for (int first = 1; !p.last_rows && first < p.batch.requests; first += 32) {
       const int i = first + Lane();
       request +=
           __popc(__ballot_sync(kWholeWarp, i < p.batch.requests && p.batch.offsets[i] <= token));
@@ -42,6 +42,27 @@ ORTGDN_DEVICE void LoadRow(const void* data, DType type, int64_t at, int size, f
   for (int i = 0; i < kEach; ++i) x[i] = Decode(bits[i], type);
 }
 
+// Lane i holds the angles of the pairs i, i + 32, ..., each at the position of its own axis.
+ORTGDN_DEVICE void LoadAngles(const Rotary& r, const int (&positions)[Rotary::kAxes],
+                              float (&cos)[kEach / 2], float (&sin)[kEach / 2]) {
+  uint32_t bits[kEach / 2][2];
+  SwitchType(r.type, [&](auto tag) {
+    constexpr DType T = decltype(tag)::kType;
+#pragma unroll
+    for (int i = 0; i < kEach / 2; ++i) {
+      const int c = Lane() + 32 * i, axis = r.Axis(c);
+      const int position = axis == 0 ? positions[0] : axis == 1 ? positions[1] : positions[2];
+      const int64_t at = int64_t{max(min(position, r.positions - 1), 0)} * r.pairs + c;
+      bits[i][0] = LoadBitsIf<T>(c < r.pairs, static_cast<const Bits<T>*>(r.cos) + at);
+      bits[i][1] = LoadBitsIf<T>(c < r.pairs, static_cast<const Bits<T>*>(r.sin) + at);
+    }
+  });
+#pragma unroll
+  for (int i = 0; i < kEach / 2; ++i) {
+    cos[i] = Decode(bits[i][0], r.type), sin[i] = Decode(bits[i][1], r.type);
+  }
+}
+
 ORTGDN_DEVICE void StoreRow(void* data, DType type, int64_t at, int size, const float (&x)[kEach]) {
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
@@ -60,10 +81,15 @@ __global__ void __launch_bounds__(32 * kWarps)
   TakeTurn();
   if (token >= p.batch.tokens) return;
 
-  float x[kEach], gain[kEach], cos[kEach], sin[kEach];
+  float x[kEach], gain[kEach], cos[kEach / 2], sin[kEach / 2];
   const HeadRows& from = is_query ? p.query : is_value ? p.value : p.key;
   LoadRow(from.rows.data, T, from.At(token, head), p.size, x);
-  LoadRow(is_query ? p.query_gain : p.key_gain, DType::kFloat32, 0, p.size, gain);
+  const float* gains = is_query ? p.query_gain : p.key_gain;
+  LoadRow(gains, DType::kFloat32, 0, gains ? p.size : 0, gain);
+  const Rotary& r = p.rotary;
+  int positions[Rotary::kAxes];
+#pragma unroll
+  for (int axis = 0; axis < Rotary::kAxes; ++axis) positions[axis] = r.ids ? r.Id(token, axis) : 0;
   const Place place(p, token);
   int64_t to = (int64_t{token} * p.heads + head) * p.size;
   if (place.position < 0) {
@@ -72,22 +98,22 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
   if (!is_query) to = p.CacheRow(place.context, place.position, head);
   if (!is_value) {
-    LoadRow(p.cos, p.table_type, int64_t{place.position} * p.pairs, p.pairs, cos);
-    LoadRow(p.sin, p.table_type, int64_t{place.position} * p.pairs, p.pairs, sin);
+    if (!r.ids) positions[0] = positions[1] = positions[2] = place.position;
+    LoadAngles(r, positions, cos, sin);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) squares += x[i] * x[i];
     const float inverse = rsqrtf(LaneSum(squares) / p.size + p.epsilon);
     float* row = rows[Warp()];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) row[Lane() + 32 * i] = x[i] * inverse * gain[i];
+    for (int i = 0; i < kEach; ++i) row[Lane() + 32 * i] = gains ? x[i] * inverse * gain[i] : x[i];
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kEach / 2; ++i) {
       const int c = Lane() + 32 * i;
-      if (c >= p.pairs) break;
-      const float a = row[c], b = row[c + p.pairs];
-      row[c] = a * cos[i] - b * sin[i], row[c + p.pairs] = b * cos[i] + a * sin[i];
+      if (c >= r.pairs) break;
+      const float a = row[c], b = row[c + r.pairs];
+      row[c] = a * cos[i] - b * sin[i], row[c + r.pairs] = b * cos[i] + a * sin[i];
     }
     __syncwarp();
 #pragma unroll
