@@ -6,6 +6,7 @@ from typing import Any, get_args
 import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
+from ortgdn.fusions.attention.fusion import AttentionPass
 from ortgdn.fusions.base import FusionPass, FusionResult, Pipeline
 from ortgdn.fusions.capture import CapturePass
 from ortgdn.fusions.contrib_ops import ContribOpsPass
@@ -82,6 +83,7 @@ def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
     ]
     if chosen.ops == "contrib":
         passes.insert(0, StockProductsPass())
-    elif chosen.products:
-        passes.append(_AroundMixers([ExpertsPass(device=device), ProjectionPass(device=device)]))
+    else:
+        products = [ExpertsPass(device=device), ProjectionPass(device=device)]
+        passes.append(_AroundMixers([AttentionPass(), *(products if chosen.products else [])]))
     return Pipeline(passes)

@@ -1,5 +1,6 @@
 """Each rewrite as an `onnx_ir` pass, and `pipeline` for all of them in order."""
 
+from ortgdn.fusions.attention.fusion import AttentionPass
 from ortgdn.fusions.base import Finding, FusionPass, FusionResult
 from ortgdn.fusions.capture import CapturePass
 from ortgdn.fusions.contrib_ops import ContribOpsPass
@@ -12,6 +13,7 @@ from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.fusions.stock_products import StockProductsPass
 
 __all__ = [
+    "AttentionPass",
     "CapturePass",
     "ContribOpsPass",
     "ExpertsPass",

@@ -60,7 +60,7 @@ def load(
 
 def pack(model: ir.Model, folder: ModelFolder, **options: Any) -> ModelSpec:
     """Make `model` the step graph, and hold it against what its folder says."""
-    packing = PackingPass(head_size=folder.head_size, **options)
+    packing = PackingPass(**options)
     try:
         result = packing(model)
     except OrtgdnError as error:

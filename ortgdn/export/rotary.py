@@ -1,13 +1,14 @@
 """Rotary position embeddings, in the form that GroupQueryAttention takes."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ortgdn.export.matrix import Array, Matrix
 from ortgdn.folder import SPARE_POSITIONS
+from ortgdn.fusions.attention.layer import MOST_IN_A_SECTION, Sections
 from ortgdn.jsonfile import Settings
 
 _LONGEST_CONTEXT = 2**22
@@ -25,6 +26,7 @@ class Rotary:
     frequencies: Array
     gain: float
     context_length: int
+    sections: Sections = field(default_factory=Sections)
 
     @property
     def _extra_pairs(self) -> int:
@@ -51,14 +53,19 @@ class Rotary:
         )
 
 
-def read_rotary(text: Settings, head_size: int, notes: list[str]) -> Rotary:
-    """From the keys that all of transformers' models share."""
+def read_rotary(
+    text: Settings, head_size: int, notes: list[str], sections: Sequence[int] = ()
+) -> Rotary:
+    """From the keys that all of transformers' models share.
+
+    A model with interleaved M-RoPE gives the default of its `mrope_section` as `sections`.
+    """
     # Older configs keep these at the top level or under `rope_scaling`, and say `type`.
     values = {key: text.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    sections = [text.section(key).values for key in ("rope_parameters", "rope_scaling")]
-    for given in sections:
+    places = [text.section(key).values for key in ("rope_parameters", "rope_scaling")]
+    for given in places:
         values |= ({"rope_type": given["type"]} if "type" in given else {}) | given
-    if all(sections) and sections[0] != sections[1]:
+    if all(places) and places[0] != places[1]:
         notes.append(
             "applied rope_scaling on top of rope_parameters; transformers would drop "
             "rope_parameters, with its rope_theta"
@@ -75,10 +82,19 @@ def read_rotary(text: Settings, head_size: int, notes: list[str]) -> Rotary:
         raise rope.invalid("rope_theta", "between 1 and 1e30")
     frequencies = 1 / np.float32(theta) ** (np.arange(0, channels, 2, dtype=np.float32) / channels)
     context = text.integer("max_position_embeddings", most=_LONGEST_CONTEXT)
-    rotary = Rotary(head_size, frequencies, 1.0, context)
+    rotary = Rotary(head_size, frequencies, 1.0, context, _read_sections(rope, sections))
     if rope.choice("rope_type", "default", "yarn") == "yarn":
         return _stretched(rotary, rope, theta)
     return rotary
+
+
+def _read_sections(rope: Settings, default: Sequence[int]) -> Sections:
+    if not default:
+        return Sections()
+    counts = rope.values.get("mrope_section") or list(default)
+    if not isinstance(counts, list) or [type(n) is int and n >= 0 for n in counts] != [True] * 3:
+        raise rope.invalid("mrope_section", "three counts of frequencies")
+    return Sections("interleaved", *(min(count, MOST_IN_A_SECTION) for count in counts[1:]))
 
 
 def _stretched(rotary: Rotary, rope: Settings, theta: float) -> Rotary:
@@ -101,9 +117,9 @@ def _stretched(rotary: Rotary, rope: Settings, theta: float) -> Rotary:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs) - low) / (high - low or 1e-3), 0, 1)
-    return Rotary(
-        rotary.head_size,
-        (rotary.frequencies * (1 - slowed + slowed / factor)).astype(np.float32),
-        rope.number("attention_factor", 1 + 0.1 * math.log(factor)),
-        max(rotary.context_length, int(trained * factor)),
+    return replace(
+        rotary,
+        frequencies=(rotary.frequencies * (1 - slowed + slowed / factor)).astype(np.float32),
+        gain=rope.number("attention_factor", 1 + 0.1 * math.log(factor)),
+        context_length=max(rotary.context_length, int(trained * factor)),
     )

@@ -12,7 +12,6 @@ from ortgdn.export.options import ExportOptions
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import Source
 from ortgdn.fusions.layer import Layer, LayerOutputs
-from ortgdn.fusions.stock_products import StockProductsPass
 from ortgdn.graph.builder import typed
 from ortgdn.schemas import CONTRIB_DOMAIN
 
@@ -22,7 +21,6 @@ def export_unfused(checkpoint: Path, folder: Path, options: ExportOptions) -> in
     source = Source(checkpoint)
     family, weights = source.open()
     model, _ = build_decoder(family, weights, options, _write_layer)
-    StockProductsPass()(model)  # for its attention
     folder.mkdir()
     write_sidecars(source, folder, family, options)
     modelfile.save(model, folder)

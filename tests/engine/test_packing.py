@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 import ortgdn
-from ortgdn import modelfile
+from ortgdn import modelfile, passes
 from ortgdn.engine.loading import pack
 from ortgdn.folder import ModelFolder
 from support.checkpoints import copy_of, random_checkpoint, random_ids
@@ -95,8 +95,8 @@ def test_the_step_graph_reads_the_folder_s_own_weights(small):
 
 
 def mix_tokens(graph):
-    embedded = next(node for node in graph if node.op_type == "GroupQueryAttention").inputs[2]
-    source = embedded.producer().inputs[0].producer().inputs[0]
+    source = next(node for node in graph if node.op_type == "GatedAttention").inputs[2]
+    source = source.producer().inputs[0]
     users = list(source.uses())
     softmax = ir.node("Softmax", [source], {"axis": 1}, name="mixes")
     source.producer().append(softmax)
@@ -120,12 +120,13 @@ def set_attribute(name, value):
         (set_attribute("softcap", 30.0), "softcap=30"),
         (set_attribute("rotary_interleaved", 1), "rotary_interleaved=1"),
         (set_attribute("causal", 0), "causal=0"),
-        (set_attribute("do_rotary", 0), "does not rotate"),
     ],
 )
 def test_what_the_step_graph_would_get_wrong_is_refused(small, tmp_path, change, message):
     folder = copy_of(small / "target", tmp_path / "model")
     model = modelfile.load(folder)
+    if change is not mix_tokens:
+        passes.StockProductsPass()(model)
     change(model.graph)
     modelfile.save(model, folder)
     with pytest.raises(ortgdn.OrtgdnError, match=message):

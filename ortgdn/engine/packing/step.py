@@ -5,23 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from ortgdn import passes, schemas
-from ortgdn.engine.packing.attention import is_attention, read_attention
 from ortgdn.engine.packing.padding import drop_padding, require_tokenwise
 from ortgdn.engine.spec import BLOCK_SIZE, ModelSpec, PoolKind, PoolSpec
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.graph.builder import Builder, dims_of, dtype_of
-from ortgdn.graph.flow import Flow, Kind, declared_type, literal, static_dims
+from ortgdn.graph.flow import Flow, Kind, literal, static_dims
 from ortgdn.runtime import Device
 from ortgdn.schemas import DOMAIN
 
 FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
-_MIXER = "GatedDeltaMixer"
+_ATTENTION, _MIXER = "GatedAttention", "GatedDeltaMixer"
 _MIXER_WEIGHTS = ("conv_weight", "conv_bias", "a_log", "dt_bias", "norm_weight")
 
 
@@ -44,12 +42,11 @@ class PackingPass(ir.passes.InPlacePass):
         self,
         *,
         device: Device,
-        head_size: int,
         verify_tokens: int = 0,
         block_size: int = BLOCK_SIZE,
         taps: Sequence[str] = (),
     ) -> None:
-        self.device, self.head_size = device, head_size
+        self.device = device
         self.verify_tokens, self.block_size = verify_tokens, block_size
         self.taps = taps
 
@@ -64,14 +61,15 @@ class PackingPass(ir.passes.InPlacePass):
         place = graph.outputs.index(logits)
         graph.sort()
         drop_padding(graph, ids)
-        for refusal in passes.pipeline(device=self.device)(model).refusals:
-            if refusal.rewrite == _MIXER:
+        refusals = passes.AttentionPass(for_packing=True)(model).refusals
+        for refusal in refusals or passes.pipeline(device=self.device)(model).refusals:
+            if refusal.rewrite in (_ATTENTION, _MIXER):
                 raise OrtgdnError(f"{refusal.subject} cannot be fused: {refusal.reason}")
 
         step = _Step(graph, ids, self)
         logits = graph.outputs[place]
         for node in list(graph):
-            if is_attention(node):
+            if (node.domain, node.op_type) == (DOMAIN, _ATTENTION):
                 step.attention(node)
             elif schemas.op_of(node.domain, node.op_type) is schemas.ops()[_MIXER]:
                 step.mixer(node)
@@ -98,27 +96,27 @@ class _Step(Builder):
         ids.replace_all_uses_with(self._as_row(self._input("ids")))
 
     def attention(self, node: ir.Node) -> None:
-        size = self.options.head_size
-        layer = read_attention(node, size)
-        shape = len(layer.key.columns), self.options.block_size, size
-        keys, values = (self._pool("blocks", layer.cache_type, shape) for _ in range(2))
-        cos, sin = layer.query.tables
-        assert cos.const_value is not None
-        self.table_length = min(cos.const_value.shape.numpy()[0], self.table_length or 2**31)
-        output, *presents = self._call(
-            "GatedAttention",
-            layer.attributes(),
-            **{name: getattr(layer, name).source for name in ("query", "key", "value", "gate")},
-            query_gain=self._gain(layer.query.gain),
-            key_gain=self._gain(layer.key.gain),
-            cos=cos,
-            sin=sin,
-            past_key=keys,
-            past_value=values,
-        )
+        ports = [port.name for port in schemas.ops()[_ATTENTION].inputs]
+        old = dict(zip(ports, node.inputs, strict=False))
+        pasts = old["past_key"], old["past_value"]
+        if not all(x and x.is_graph_input() for x in pasts) or any(
+            x.uses() for x in node.outputs[1:]
+        ):
+            raise OrtgdnError(f"it changes the cache of {node.name} between steps")
+        if (ids := old.get("position_ids")) and ids.name != "position_ids":
+            raise OrtgdnError(f"it rotates by {ids.name}, and not by position_ids")
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        shape = attributes["kv_num_heads"], self.options.block_size, attributes["head_size"]
+        keys, values = (self._pool("blocks", dtype_of(node.outputs[1]), shape) for _ in range(2))
+        if cos := literal(old["cos"]):
+            self.table_length = min(cos.shape.numpy()[0], self.table_length or 2**31)
+        inputs = {name: old[name] for name in ports[:8]} | dict.fromkeys(ports[-3:])
+        inputs |= {"past_key": keys, "past_value": values}
+        output, *presents = self._call(_ATTENTION, attributes, 0, **inputs)
+        output.dtype = node.outputs[0].dtype
         for pool, present in zip((keys, values), presents, strict=True):
             self._update(pool, present)
-        layer.output.replace_all_uses_with(output)
+        node.outputs[0].replace_all_uses_with(output)
         self._mixed.append(output)
 
     def mixer(self, node: ir.Node) -> None:
@@ -250,12 +248,6 @@ class _Step(Builder):
         successor.name, successor.dtype = f"{state.name}'", dtype_of(state)
         next(pool for pool in self.pools if state.name in pool.names).names.append(successor.name)
         self._outputs.append(successor)
-
-    def _gain(self, value: ir.Value | None) -> ir.Value:
-        assert value is not None
-        if tensor := literal(value):
-            return self.weight(ir.tensor(tensor.numpy().astype(np.float32)))
-        return self.cast(value, declared_type(value) or ir.DataType.UNDEFINED, FLOAT)
 
     @functools.cached_property
     def _first_axis(self) -> ir.Value:

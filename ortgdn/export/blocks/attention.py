@@ -1,6 +1,7 @@
 """Softmax attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,42 @@ import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm, rms_norm
 from ortgdn.export.blocks.padding import Tokens
-from ortgdn.export.graph import BATCH, SEQUENCE, TOTAL, Graph
+from ortgdn.export.graph import BATCH, TOTAL, Graph
 from ortgdn.export.matrix import Matrix
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
-from ortgdn.fusions.attention import LARGEST_HEAD, write_attention, write_stock_attention
+from ortgdn.fusions.attention.stock import group_query_attention
 from ortgdn.graph.builder import typed
 
 _CACHES = ("key", "value")
 
+Attend = Callable[[ir.Value, Sequence[Norm], ir.Value], ir.Value]
+"""Takes packed q, k and v, the norms of each query and each key head, and the output's gate."""
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    query: Matrix
+    key: Matrix
+    value: Matrix
+    gate: Matrix
+    head_norms: Sequence[Norm]
+
+
+def gated_attention(
+    graph: Graph, name: str, x: ir.Value, weights: AttentionWeights, attend: Attend
+) -> ir.Value:
+    """All before the output projection. Heads get their channels in the order that is rotated."""
+    size, order = graph.config.head_size, graph.config.rotary.channel_order()
+    q, k = (
+        m.take(np.arange(m.rows).reshape(-1, size)[:, order]) for m in (weights.query, weights.key)
+    )
+    qkv = graph.linear(x, f"{name}.qkv_proj", "input", q, k, weights.value)
+    gate = graph.linear(x, f"{name}.gate_proj", "input", weights.gate)
+    return attend(qkv, [replace(norm, gain=norm.gain[order]) for norm in weights.head_norms], gate)
+
 
 class Attention:
-    """Declares every layer's KV cache and the rotary tables that the layers share."""
+    """Writes stock nodes, for the attention pass to fuse, with their caches and rotary tables."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.config = graph, graph.config
@@ -35,51 +61,40 @@ class Attention:
         rotates = self.pasts and rotary.frequencies.size
         self.tables = graph.tables(ROTARY_TABLES, rotary) if rotates else []
 
-    def project(self, x: ir.Value, name: str, q: Matrix, k: Matrix, v: Matrix) -> ir.Value:
-        """Packed q, k and v, with each head's channels in the order that the op rotates."""
-        size, order = self.config.head_size, self.config.rotary.channel_order()
-        q, k = (m.take(np.arange(m.rows).reshape(-1, size)[:, order]) for m in (q, k))
-        return self.graph.linear(x, name, "input", q, k, v)
-
     def attend(
-        self, index: int, qkv: ir.Value, tokens: Tokens, head_norms: Sequence[Norm] = ()
+        self,
+        index: int,
+        tokens: Tokens,
+        qkv: ir.Value,
+        head_norms: Sequence[Norm] = (),
+        gate: ir.Value | None = None,
     ) -> ir.Value:
-        """`[B, S, heads * head size]`. `head_norms` are those of each query and each key head."""
-        graph, config, order = self.graph, self.config, self.config.rotary.channel_order()
+        """`[B, S, heads * head size]`."""
+        graph, config = self.graph, self.config
         qkv = graph.cast(qkv, graph.dtype, self.dtype)
-        gains = [graph.small(norm.name, norm.gain[order], self.dtype) for norm in head_norms]
+        gains = [graph.small(norm.name, norm.gain, self.dtype) for norm in head_norms]
         epsilon = head_norms[0].epsilon if head_norms else None
         # Padding is attended like any token and cached past the row's end, where the next real
         # token overwrites it. Rows that the op skipped would be undefined, perhaps NaN.
         rest = [*self.pasts[index], tokens.last_position, tokens.mask_width, *self.tables]
-        attributes: dict[str, Any] = {
+        options: dict[str, Any] = {
             "num_heads": config.heads,
             "kv_num_heads": config.kv_heads,
             "do_rotary": int(bool(self.tables)),
         }
         if self.on_cuda:
-            node = write_stock_attention(
-                graph,
-                [qkv, None, None, *rest],
-                tokens.width,
-                gains,
-                **attributes,
-                qk_norm_epsilon=epsilon,
-            )
-        else:  # the CPU kernels cannot apply the head norms themselves
+            inputs = [qkv, None, None, *rest]
+            options |= {"gains": gains, "qk_norm_epsilon": epsilon}
+        else:  # the CPU kernel cannot apply the head norms itself
             inputs = [*self._apart(qkv, gains, epsilon), *rest]
-            if graph.options.ops == "mixer" and config.head_size <= LARGEST_HEAD:
-                node = write_attention(graph, graph.model, inputs, **attributes)
-                typed(
-                    node.outputs[0], self.dtype, [BATCH, SEQUENCE, config.heads * config.head_size]
-                )
-            else:
-                node = write_stock_attention(graph, inputs, tokens.width, **attributes)
+        node = group_query_attention(graph, inputs, widths=tokens.width, **options)
+        config.rotary.sections.note_on(node)
         attended, *presents = node.outputs
         for kind, present in zip(_CACHES, presents, strict=True):
             typed(present, self.dtype, [BATCH, config.kv_heads, TOTAL, config.head_size])
             graph.output(PRESENT_NAMES[kind] % index, present)
-        return graph.cast(attended, self.dtype, graph.dtype)
+        attended = graph.cast(attended, self.dtype, graph.dtype)
+        return graph.op("Mul", attended, graph.op("Sigmoid", gate)) if gate else attended
 
     def _apart(self, qkv: ir.Value, gains: list[ir.Value], epsilon: float | None) -> list[ir.Value]:
         """q and k, normalised if they have `gains`, and v."""

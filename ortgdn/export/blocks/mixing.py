@@ -19,8 +19,14 @@ class Mixing:
         self.graph, self.attention, self._write = graph, Attention(graph), write
         self.tokens = read_mask(graph, ids, mask, self.attention.any_cache)
 
-    def attend(self, index: int, qkv: ir.Value, head_norms: Sequence[Norm] = ()) -> ir.Value:
-        return self.attention.attend(index, qkv, self.tokens, head_norms)
+    def attend(
+        self,
+        index: int,
+        qkv: ir.Value,
+        head_norms: Sequence[Norm] = (),
+        gate: ir.Value | None = None,
+    ) -> ir.Value:
+        return self.attention.attend(index, self.tokens, qkv, head_norms, gate)
 
     def delta(self, index: int, name: str, x: ir.Value, weights: DeltaWeights) -> ir.Value:
         lengths = self.tokens.lengths

@@ -15,6 +15,7 @@ from ortgdn.export.drafters.packed import INT32, PackedGraph
 from ortgdn.export.graph import FLOAT
 from ortgdn.export.matrix import Matrix
 from ortgdn.folder import BLOCK_TOKENS, MOST_DRAFT_TOKENS
+from ortgdn.fusions.attention.layer import Heads, Rotation
 from ortgdn.graph.builder import typed
 
 _TABLES = ("dflash.rotary.cos", "dflash.rotary.sin")
@@ -39,20 +40,16 @@ class DFlash:
         parts = [
             self._matrix(f"layers.{i}.self_attn.{p}_proj", self._keys) for i in layers for p in "kv"
         ]
-        packed, tables = (
-            graph.linear(x, "dflash.context", "input", *parts),
-            graph.tables(_TABLES, config.rotary),
-        )
+        packed = graph.linear(x, "dflash.context", "input", *parts)
+        rotation = graph.rotation(_TABLES, config.rotary)
         for index in layers:
+            key, value = (Heads(packed, (2 * index + i) * self._keys) for i in range(2))
             graph.attend(
-                [None, packed, packed, None],
+                [None, key, value, None],
                 self._head_norms(index),
-                tables,
+                rotation,
                 graph.given("past_lengths"),
-                config.kv_heads,
-                num_heads=config.heads,
-                key_column=2 * index * self._keys,
-                value_column=(2 * index + 1) * self._keys,
+                (config.heads, config.kv_heads),
             )
 
     def build_block(self, graph: PackedGraph, vocabulary: Vocabulary) -> None:
@@ -67,12 +64,12 @@ class DFlash:
             graph.op("Where", first, anchors, graph.constant(config.mask_token, INT32))
         )
         residual = self._scaled(graph, residual, settings.number("input_embedding_scale", 1))
-        tables, past = graph.tables(_TABLES, config.rotary), graph.advanced("past_lengths")
+        rotation, past = graph.rotation(_TABLES, config.rotary), graph.advanced("past_lengths")
         x = normalised(graph, residual, self._norm("layers.0.input_layernorm"))
         for index in range(len(config.layers)):
             name, last = f"layers.{index}", index == len(config.layers) - 1
             before, after = self._convolutions(graph, f"{name}.attention_conv", x)
-            x = after(self._attention(graph, index, before(x), tables, past))
+            x = after(self._attention(graph, index, before(x), rotation, past))
             x, residual = add_and_norm(
                 graph, residual, x, self._norm(f"{name}.post_attention_layernorm")
             )
@@ -105,7 +102,7 @@ class DFlash:
             graph.guess(logits, graph.reshape(positions, [-1]))
 
     def _attention(
-        self, graph: PackedGraph, index: int, x: ir.Value, tables: list[ir.Value], past: ir.Value
+        self, graph: PackedGraph, index: int, x: ir.Value, rotation: Rotation, past: ir.Value
     ) -> ir.Value:
         config, name = self._config, f"layers.{index}.self_attn"
         queries, keys = config.heads * config.head_size, self._keys
@@ -117,14 +114,11 @@ class DFlash:
             graph.linear(x, f"dflash.{name}.qkv_proj", "input", *parts), [-1, queries + 2 * keys]
         )
         attended = graph.attend(
-            [packed, packed, packed, None],
+            [*(Heads(packed, column) for column in (0, queries, queries + keys)), None],
             self._head_norms(index),
-            tables,
+            rotation,
             past,
-            config.kv_heads,
-            num_heads=config.heads,
-            key_column=queries,
-            value_column=queries + keys,
+            (config.heads, config.kv_heads),
             causal=int(config.layers[index].causal),
             window=config.layers[index].window,
         )

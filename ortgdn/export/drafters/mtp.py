@@ -1,16 +1,19 @@
 """A checkpoint's multi-token prediction head: one attention layer that drafts a token a run."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.export.blocks.attention import gated_attention
 from ortgdn.export.blocks.norm import Norm, add_and_norm, normalised, rms_norm
 from ortgdn.export.blocks.vocabulary import Vocabulary
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters.packed import PackedGraph
 from ortgdn.export.families.qwen import Qwen
 from ortgdn.folder import ROTARY_TABLES
+from ortgdn.fusions.attention.layer import Heads
 from ortgdn.graph.builder import typed
 
 _LAYER = "mtp.layers.0"
@@ -49,13 +52,12 @@ def build_head(
     )
 
     x = normalised(graph, residual, norm(f"{_LAYER}.input_layernorm"))
-    attended = _attention(graph, family, checkpoint, x)
+    name = f"{_LAYER}.self_attn"
+    weights = family.attention_weights(checkpoint, name)
+    attended = gated_attention(graph, name, x, weights, partial(_attend, graph))
     rows = graph.advanced("rows")
     residual, attended = (graph.op("Gather", value, rows, axis=1) for value in (residual, attended))
-    output = checkpoint.matrix(
-        f"{_LAYER}.self_attn.o_proj.weight", size, config.heads * config.head_size
-    )
-    x = graph.linear(attended, f"{_LAYER}.self_attn.o_proj", "output", output)
+    x = family.attention_output(checkpoint, graph, name, attended)
     x, residual = add_and_norm(graph, residual, x, norm(f"{_LAYER}.post_attention_layernorm"))
     routed = f"{_LAYER}.mlp.gate.weight" in checkpoint
     routings = filter(None, map(family.routing, range(config.layers) if routed else ()))
@@ -65,26 +67,15 @@ def build_head(
     graph.guess(vocabulary.logits(x), graph.advanced("positions"))
 
 
-def _attention(graph: PackedGraph, family: Qwen, checkpoint: Checkpoint, x: ir.Value) -> ir.Value:
-    """Heads have their channels in the order of the target's rotary tables."""
-    config, name = family.config, f"{_LAYER}.self_attn"
-    size, order = config.head_size, config.rotary.channel_order()
-    q, k, v = family.attention_inputs(checkpoint, name)
-    queries, keys = np.arange(q.rows).reshape(-1, 2, size), np.arange(k.rows).reshape(-1, size)
-    queries[:, 0] = queries[:, 0, order]
-    packed = graph.linear(
-        x, f"{name}.qkv_proj", "input", q.take(queries), k.take(keys[:, order]), v
-    )
-    norms = (family.norm(checkpoint, f"{name}.{part}_norm", size) for part in "qk")
+def _attend(
+    graph: PackedGraph, qkv: ir.Value, head_norms: Sequence[Norm], gate: ir.Value
+) -> ir.Value:
+    config = graph.config
+    columns = 0, config.heads, config.heads + config.kv_heads
     return graph.attend(
-        [packed] * 4,
-        [replace(norm, gain=norm.gain[order]) for norm in norms],
-        graph.tables(ROTARY_TABLES, config.rotary),
+        [*(Heads(qkv, heads * config.head_size) for heads in columns), Heads(gate)],
+        head_norms,
+        graph.rotation(ROTARY_TABLES, config.rotary),
         graph.advanced("past_lengths"),
-        config.kv_heads,
-        num_heads=config.heads,
-        query_stride=2 * size,
-        gate_column=size,
-        key_column=q.rows,
-        value_column=q.rows + k.rows,
+        (config.heads, config.kv_heads),
     )

@@ -1,17 +1,20 @@
 """What the drafters' graphs share: packed tokens, a paged cache and the target's vocabulary."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.graph import FLOAT, Graph
+from ortgdn.export.rotary import Rotary
 from ortgdn.folder import CACHE_NAME, LAYER_OUTPUT
+from ortgdn.fusions.attention.layer import Attention, Heads, Rotation
 from ortgdn.graph.builder import Dim, typed
 from ortgdn.schemas import DOMAIN
 
 INT32 = ir.DataType.INT32
+_CACHES = ("past_key", "past_value")
 _REQUEST_INPUTS = ("cu_seqlens", "past_lengths", "block_table", "table_starts", "max_length")
 
 
@@ -40,34 +43,50 @@ class PackedGraph(Graph):
 
     def attend(
         self,
-        parts: Sequence[ir.Value | None],
+        parts: Sequence[Heads | None],
         norms: Sequence[Norm],
-        tables: Sequence[ir.Value],
+        rotation: Rotation,
         past_lengths: ir.Value,
-        kv_heads: int,
-        **attributes: Any,
+        heads: tuple[int, int],
+        **attributes: int,
     ) -> ir.Value:
-        """`GatedAttention` of the query, key, value and gate in `parts`, on a cache of its own."""
-        dims = [None, kv_heads, None, len(norms[0].gain)]
-        names = [CACHE_NAME % (self._caches + i) for i in range(2)]
+        """`GatedAttention` of the query, key, value and gate in `parts`, on a cache of its own.
+
+        `heads` counts those of queries and of keys. Stock ops have no packed form to fuse.
+        """
+        query, key, value, gate = parts
+        assert key is not None and value is not None  # noqa: PT018
+
+        def normalised(part: Heads, norm: Norm) -> Heads:
+            return replace(part, gain=self.small(norm.name, norm.gain, FLOAT))
+
+        size = len(norms[0].gain)
+        dims = [None, heads[1], None, size]
+        names = {port: CACHE_NAME % (self._caches + i) for i, port in enumerate(_CACHES)}
         self._caches += len(names)
-        requests = {name: self.given(name) for name in _REQUEST_INPUTS}
-        output, *presents = self.node(
-            "GatedAttention",
-            *parts,
-            *(self.small(norm.name, norm.gain, FLOAT) for norm in norms),
-            *tables,
-            *(self.given(name, self.cache_type, dims) for name in names),
-            *(requests | {"past_lengths": past_lengths}).values(),
-            outputs=3,
-            domain=DOMAIN,
+        state = {name: self.given(name) for name in _REQUEST_INPUTS}
+        state |= {port: self.given(name, self.cache_type, dims) for port, name in names.items()}
+        layer = Attention(
+            query=query and normalised(query, norms[0]),
+            key=normalised(key, norms[1]),
+            value=value,
+            gate=gate,
+            heads=heads[0],
+            kv_heads=heads[1],
+            size=size,
             epsilon=norms[0].epsilon,
-            **attributes,
-        ).outputs
-        for name, present in zip(names, presents, strict=True):
+            rotation=rotation,
+            state=state | {"past_lengths": past_lengths},
+        )
+        output, *presents = layer.write(self, **attributes).outputs
+        for name, present in zip(names.values(), presents, strict=True):
             self.output(f"{name}'", typed(present, self.cache_type, dims))
         output.dtype = self.dtype
         return output
+
+    def rotation(self, names: Sequence[str], rotary: Rotary) -> Rotation:
+        cos, sin = self.tables(names, rotary)
+        return Rotation(cos, sin, rotary.sections)
 
     def sample(self, logits: ir.Value, *settings: ir.Value, outputs: int = 1) -> Sequence[ir.Value]:
         results = self.node(

@@ -3,11 +3,13 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.export.blocks.attention import AttentionWeights, gated_attention
 from ortgdn.export.blocks.feed_forward import Experts, mixture, swiglu
 from ortgdn.export.blocks.linear_attention import DeltaWeights
 from ortgdn.export.blocks.mixing import Mixing
@@ -53,6 +55,8 @@ class Qwen(Family):
     skipped = MappingProxyType(
         {r"mtp\.": "the multi-token prediction head", r"visual\.": "the vision tower"}
     )
+    mrope_sections: Sequence[int] = ()
+    """The default, in a family whose positions have three axes."""
 
     @abc.abstractmethod
     def projections(self, read: WeightReader) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
@@ -96,7 +100,7 @@ class Qwen(Family):
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
-            rotary=read_rotary(text, head_size, self.notes),
+            rotary=read_rotary(text, head_size, self.notes, self.mrope_sections),
         )
 
     def _head_counts(self, many: str, few: str) -> tuple[int, int]:
@@ -130,7 +134,7 @@ class Qwen(Family):
         for index in range(config.layers):
             name, next_norm = f"layers.{index}", f"layers.{index + 1}.input_layernorm"
             if index in config.attention_layers:
-                x = self.gated_attention(checkpoint, mixing, index, f"{name}.self_attn", x)
+                x = self.attention(checkpoint, mixing, index, f"{name}.self_attn", x)
             else:
                 x = self.linear_attention(checkpoint, mixing, index, f"{name}.linear_attn", x)
             middle_norm = norm(f"{name}.post_attention_layernorm")
@@ -153,30 +157,31 @@ class Qwen(Family):
     def norm(self, checkpoint: Checkpoint, name: str, size: int) -> Norm:
         return Norm(name, 1 + checkpoint.array(f"{name}.weight", size), self._epsilon)
 
-    def attention_inputs(self, checkpoint: Checkpoint, name: str) -> list[Matrix]:
-        """q, k and v. In q, the rows of each head's output gate follow those of its query."""
-        config = self.config
+    def attention_weights(self, checkpoint: Checkpoint, name: str) -> AttentionWeights:
+        """In q_proj, the rows of each head's output gate follow those of its query."""
+        config, size = self.config, self.config.head_size
         heads = {"q": 2 * config.heads, "k": config.kv_heads, "v": config.kv_heads}
-        return [
-            checkpoint.matrix(
-                f"{name}.{part}_proj.weight", count * config.head_size, config.hidden_size
-            )
+        q, k, v = (
+            checkpoint.matrix(f"{name}.{part}_proj.weight", count * size, config.hidden_size)
             for part, count in heads.items()
-        ]
+        )
+        rows = np.arange(q.rows).reshape(-1, 2, size)
+        norms = [self.norm(checkpoint, f"{name}.{part}_norm", size) for part in "qk"]
+        return AttentionWeights(q.take(rows[:, 0]), k, v, q.take(rows[:, 1]), norms)
 
-    def gated_attention(
+    def attention_output(
+        self, checkpoint: Checkpoint, graph: Graph, name: str, x: ir.Value
+    ) -> ir.Value:
+        shape = self.config.hidden_size, self.config.heads * self.config.head_size
+        output = checkpoint.matrix(f"{name}.o_proj.weight", *shape)
+        return graph.linear(x, f"{name}.o_proj", "output", output)
+
+    def attention(
         self, checkpoint: Checkpoint, mixing: Mixing, index: int, name: str, x: ir.Value
     ) -> ir.Value:
-        graph, hidden, size = mixing.graph, self.config.hidden_size, self.config.head_size
-        q, k, v = self.attention_inputs(checkpoint, name)
-        rows = np.arange(q.rows).reshape(-1, 2, size)
-        qkv = mixing.attention.project(x, f"{name}.qkv_proj", q.take(rows[:, 0]), k, v)
-        norms = [self.norm(checkpoint, f"{name}.{part}_norm", size) for part in "qk"]
-        attended = mixing.attend(index, qkv, norms)
-        gate = graph.linear(x, f"{name}.gate_proj", "input", q.take(rows[:, 1]))
-        gated = graph.op("Mul", attended, graph.op("Sigmoid", gate))
-        output = checkpoint.matrix(f"{name}.o_proj.weight", hidden, q.rows // 2)
-        return graph.linear(gated, f"{name}.o_proj", "output", output)
+        weights, attend = self.attention_weights(checkpoint, name), partial(mixing.attend, index)
+        gated = gated_attention(mixing.graph, name, x, weights, attend)
+        return self.attention_output(checkpoint, mixing.graph, name, gated)
 
     def linear_attention(
         self, checkpoint: Checkpoint, mixing: Mixing, index: int, name: str, x: ir.Value

@@ -7,6 +7,7 @@ from ortgdn.export.matrix import Matrix
 
 class Dense(Qwen):
     model_types = ("qwen3_5", "qwen3_5_text")
+    mrope_sections = (11, 11, 10)
     defaults = DEFAULTS | {
         "hidden_size": 4096,
         "intermediate_size": 12288,
