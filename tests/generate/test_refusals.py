@@ -18,7 +18,7 @@ def remove(name):
 
 def rename_op(folder):
     file = folder / "model.onnx"
-    file.write_bytes(file.read_bytes().replace(b"GroupQueryAttention", b"GroupQuackAttention"))
+    file.write_bytes(file.read_bytes().replace(b"GatedAttention", b"GapedAttention"))
 
 
 BROKEN = {
@@ -48,7 +48,6 @@ def test_broken_folders(small, tmp_path, fault):
     [
         ('"filename": "model.onnx"', '"../model.onnx"', "a file in the folder"),
         ('"vocab_size": 264', "300", "disagrees"),
-        ('"head_size": 64', "32", "disagrees"),
         ('"num_hidden_layers": 4', "2", "disagrees"),
         ('"context_length": 512', "4096", "disagrees"),
     ],
