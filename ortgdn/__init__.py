@@ -26,7 +26,7 @@ except (ImportError, AttributeError) as error:  # a folder that pip left imports
 if TYPE_CHECKING:
     from ortgdn import passes
     from ortgdn.engine.engine import Engine
-    from ortgdn.fusions.fuser import fuse
+    from ortgdn.fusing.fuse import fuse
     from ortgdn.generator import Generator
     from ortgdn.verify.compare import compare
 
@@ -47,7 +47,7 @@ __all__ = [
 _LAZY = {
     "compare": "ortgdn.verify",
     "Engine": "ortgdn.engine.engine",
-    "fuse": "ortgdn.fusions.fuser",
+    "fuse": "ortgdn.fusing.fuse",
     "Generator": "ortgdn.generator",
 }
 """Names whose modules take long to import."""

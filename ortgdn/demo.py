@@ -2,7 +2,6 @@
 
 import shutil
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from ortgdn.export.options import ExportOptions
 from ortgdn.export.synthetic import write_random_checkpoint
 from ortgdn.export.unfused import export_unfused
 from ortgdn.runtime import Device
+from ortgdn.scratch import temporary_folder
 
 _SMALL = {
     "vocab_size": 512,
@@ -53,16 +53,16 @@ class DemoReport:
 
 def run_demo(device: Device) -> DemoReport:
     options = ExportOptions(device=device, dtype="fp16" if device == "cuda" else "fp32")
-    with tempfile.TemporaryDirectory(prefix="ortgdn-demo-") as name:
-        source = write_random_checkpoint(Path(name) / "checkpoint", mtp=False, **_SMALL)
+    with temporary_folder() as scratch:
+        source = write_random_checkpoint(scratch / "checkpoint", mtp=False, **_SMALL)
 
         def load(folder: Path, library: bool) -> DeviceDecoder:
             return DeviceDecoder(folder, device, library=library)
 
-        plain = Path(name) / "unfused"
+        plain = scratch / "unfused"
         before = export_unfused(source, plain, options)
         model = ortgdn.fuse(modelfile.load(plain), device=device)
-        modelfile.save(model, copy := shutil.copytree(plain, Path(name) / "fused"))
+        modelfile.save(model, copy := shutil.copytree(plain, scratch / "fused"))
         after = count_operations(model)
         unfused, fused = load(plain, library=False), load(copy, library=True)
 

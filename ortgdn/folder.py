@@ -5,10 +5,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from ortgdn.atomic import hint_of_leftovers, mend
 from ortgdn.errors import OrtgdnError
 from ortgdn.jsonfile import Settings
 from ortgdn.runtime import Device
 from ortgdn.schemas import MOST_CAPTURED
+from ortgdn.untrusted import refuse_gguf
 
 MODEL_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
@@ -67,12 +69,15 @@ class ModelFolder:
     def open(cls, path: str | os.PathLike[str]) -> "ModelFolder":
         """`path` is the folder or the model file in it."""
         path = Path(path)
+        mend(path if path.is_dir() else path.parent)
         if path.is_file():
+            refuse_gguf(path)
             path = path.parent
         if not (path / GENAI_CONFIG).is_file():
+            refuse_gguf(path)
             raise OrtgdnError(
-                f"{path} is not an exported model (it has no {GENAI_CONFIG}): "
-                "make one with `ortgdn export`"
+                f"{path} is not an exported model (it has no {GENAI_CONFIG})"
+                f"{hint_of_leftovers(path)}: make one with `ortgdn export`"
             )
         model = Settings.read(path / GENAI_CONFIG).section("model")
         decoder = model.section("decoder")

@@ -18,6 +18,11 @@ def read_text(file: Path) -> str:
         raise OrtgdnError(f"{file} is not Unicode text ({error}): save it as UTF-8") from error
 
 
+def write_json(file: Path, values: Mapping[str, Any]) -> None:
+    file.unlink(missing_ok=True)  # it may be a link
+    file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
 class Settings:
     """A JSON object. A key that is null counts as absent, and errors name the file and the key."""
 
@@ -42,6 +47,10 @@ class Settings:
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
+
+    def whole(self) -> dict[str, Any]:
+        """With its nulls, to be written again."""
+        return self.values | dict.fromkeys(sorted(self.nulls))
 
     def invalid(self, key: str, expected: str) -> OrtgdnError:
         found = f"is {json.dumps(self.values[key]):.80}" if key in self else "is missing"

@@ -5,17 +5,16 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Literal
 
 import onnxruntime as ort
 
+from ortgdn import machine
 from ortgdn.errors import OrtgdnError
 from ortgdn.library import build_info, register
 
 Device = Literal["cpu", "cuda"]
 CUDA_PROVIDER = "CUDAExecutionProvider"
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class RuntimeFailure(OrtgdnError):
@@ -38,14 +37,6 @@ def cuda_problem() -> str | None:
     if CUDA_PROVIDER not in ort.get_available_providers():
         return "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place"
     return build_info().cuda_problem
-
-
-def host_memory() -> int:
-    """The bytes that this process may use: the machine's, or its container's."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
-        return min(memory, int(limit))
-    return memory
 
 
 def default_device() -> Device:
@@ -79,6 +70,8 @@ def create_session(
     if options is None:
         options = ort.SessionOptions()
         options.log_severity_level = 4  # errors reach the caller as exceptions
+    # Left to choose, the runtime pins a thread to each of the machine's cores, allowed or not.
+    options.intra_op_num_threads = options.intra_op_num_threads or machine.cores()
     provider: str | tuple[str, dict[str, str]] = "CPUExecutionProvider"
     if device == "cuda":
         require_cuda()

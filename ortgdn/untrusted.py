@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ortgdn.errors import OrtgdnError
 
+IS_GGUF = "is a GGUF file: export the safetensors checkpoint that it was made from"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -23,7 +24,20 @@ def belongs_to(file: Path, folder: Path) -> bool:
     return any(map(Path(os.path.realpath(file)).is_relative_to, roots))
 
 
+def refuse_gguf(path: Path) -> None:
+    """`path` is a file that was given as a model, or a folder in which none was found."""
+    for file in sorted(path.glob("*.gguf")) if path.is_dir() else [path]:
+        if file.suffix.lower() == ".gguf" or _starts_with(file, b"GGUF"):
+            raise OrtgdnError(f"{file} {IS_GGUF}")
+
+
 def refuse_lfs_pointer(file: Path) -> None:
+    if _starts_with(file, _LFS_POINTER):
+        raise OrtgdnError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch the file")
+
+
+def _starts_with(file: Path, magic: bytes) -> bool:
+    if not file.is_file():
+        return False
     with file.open("rb") as stream:
-        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise OrtgdnError(f"{file} is a Git LFS pointer: run `git lfs pull` to fetch the file")
+        return stream.read(len(magic)) == magic

@@ -12,6 +12,7 @@ import numpy as np
 from ortgdn.bench.decoders import PREFILLS, StepTime
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import ModelFolder
+from ortgdn.machine import cores
 from ortgdn.runtime import require_cuda
 
 _TURNS, _STEPS = 4, 32
@@ -51,9 +52,8 @@ def time_genai(
 
 def _load(og: Any, folder: Path, threads: int | None) -> Any:
     config = og.Config(str(folder))
-    if threads:
-        options = {"intra_op_num_threads": threads}
-        config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
+    options = {"intra_op_num_threads": threads or cores()}
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
     return og.Model(config)
 
 

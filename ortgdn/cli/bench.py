@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import tempfile
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -26,6 +25,7 @@ from ortgdn.export.options import Dtype, Quantize
 from ortgdn.export.synthetic import GEOMETRIES
 from ortgdn.folder import HEAD_FILES, ModelFolder
 from ortgdn.runtime import Device, default_device
+from ortgdn.scratch import temporary_folder
 
 _Work = StrEnum("_Work", ops.WORKS)  # type: ignore[misc]  # typer wants an enum in a list
 
@@ -143,11 +143,11 @@ def command(
             "drafters need the engine, and so the library: --stock takes --draft none"
         )
 
-    with tempfile.TemporaryDirectory() as scratch, err.status("timing the model"):
+    with temporary_folder() as scratch, err.status("timing the model"):
         folder, cores = Path(model), threads or None
         if (geometry := model.lower()) in GEOMETRIES:
             folder = export_random_model(
-                Path(scratch),
+                scratch,
                 device,
                 dtype,
                 quantize,

@@ -7,7 +7,7 @@ import typer
 
 from ortgdn.cli.layers import layer_progress, show_report
 from ortgdn.cli.output import JsonFlag, out, plain, print_json
-from ortgdn.fusions.fuser import fuse_files, require_written
+from ortgdn.fusing.fuse import fuse_files, require_written
 from ortgdn.passes import Options
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops

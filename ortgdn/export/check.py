@@ -9,7 +9,8 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.evaluate.decoder import PlainDecoder
 from ortgdn.export.options import ExportOptions
 from ortgdn.folder import ModelFolder
-from ortgdn.runtime import RuntimeFailure, cuda_problem, host_memory
+from ortgdn.machine import free_memory
+from ortgdn.runtime import RuntimeFailure, cuda_problem
 
 _TOKENS = 8
 _OUT_OF_MEMORY = re.compile(
@@ -64,5 +65,5 @@ def _require_room(options: ExportOptions, weight_bytes: int) -> None:
         raise CheckSkipped(f"CUDA cannot run here ({problem})")
     # The runtime's own ops hold weights as stored and as packed, and on the CPU pack them as float.
     widened = options.device == "cpu" and options.dtype != "fp32" and not options.quantize
-    if weight_bytes * (5 if widened else 3) > host_memory():
-        raise CheckSkipped("the model may not fit in this machine's memory")
+    if weight_bytes * (5 if widened else 3) > free_memory():
+        raise CheckSkipped("the model may not fit in this machine's free memory")

@@ -1,62 +1,120 @@
 """The output folder, which ends up as a whole new export or as it was before."""
 
 import contextlib
+import hashlib
+import itertools
+import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from ortgdn import modelfile
 from ortgdn.atomic import nearest_existing, publish, staging_for
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
+from ortgdn.export.graph import PRODUCER
 from ortgdn.export.sidecars import COPIED_FILES
 from ortgdn.export.source import Source
 from ortgdn.folder import GENAI_CONFIG, HEAD_FILES, MANIFEST, MODEL_FILE
+from ortgdn.jsonfile import Settings, write_json
+from ortgdn.tokenizer.files import QWEN3_5, TOKENIZER_CONFIG
 
-_DRAFTER_FILES = [
-    name + end for names in HEAD_FILES.values() for name in names for end in ("", ".data")
-]
+_SETTINGS_FILES = (*COPIED_FILES, GENAI_CONFIG)
+"""Those that users edit or add. The manifest has the digests of the ones that an export wrote."""
+_DIGESTS = "sha256"
 
 
 @contextlib.contextmanager
-def staged(folder: Path, source: Source, size: int) -> Iterator[Path]:
-    """A hidden folder to write in, whose files replace those in `folder` if the block succeeds."""
+def staged(
+    folder: Path, source: Source, models: Collection[str], size: int, notes: list[str]
+) -> Iterator[Path]:
+    """A hidden folder to write in, whose files replace those in `folder` if the block succeeds.
+
+    `models` are the names of the graphs to come, and `size` is the bytes of their weights.
+    """
     nearest = nearest_existing(folder)
     in_place = folder.exists() and folder.samefile(source.folders[0])
-    _refuse_another_model(folder, in_place)
-    if (free := shutil.disk_usage(nearest).free) < size:
-        raise OrtgdnError(
-            f"the model needs {size / 1e9:.1f} GB, but {nearest} has {free / 1e9:.1f} GB free: "
-            "make room, or quantise"
-        )
-    with staging_for(folder) as staging:
-        yield staging
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            staging.rename(folder)
-            return
-        # A checkpoint keeps its own files. An earlier export's are not this model's.
-        present = [name for name in COPIED_FILES if (folder / name).exists()]
-        stale = [] if in_place else [name for name in present if not (staging / name).exists()]
-        stale += [
-            name
-            for name in _DRAFTER_FILES
-            if (folder / name).exists() and not (staging / name).exists()
-        ]
-        names = [file.name for file in staging.iterdir() if file.is_file()]
-        names = [name for name in names if not (in_place and name in present)]
-        publish(staging, [folder / name for name in sorted(names, key=MODEL_FILE.__eq__)])
-        for name in stale:
-            (folder / name).unlink()
-        for name in COPIED_FILES:  # those in a folder of their own
-            if (staging / name).exists() and not (in_place and name in present):
-                (folder / name).parent.mkdir(exist_ok=True)
-                (staging / name).replace(folder / name)
+    try:
+        with staging_for(folder) as staging:
+            _refuse_another_model(folder, models, in_place)
+            if (free := shutil.disk_usage(nearest).free) < size:
+                raise OrtgdnError(
+                    f"the model needs {size / 1e9:.1f} GB, but {nearest} has {free / 1e9:.1f} GB "
+                    "free: make room, or quantise"
+                )
+            yield staging
+            _refuse_another_model(folder, models, in_place)  # an export can take an hour
+            _replace(staging, folder, in_place, notes)
+    except OSError as error:
+        raise OrtgdnError(f"cannot export to {folder} ({error}); nothing was changed") from error
 
 
-def _refuse_another_model(folder: Path, in_place: bool) -> None:
+def _refuse_another_model(folder: Path, models: Collection[str], in_place: bool) -> None:
     """Only an earlier export may be replaced, and only the source may have one put beside it."""
-    theirs = [] if (folder / MANIFEST).exists() else [MODEL_FILE, GENAI_CONFIG]
-    if not in_place:
-        theirs += ["*.safetensors", *([CONFIG_FILE, *COPIED_FILES] if theirs else [])]
+    if "release" in Settings.read(folder / MANIFEST, optional=True):
+        theirs = [name for name in models if name != MODEL_FILE and not _is_ours(folder / name)]
+    else:
+        theirs = [
+            *models,
+            GENAI_CONFIG,
+            MANIFEST,
+            *([] if in_place else (CONFIG_FILE, *COPIED_FILES)),
+        ]
+    theirs += [] if in_place else ["*.safetensors"]
     if file := next((file for pattern in theirs for file in folder.glob(pattern)), None):
         raise OrtgdnError(f"{folder} holds another model's {file.name}: export to a new folder")
+
+
+def _replace(staging: Path, folder: Path, in_place: bool, notes: list[str]) -> None:
+    """Remove what an earlier export provably wrote, and keep all else, if under another name."""
+    checkpoints = [name for name in COPIED_FILES if in_place and (folder / name).exists()]
+    own = Settings.read(folder / TOKENIZER_CONFIG, optional=True) if in_place else None
+    if own and str(own.values.get("tokenizer_class")).startswith(QWEN3_5):
+        notes.append(
+            f"onnxruntime-genai refuses the checkpoint's {QWEN3_5}: export to a new folder"
+        )
+    for name in checkpoints:
+        (staging / name).unlink(missing_ok=True)
+    new = {name: _digest(staging / name) for name in _SETTINGS_FILES if (staging / name).exists()}
+    write_json(staging / MANIFEST, Settings.read(staging / MANIFEST).whole() | {_DIGESTS: new})
+
+    written = Settings.read(folder / MANIFEST, optional=True).section(_DIGESTS).values
+    remove, rename = list(_stale_heads(staging, folder)), {}
+    for name in _SETTINGS_FILES:
+        if name in checkpoints or not (folder / name).is_file():
+            continue
+        if _digest(folder / name) in (written.get(name), new.get(name)):
+            remove.append(Path(name))
+        elif written and name not in written and name not in new:
+            notes.append(f"kept {name}, which no export wrote: it applies to the new model too")
+        else:
+            rename[Path(name)] = kept = _free_name(folder, name)
+            notes.append(f"kept the earlier {name} as {kept}, since it may hold your changes")
+    names = [file.relative_to(staging) for file in sorted(staging.rglob("*")) if file.is_file()]
+    names.sort(key=Path(MODEL_FILE).__eq__)
+    publish(staging, folder, names, remove=remove, rename=rename)
+
+
+def _stale_heads(staging: Path, folder: Path) -> Iterator[Path]:
+    """The files of an earlier export's drafters, which do not fit the new model."""
+    if not (folder / MANIFEST).exists():
+        return
+    for name in itertools.chain(*HEAD_FILES.values()):
+        if _is_ours(model := folder / name) and not (staging / name).exists():
+            yield Path(name)
+            data = folder.glob(f"{name}*.data")
+            yield from (Path(file.name) for file in data if modelfile.is_data_of_only(file, model))
+
+
+def _is_ours(model: Path) -> bool:
+    return modelfile.is_produced_by(model, PRODUCER)
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _free_name(folder: Path, name: str) -> Path:
+    names = (Path(f"{name}.{number}.bak") for number in itertools.count(1))
+    return next(free for free in names if not os.path.lexists(folder / free))

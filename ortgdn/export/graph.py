@@ -18,6 +18,7 @@ from ortgdn.graph.builder import Builder, Dim, typed
 from ortgdn.graph.streamed import StreamedTensor
 from ortgdn.schemas import CONTRIB_DOMAIN
 
+PRODUCER = "ortgdn"
 FLOAT = ir.DataType.FLOAT
 BATCH: Dim = ir.SymbolicDim("batch_size")
 SEQUENCE: Dim = ir.SymbolicDim("sequence_length")
@@ -56,7 +57,7 @@ class Graph(Builder):
         self.weight_count = self.kept_integers = 0
         self.notes: set[str] = set()
         graph = ir.Graph([], [], nodes=[], name="main", opset_imports={"": 21, CONTRIB_DOMAIN: 1})
-        self.model = ir.Model(graph, ir_version=10, producer_name="ortgdn")
+        self.model = ir.Model(graph, ir_version=10, producer_name=PRODUCER)
 
     def node(self, op_type: str, *inputs: ir.Value | None, **options: Any) -> ir.Node:
         node = super().node(op_type, *inputs, **options)

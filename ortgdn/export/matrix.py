@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
+
+from ortgdn.machine import processors
 
 Array = npt.NDArray[Any]
 _Piece = TypeVar("_Piece")
@@ -46,7 +47,7 @@ class Matrix:
         """What `make` gives for each run of row indices: in order, and computed on all cores."""
         step = rows or max(_PIECE_ELEMENTS // self.columns, 1)
         runs = (np.arange(i, min(i + step, self.rows)) for i in range(0, self.rows, step))
-        cores = _cores()
+        cores = processors()
         # glibc keeps freed memory up to the size of the largest block yet freed. Without this
         # one, every piece would fault its pages in anew, which takes longer than its arithmetic.
         np.empty(_KEPT_BYTES, np.uint8)
@@ -103,10 +104,6 @@ class Integers:
             return self
         owners = np.arange(self.codes.columns // block) * block // self.block
         return self.with_parts([self.codes, *(columns_of(p, owners) for p in self.parts[1:])])
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def computed(rows: int, columns: int, compute: Callable[[Array], Array]) -> Matrix:

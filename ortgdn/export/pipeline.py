@@ -60,10 +60,12 @@ def export_checkpoint(
         if progress:
             progress(written, total)
 
-    with staged(out_dir, source, total) as staging:
+    with staged(out_dir, source, models, total, notes) as staging:
         write_sidecars(source, staging, family, options)
         for name, each in models.items():
-            modelfile.save(each, staging / name, progress=advance)
+            (*data, _), _ = modelfile.stage(each, out_dir / name, staging, advance)
+            if data and data[0].name != (usual := f"{name}.data") and (out_dir / usual).exists():
+                notes.append(f"wrote {data[0].name}, since another model may need {usual}")
         advance(total - written)  # the tensors inside the model file
         if options.device == "cpu" and options.dtype != "fp32":
             notes.append(f"weights are stored as {options.dtype}; the CPU computes in fp32")

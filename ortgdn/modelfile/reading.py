@@ -9,25 +9,32 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx.external_data_helper import uses_external_data
 
+from ortgdn.atomic import hint_of_leftovers, mend
 from ortgdn.errors import OrtgdnError
 from ortgdn.graph.limits import check_limits
-from ortgdn.modelfile.sharing import PROTOBUF_LIMIT, SOURCE, Source, entry
+from ortgdn.modelfile.origin import ORIGIN, Origin, Version, require_version, version_of
+from ortgdn.modelfile.sharing import PROTOBUF_LIMIT, entry
 from ortgdn.modelfile.tensors import external, tensor_slots
-from ortgdn.untrusted import belongs_to, refuse_lfs_pointer
+from ortgdn.untrusted import belongs_to, refuse_gguf, refuse_lfs_pointer
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """The model file that `path` means: itself, or a folder's `model.onnx` or only model."""
     path = Path(path)
+    mend(path if path.is_dir() else path.parent)
     if not path.is_dir():
         if not path.is_file():
-            raise OrtgdnError(f"{path} is not a file: give an .onnx file or its folder")
+            hint = hint_of_leftovers(path.parent)
+            raise OrtgdnError(f"{path} is not a file{hint}: give an .onnx file or its folder")
+        refuse_gguf(path)
         return path
     found = sorted(file for file in path.glob("*.onnx") if file.is_file())
     if path / "model.onnx" in found:
         return path / "model.onnx"
+    if not found:
+        refuse_gguf(path)
     if len(found) != 1:
-        names = ", ".join(file.name for file in found) or "no .onnx file"
+        names = ", ".join(file.name for file in found) or f"no .onnx file{hint_of_leftovers(path)}"
         raise OrtgdnError(f"{path} holds {names}: name the model file")
     return found[0]
 
@@ -35,6 +42,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
 def load(path: str | os.PathLike[str]) -> ir.Model:
     """Read a model from a file or its folder. External weights are checked and stay on disk."""
     file = locate(path)
+    version = version_of(file)
     proto = _parse(file)
     check_limits(proto)
     try:
@@ -46,6 +54,7 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
         raise OrtgdnError(f"{file} is not a valid ONNX model ({cause}): export it again") from error
     data_file = functools.cache(functools.partial(_data_file, file))
     needs = set()
+    versions: dict[Path, Version] = {}
     for tensor, replace in tensor_slots(model):
         if tensor.dtype == ir.DataType.UNDEFINED:
             raise OrtgdnError(f"{file} gives {tensor.name} no type: export the model again")
@@ -56,11 +65,13 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
                     f"{file} gives {tensor.name} a place in {data.name} that does not fit its "
                     "shape: export the model again"
                 )
-            if offset + tensor.nbytes > data.stat().st_size:
+            _, size, _ = versions.setdefault(data, version_of(data))
+            if offset + tensor.nbytes > size:
                 raise OrtgdnError(f"{data} ends before tensor {tensor.name}: download it again")
             replace(external(tensor, data, offset))
             needs |= {data, entry(file.parent / tensor.location)}
-    model.meta[SOURCE] = Source(entry(file), frozenset({file.resolve(), *needs}))
+    require_version(file, version)  # a model is replaced before its data is
+    model.meta[ORIGIN] = Origin(entry(file), frozenset({file.resolve(), *needs}), versions)
     return model
 
 

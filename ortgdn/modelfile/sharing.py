@@ -1,26 +1,14 @@
-"""Which files a model needs, and whether another model needs them too."""
+"""Whose a data file is: the guard that `export`, `fuse` and `save` ask before they replace one."""
 
 import mmap
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
-import onnx_ir as ir
+import onnx
 
 PROTOBUF_LIMIT = 2**31
-SOURCE = "ortgdn.source"
-"""The key of a model's `Source` in its `meta`."""
 _FIRST_BYTE = b"\x08"
 """Of every ONNX file: the tag of `ir_version`."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a model was read from."""
-
-    model: Path
-    needs: frozenset[Path]
-    """The files and links without which `model` would not load."""
 
 
 def entry(path: Path) -> Path:
@@ -28,10 +16,15 @@ def entry(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def data_files(model: ir.Model) -> frozenset[Path]:
-    """The files and links that a model from `load` was read from."""
-    source: Source = model.meta[SOURCE]
-    return source.needs
+def is_data_of_only(data: Path, model_file: Path) -> bool:
+    """Whether `data` provably holds the weights of `model_file`, and no other model's."""
+    location = onnx.StringStringEntryProto(key="location", value=data.name).SerializeToString()
+    return _is_model_with(model_file, [location]) and not is_read_by_another(data, model_file)
+
+
+def is_produced_by(model_file: Path, producer: str) -> bool:
+    field = onnx.ModelProto(producer_name=producer).SerializeToString()
+    return _is_model_with(model_file, [field], within=2 + len(field))  # it follows `ir_version`
 
 
 def is_read_by_another(data: Path, model_file: Path) -> bool:
@@ -45,18 +38,16 @@ def is_read_by_another(data: Path, model_file: Path) -> bool:
     above = [file for folder in data.parent.parents for file in folder.glob("*.onnx")]
     for file in {*beside, *above} - {data, *links, entry(model_file)}:
         is_alias = file.is_symlink() and entry(file.parent / file.readlink()) == entry(model_file)
-        locations = [os.path.relpath(each, file.parent) for each in (data, *links)]
-        if not is_alias and _is_model_that_names(file, locations):
+        locations = [os.fsencode(os.path.relpath(each, file.parent)) for each in (data, *links)]
+        if not is_alias and _is_model_with(file, locations):
             return True
     return False
 
 
-def _is_model_that_names(file: Path, locations: list[str]) -> bool:
+def _is_model_with(file: Path, texts: list[bytes], within: int = PROTOBUF_LIMIT) -> bool:
     if not (file.is_file() and os.access(file, os.R_OK)):
         return False
     if not 0 < file.stat().st_size < PROTOBUF_LIMIT:
         return False
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
-        return content[:1] == _FIRST_BYTE and any(
-            content.find(os.fsencode(location)) >= 0 for location in locations
-        )
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data[:1] == _FIRST_BYTE and any(data.find(text, 0, within) >= 0 for text in texts)

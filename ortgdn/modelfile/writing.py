@@ -8,9 +8,10 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
-from ortgdn.atomic import publish, staging_for
+from ortgdn.atomic import publish, restrict, staging_for, sync
 from ortgdn.errors import OrtgdnError
-from ortgdn.modelfile.sharing import SOURCE, entry, is_read_by_another
+from ortgdn.modelfile.origin import ORIGIN, Origin, require_weights_as_loaded, version_of
+from ortgdn.modelfile.sharing import entry, is_data_of_only
 from ortgdn.modelfile.tensors import Slot, external, tensor_slots
 
 _INLINE_MODEL_BYTES = 2**30
@@ -40,7 +41,7 @@ def save(
     try:
         with staging_for(path.parent) as staging:
             files, rebind = stage(model, path, staging, progress)
-            publish(staging, files)
+            publish(staging, path.parent, [Path(file.name) for file in files])
     except OSError as error:
         raise OrtgdnError(f"cannot write {path} ({error}); nothing was changed") from error
     rebind()
@@ -60,23 +61,33 @@ def stage(
     if slots:
         with (staging / data.name).open("wb") as stream:
             offsets = [_append(stream, tensor, progress) for tensor, _ in slots]
-            _sync(stream)
+            sync(stream)
     with (staging / path.name).open("wb") as stream:
         stream.write(_serialize(model, slots, Path(data.name), offsets))
-        _sync(stream)
+        sync(stream)
+    if any(_is_read_late(tensor) for tensor, _ in slots):
+        require_weights_as_loaded(model)
+    origin = model.meta.get(ORIGIN)
+    files = [data, path] if slots else [path]
+    for file in files:  # a new name must not make private weights public
+        restrict(staging / file.name, [*(origin.needs if origin else ()), path, _data_name(path)])
     overwrites_weights = any(_is_stored_in(tensor, data) for tensor, _ in slots)
+    overwrites_weights |= bool(slots and origin and entry(data) in origin.versions)
 
     def rebind() -> None:
-        for (tensor, replace), offset in zip(slots, offsets, strict=True):
-            if overwrites_weights:
-                replace(external(tensor, data.resolve(), offset))
+        if overwrites_weights:
+            real = data.resolve()
+            for (tensor, replace), offset in zip(slots, offsets, strict=True):
+                replace(external(tensor, real, offset))
+            needs = frozenset({path.resolve(), real})
+            model.meta[ORIGIN] = Origin(entry(path), needs, {real: version_of(real)})
 
-    return [data, path] if slots else [path], rebind
+    return files, rebind
 
 
 def _slots_to_store(model: ir.Model) -> list[Slot]:
     slots = [slot for slot in tensor_slots(model) if slot[0].dtype != ir.DataType.STRING]
-    in_memory = not any(isinstance(t, ir.ExternalTensor | ir.LazyTensor) for t, _ in slots)
+    in_memory = not any(_is_read_late(tensor) for tensor, _ in slots)
     if in_memory and sum(tensor.nbytes for tensor, _ in slots) < _INLINE_MODEL_BYTES:
         return []
     weights = {id(value.const_value) for g in model.graphs() for value in g.initializers.values()}
@@ -88,28 +99,35 @@ def _slots_to_store(model: ir.Model) -> list[Slot]:
     ]
 
 
+def _is_read_late(tensor: ir.TensorProtocol) -> bool:
+    return isinstance(tensor, ir.ExternalTensor | ir.LazyTensor)
+
+
+def _data_name(path: Path, number: int = 0) -> Path:
+    return path.with_name(f"{path.name}.{number}.data" if number else f"{path.name}.data")
+
+
 def _is_stored_in(tensor: ir.TensorProtocol, file: Path) -> bool:
     return isinstance(tensor, ir.ExternalTensor) and file.exists() and file.samefile(tensor.path)
 
 
 def _data_path(model: ir.Model, path: Path, slots: list[Slot], staging: Path) -> Path:
-    """`<path>.data`, or a numbered name if another model needs that file."""
-    source = model.meta.get(SOURCE)
+    """`<path>.data`, or a numbered name if that file is not only the replaced model's."""
+    origin = model.meta.get(ORIGIN)
     needed: set[Path] = set()
-    if source is None:
+    if origin is None:
         needed = {Path(t.path).resolve() for t, _ in slots if isinstance(t, ir.ExternalTensor)}
-    elif source.model != entry(path):
-        needed = {source.model, *source.needs}
+    elif origin.model != entry(path):
+        needed = {origin.model, *origin.needs}
     if entry(path) in needed:
         raise OrtgdnError(f"{path} is part of the model that was read: write to another name")
-    numbers = itertools.chain([""], (f".{number}" for number in itertools.count(1)))
-    names = (path.with_name(f"{path.name}{number}.data") for number in numbers)
+    names = (_data_name(path, number) for number in itertools.count())
     return next(
         name
         for name in names
         if entry(name) not in needed
         and not os.path.lexists(staging / name.name)
-        and not (name.exists() and is_read_by_another(name, path))
+        and (not os.path.lexists(name) or is_data_of_only(name, path))
     )
 
 
@@ -128,11 +146,6 @@ def _append(
     if progress:
         progress(tensor.nbytes)
     return offset
-
-
-def _sync(stream: BinaryIO) -> None:
-    stream.flush()
-    os.fsync(stream.fileno())
 
 
 def _serialize(model: ir.Model, slots: list[Slot], location: Path, offsets: list[int]) -> bytes:

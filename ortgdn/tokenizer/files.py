@@ -29,17 +29,15 @@ def _split_rule(letter: str, not_symbol: str) -> str:
     )
 
 
-_QWEN2, _QWEN3_5 = "Qwen2Tokenizer", "Qwen3_5Tokenizer"
+QWEN2, QWEN3_5 = "Qwen2Tokenizer", "Qwen3_5Tokenizer"
 _SPLIT_RULES = {
-    _QWEN2: _split_rule(r"\p{L}", r"\p{L}"),
-    _QWEN3_5: _split_rule(r"[\p{L}\p{M}]", r"\p{L}\p{M}"),  # keeps combining marks in their word
+    QWEN2: _split_rule(r"\p{L}", r"\p{L}"),
+    QWEN3_5: _split_rule(r"[\p{L}\p{M}]", r"\p{L}\p{M}"),  # keeps combining marks in their word
 }
 _CLASS_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
-_IMPOSED_CLASS = dict.fromkeys(
-    ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), _QWEN3_5
-)
+_IMPOSED_CLASS = dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), QWEN3_5)
 """For these model types transformers overrules the class that the files name."""
-_DEFAULT_CLASS = {"qwen3_5_text": _QWEN3_5, "qwen3_next": _QWEN2}
+_DEFAULT_CLASS = {"qwen3_5_text": QWEN3_5, "qwen3_next": QWEN2}
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.fusions.folders import find_decoder
 from ortgdn.graph.flow import static_dims
 from ortgdn.runtime import Device
+from ortgdn.scratch import temporary_folder
 from ortgdn.verify.feeds import Driver, Feed, read_feeds
 from ortgdn.verify.outputs import OutputError, last_token, measure, native_states, relative_error
 from ortgdn.verify.running import drive, run
@@ -88,7 +88,7 @@ def _on_disk(model: Model) -> Iterator[Path]:
     if not isinstance(model, onnx.ModelProto | ir.Model):
         yield find_decoder(Path(model))
         return
-    with tempfile.TemporaryDirectory(prefix="ortgdn-") as folder:
+    with temporary_folder() as folder:
         modelfile.save(
             model if isinstance(model, ir.Model) else modelfile.from_proto(model), folder
         )

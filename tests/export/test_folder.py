@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 
 import ortgdn
-from ortgdn import runtime
 from ortgdn.evaluate import decoder
 from ortgdn.export import check
 from ortgdn.graph.streamed import StreamedTensor
@@ -87,8 +86,7 @@ def test_progress_ends_at_the_total(checkpoint, tmp_path):
 def test_the_check_runs_unless_refused_or_too_large(checkpoint, tmp_path, monkeypatch):
     assert ortgdn.export(checkpoint, tmp_path / "a", device="cpu").check_error < 1e-4
     assert ortgdn.export(checkpoint, tmp_path / "a", device="cpu", check=False).check_error is None
-    (tmp_path / "limit").write_text("1000\n")
-    monkeypatch.setattr(runtime, "_CGROUP_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr(check, "free_memory", lambda: 1000)
     report = ortgdn.export(checkpoint, tmp_path / "a", device="cpu")
     assert report.check_error is None
     assert "memory" in report.notes[-1]

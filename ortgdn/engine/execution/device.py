@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from ortgdn.engine.execution import cudart
 from ortgdn.errors import OrtgdnError
-from ortgdn.runtime import Device, host_memory, require_cuda
+from ortgdn.modelfile import room_beside_weights
+from ortgdn.runtime import Device, require_cuda
 
 Work = Callable[[], None]
 
@@ -47,7 +48,7 @@ class Cpu:
         return {}
 
     def free_bytes(self) -> int:
-        return host_memory()
+        return room_beside_weights()
 
     def zeros(self, size: int) -> Memory:
         """Pages that are never written take no memory."""

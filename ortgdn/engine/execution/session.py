@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +9,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ortgdn.engine.execution.device import Cpu, Tensor
+from ortgdn.modelfile import WeightsInUse
 from ortgdn.runtime import create_session, failing_as, require_utf8
+from ortgdn.scratch import temporary_folder
 
 _LARGEST_INLINE_BYTES = 2**16
 
@@ -32,10 +33,14 @@ class Session:
         options.enable_mem_pattern = False  # it would keep a plan for every shape that occurs
         if device.name == "cuda":
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        with tempfile.TemporaryDirectory(prefix="ortgdn-") as scratch:
+        self._weights = WeightsInUse()
+        with (
+            self._weights.loading(model, mapped=device.name == "cpu"),
+            temporary_folder() as scratch,
+        ):
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path",
-                _place_weights(model, Path(scratch).resolve()),
+                _place_weights(model, scratch),
             )
             serialized = ir.to_proto(model).SerializeToString()
             with failing_as("ONNX Runtime cannot load the model"):
@@ -77,7 +82,7 @@ class Session:
 
     def run(self, max_length: int) -> None:
         self._max_length.value = max_length
-        with failing_as("ONNX Runtime cannot run the model"):
+        with self._weights.unchanged(), failing_as("ONNX Runtime cannot run the model"):
             self._session.run_with_iobinding(self._binding, self._options)
 
 

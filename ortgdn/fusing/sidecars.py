@@ -1,16 +1,14 @@
 """Keeping `genai_config.json` and `ortgdn.json` true of a model that was fused."""
 
-import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from ortgdn.folder import GENAI_CONFIG, MANIFEST
 from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.graph.flow import nested
-from ortgdn.jsonfile import Settings
+from ortgdn.jsonfile import Settings, write_json
 from ortgdn.library import CPU_ONLY, library_path
 
 _LIBRARY = "custom_ops_library"
@@ -20,8 +18,7 @@ def update(home: Path, model: ir.Model, staging: Path) -> list[str]:
     """Write to `staging` the files of `home` that must change for `model`. Returns notes."""
     ops = "mixer" if any(map(is_mixer, nested(model.graph))) else "contrib"
     if is_ours := (home / MANIFEST).is_file():
-        manifest = Settings.read(home / MANIFEST)
-        _write(staging / MANIFEST, manifest.values | dict.fromkeys(manifest.nulls) | {"ops": ops})
+        write_json(staging / MANIFEST, Settings.read(home / MANIFEST).whole() | {"ops": ops})
     if not (home / GENAI_CONFIG).is_file():
         return []
     config = Settings.read(home / GENAI_CONFIG)
@@ -47,7 +44,7 @@ def update(home: Path, model: ir.Model, staging: Path) -> list[str]:
         cuda[0]["enable_cuda_graph"] = str(int(ops == "mixer"))
     options = session.values | {_LIBRARY: library.name} | ({} if cuda else {CPU_ONLY: "1"})
     parts.setdefault("decoder", {})["session_options"] = options
-    _write(staging / GENAI_CONFIG, config.values)
+    write_json(staging / GENAI_CONFIG, config.values)
     # onnxruntime-genai loads no library from outside the model's folder.
     (staging / library.name).unlink(missing_ok=True)
     shutil.copyfile(library, staging / library.name)
@@ -60,8 +57,3 @@ def is_written_by_us(file: Path) -> bool:
         decoder = Settings.read(file).section("model").section("decoder")
         return "ortgdn" in decoder.section("session_options").text(_LIBRARY, "")
     return file.name == MANIFEST or file.stem == "libortgdn"
-
-
-def _write(file: Path, values: dict[str, Any]) -> None:
-    file.unlink(missing_ok=True)  # it may be a link
-    file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""What `ortgdn fuse` does around the passes: reading, writing and trying files."""
