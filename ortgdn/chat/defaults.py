@@ -1,30 +1,28 @@
 """The sampling settings that a model's makers recommend."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.folder import GENAI_CONFIG, GENERATION_CONFIG
+from ortgdn.folder import GENAI_CONFIG, GENERATION_CONFIG, MANIFEST
 from ortgdn.generate.sampling import Sampling
+from ortgdn.generation_settings import from_genai, from_transformers, names_sampling, notes_on
 from ortgdn.jsonfile import Settings
-
-_FILTERS = ("temperature", "top_k", "top_p", "min_p")
-_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
     """Options for `Engine.add`. A folder that recommends nothing samples at temperature 1."""
     if (folder / GENERATION_CONFIG).exists():
         settings = Settings.read(folder / GENERATION_CONFIG)
-        samples = settings.flag("do_sample", any(name in settings for name in _FILTERS))
+        defaults, notes = from_transformers(settings), notes_on(settings)
     else:
         settings = Settings.read(folder / GENAI_CONFIG).section("search")
-        samples = settings.flag("do_sample", True)
-    names = _FILTERS + _PENALTIES if samples else _PENALTIES
-    defaults: dict[str, Any] = {"temperature": float(samples)}
-    defaults |= {name: settings.values[name] for name in names if name in settings}
-    if isinstance(top_k := defaults.get("top_k"), int | float) and top_k % 1 == 0:
-        defaults["top_k"] = max(int(top_k), 0)  # -1 also means all
+        defaults, notes = from_genai(settings), notes_on(settings, besides=("max_length",))
+        if not names_sampling(settings):
+            defaults["temperature"] = 1.0
+    for note in () if (folder / MANIFEST).exists() else notes:  # an export has given them
+        warnings.warn(note, stacklevel=2)
     try:
         Sampling(**defaults)
     except OrtgdnError as error:

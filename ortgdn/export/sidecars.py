@@ -1,13 +1,12 @@
 """The files beside the model: tokenizer, chat template, configuration and library."""
 
 import dataclasses
-import json
-import math
 import shutil
 from pathlib import Path
 from typing import Any
 
 import ortgdn
+from ortgdn import generation_settings
 from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families import Family
@@ -23,11 +22,13 @@ from ortgdn.folder import (
     PAST_NAMES,
     PRESENT_NAMES,
 )
-from ortgdn.jsonfile import Settings, read_text
+from ortgdn.jsonfile import Settings, read_text, write_json
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE, Tokenizer
 from ortgdn.tokenizer.files import has_tokenizer
 
 COPIED_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_CONFIG)
+_CLASS_OF_THE_FILE = "PreTrainedTokenizerFast"
+"""With it, every reader takes `tokenizer.json` as it is. onnxruntime-genai refuses Qwen3.5's."""
 _DEFAULT_MAX_LENGTH = 8192
 """onnxruntime-genai allocates the KV cache for `max_length` at once."""
 
@@ -48,11 +49,13 @@ def write_sidecars(source: Source, folder: Path, family: Family, options: Export
     if stops:
         tokens["eos_token_id"] = stops
     genai = _genai_config(family.config, options, tokens, library.name)
-    if generations:
-        genai["search"] |= _sampling_defaults(generations[0])
-    _write_json(folder / GENAI_CONFIG, genai)
+    # Without a file for them, transformers takes these settings from the model's.
+    generation = next(iter(generations), family.whole.with_defaults(family.text.values))
+    genai["search"] |= generation_settings.for_genai(generation)
+    family.notes += generation_settings.notes_on(generation)
+    write_json(folder / GENAI_CONFIG, genai)
     manifest = {"format": FORMAT, "release": ortgdn.__version__, **dataclasses.asdict(options)}
-    _write_json(folder / MANIFEST, manifest)
+    write_json(folder / MANIFEST, manifest)
 
 
 def _write_tokenizer(source: Source, folder: Path, family: Family) -> Tokenizer | None:
@@ -78,9 +81,8 @@ def _write_tokenizer(source: Source, folder: Path, family: Family) -> Tokenizer 
         )
     if not definition.as_saved:
         definition.backend.save(str(folder / TOKENIZER_FILE), pretty=False)
-        settings = definition.settings
-        values = settings.values | dict.fromkeys(sorted(settings.nulls)) | definition.named_tokens
-        _write_json(folder / TOKENIZER_CONFIG, values)
+    values = definition.settings.whole() | definition.named_tokens
+    write_json(folder / TOKENIZER_CONFIG, values | {"tokenizer_class": _CLASS_OF_THE_FILE})
     return Tokenizer(folder)
 
 
@@ -89,23 +91,6 @@ def _copy(home: Path, name: str, folder: Path) -> None:
         (folder / name).parent.mkdir(exist_ok=True)
         # Other readers take only plain UTF-8.
         (folder / name).write_bytes(read_text(member(home, name)).encode())
-
-
-def _write_json(file: Path, values: dict[str, Any]) -> None:
-    file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _sampling_defaults(generation: Settings) -> dict[str, Any]:
-    """Those that onnxruntime-genai knows: it refuses a config with any other."""
-    defaults: dict[str, Any] = {}
-    for key in ("temperature", "top_k", "top_p", "repetition_penalty"):
-        if (value := generation.values.get(key)) is not None:
-            if type(value) not in (int, float) or not math.isfinite(value):
-                raise generation.invalid(key, "a number")
-            defaults[key] = max(int(value), 0) if key == "top_k" else float(value)
-    if "do_sample" in generation:
-        defaults["do_sample"] = generation.flag("do_sample", False)
-    return defaults
 
 
 def _genai_config(

@@ -1,7 +1,9 @@
 """Finding a checkpoint and its adapter on disk, or fetching them from the Hugging Face Hub."""
 
+import contextlib
+import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,19 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from ortgdn.export.checkpoint.quantization import SETTINGS_FILES, read_quantization
-from ortgdn.export.checkpoint.shards import CONFIG_FILE, INDEX_FILE, has_weights, shard_names
+from ortgdn.export.checkpoint.shards import (
+    CONFIG_FILE,
+    INDEX_FILE,
+    SINGLE_FILE,
+    has_weights,
+    refuse_other_formats,
+    shard_names,
+)
 from ortgdn.export.drafters.dflash_config import read_settings
 from ortgdn.export.families import Family, read_family
 from ortgdn.folder import GENERATION_CONFIG
 from ortgdn.tokenizer import files, template
+from ortgdn.untrusted import refuse_gguf
 
 Location = str | os.PathLike[str]
 
@@ -100,14 +110,12 @@ def _locate(
     if path.exists():
         if revision is not None:
             raise OrtgdnError(f"{path} is on disk, so it has no revisions: drop the revision")
-        return path if path.is_dir() else path.parent
+        return _on_disk(path)
 
     def download(*names: str, **options: Any) -> Path:
-        options |= {"cache_dir": cache_dir, "allow_patterns": list(names)}
-        try:
+        options |= {"cache_dir": cache_dir, "allow_patterns": list(map(glob.escape, names))}
+        with _failing_to_fetch(source, revision):
             return Path(huggingface_hub.snapshot_download(str(source), **options))
-        except Exception as error:  # each of its transports raises its own
-            raise OrtgdnError(_download_failure(source, revision, error)) from error
 
     settings = (CONFIG_FILE, INDEX_FILE, ADAPTER_CONFIG, *SETTINGS_FILES)
     folder = download(*settings, revision=revision, tqdm_class=_NoBar)
@@ -122,9 +130,39 @@ def _locate(
     else:
         vet(folder)
         read_quantization(folder)
+    # The snapshot's name is its commit, which keeps all downloads to one version.
     rest = (ADAPTER_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES)
-    # The snapshot's name is its commit, which keeps both downloads to one version.
-    return download(*shard_names(folder), *rest, revision=folder.name)
+    download(SINGLE_FILE, *rest, revision=folder.name)
+    if not (has_weights(folder) or (folder / ADAPTER_WEIGHTS).exists()):
+        with _failing_to_fetch(source, revision):
+            names = huggingface_hub.list_repo_files(str(source), revision=folder.name)
+        refuse_other_formats(source, names)
+    # Only now is it known whether the index counts, since a single file goes before it.
+    return download(*shard_names(folder), revision=folder.name)
+
+
+def _on_disk(path: Path) -> Path:
+    """A file stands for its folder, unless it holds other weights than the folder's."""
+    folder = path if path.is_dir() else path.parent
+    if not path.is_dir():
+        refuse_gguf(path)
+        is_weights = path.suffix in (".safetensors", ".bin") and has_weights(folder)
+        if is_weights and path.name not in (ADAPTER_WEIGHTS, *shard_names(folder)):
+            raise OrtgdnError(
+                f"{path} is not among the weights that its folder stands for: give the folder, or "
+                f"save these weights as {SINGLE_FILE} in another"
+            )
+    if not (has_weights(folder) or (folder / ADAPTER_WEIGHTS).exists()):
+        refuse_other_formats(folder, (file.name for file in folder.iterdir()))
+    return folder
+
+
+@contextlib.contextmanager
+def _failing_to_fetch(source: Location, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each of the hub's transports raises its own
+        raise OrtgdnError(_download_failure(source, revision, error)) from error
 
 
 def _download_failure(source: Location, revision: str | None, error: BaseException) -> str:

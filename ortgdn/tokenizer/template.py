@@ -23,7 +23,7 @@ TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 
 Messages = Sequence[Mapping[str, Any]]
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TAKES_TEXT_ARGUMENTS = re.compile(r"arguments\W*\s+is\s+(not\s+)?string")
 _CUT = "\ue000cut\ue000 "
 """Marks where a message that is to be continued ends. Its space shows if the template trims."""
@@ -47,26 +47,44 @@ def read_templates(folder: Path, settings: Settings) -> dict[str, str]:
 
 def render_chat(template: str, messages: Messages, variables: dict[str, Any]) -> str:
     continued = variables.get("continue_final_message", False)
+    if continued and variables.get("add_generation_prompt"):
+        raise OrtgdnError("continue_final_message leaves no place for add_generation_prompt")
     defaults = {"tools": None, "documents": None, "add_generation_prompt": not continued}
     try:
         chat = [_normalised(message, template) for message in messages]
         if continued:
-            chat[-1]["content"] += _CUT
+            chat[-1] |= _cut(chat[-1], continued if isinstance(continued, str) else "content")
         text = _compiled(template).render(defaults | variables, messages=chat)
+    except OrtgdnError:
+        raise
     except Exception as error:  # a template is a program, and can fail in any way
         raise OrtgdnError(f"the chat template failed ({error}): try without it") from error
     if not continued:
         return text
     if _CUT.strip() not in text:
-        raise OrtgdnError("the chat template drops the last message, so it cannot be continued")
+        raise OrtgdnError("the chat template drops the text that was to be continued")
     kept = text[: text.rindex(_CUT.strip())]
     return kept if _CUT in text else kept.rstrip()
+
+
+def _cut(message: dict[str, Any], field: str) -> dict[str, Any]:
+    """The fields that change when the end of `field`, or of its last text part, is marked."""
+    value = message.get(field)
+    if isinstance(value, str):
+        copies = REASONING_FIELDS if field in REASONING_FIELDS else [field]
+        return {name: value + _CUT for name in copies if message.get(name) == value}
+    parts = list(value) if isinstance(value, list | tuple) else []
+    for index, part in reversed(list(enumerate(parts))):
+        if isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            parts[index] = {**part, "text": part["text"] + _CUT}
+            return {field: parts}
+    raise OrtgdnError(f"the last message has no text in its {field} to continue")
 
 
 def _normalised(message: Mapping[str, Any], template: str) -> dict[str, Any]:
     """A copy without null fields, and with its reasoning under the names that templates read."""
     fields = {key: value for key, value in message.items() if value is not None}
-    if (name := next((name for name in _REASONING_FIELDS if name in fields), None)) is not None:
+    if (name := next((name for name in REASONING_FIELDS if name in fields), None)) is not None:
         fields = {"thinking": fields[name], **fields, "reasoning_content": fields[name]}
     if fields.get("tool_calls") and not _TAKES_TEXT_ARGUMENTS.search(template):
         fields["tool_calls"] = [_with_parsed_arguments(call) for call in fields["tool_calls"]]

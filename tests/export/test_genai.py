@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import ortgdn
-from support.checkpoints import greedy_cases
+from support.checkpoints import edit_json, greedy_cases
 from support.decoders import needs_genai
 
 pytestmark = needs_genai
@@ -51,6 +51,7 @@ def test_trained_model_alone_and_in_a_padded_batch(test_data, tmp_path, choices)
 
 
 def test_random_model_matches_our_generator(checkpoint, tmp_path):
+    edit_json(checkpoint / "tokenizer_config.json", tokenizer_class="Qwen3_5Tokenizer")
     ortgdn.export(checkpoint, tmp_path / "onnx", device="cpu")
     expected = ortgdn.Generator(tmp_path / "onnx").generate("hello", max_new_tokens=12).results[0]
     assert genai_tokens(tmp_path / "onnx", [["hello"]], 12) == [expected.tokens]

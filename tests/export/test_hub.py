@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import urllib.parse
 
 import huggingface_hub
 import pytest
@@ -29,7 +30,7 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(tmp_path
 
 @pytest.fixture
 def offline(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.mark.usefixtures("offline")
@@ -55,7 +56,16 @@ def test_a_mistyped_folder_is_refused(tmp_path):
 @pytest.fixture
 def hub(checkpoint):
     """The address of a stand-in that serves the checkpoint, or the fault that a name stands for."""
-    files = {file.name: file.read_bytes() for file in checkpoint.iterdir()}
+    whole = {file.name: file.read_bytes() for file in checkpoint.iterdir()}
+    weights, shard = whole.pop("model.safetensors"), "model[0]-of-1.safetensors"
+    index = {"model.safetensors.index.json": json.dumps({"weight_map": {"x": shard}}).encode()}
+    repositories = {
+        "sharded": index | {shard: weights},
+        "stale": index | {shard: b"older weights", "model.safetensors": weights},
+        "unsharded": index | {"model.safetensors": weights},
+        "pickled": {"pytorch_model.bin": b""},
+        "converted": {"Q4/model.gguf": b""},
+    }
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def reply(self, status, body=b"", sent=None, **headers):
@@ -66,7 +76,9 @@ def hub(checkpoint):
             self.wfile.write(body[: 0 if self.command == "HEAD" else sent])
 
         def do_GET(self):
-            name = self.path.rpartition("/")[2]
+            name = urllib.parse.unquote(self.path.rpartition("/")[2])
+            own = (files for key, files in repositories.items() if f"/{key}" in self.path)
+            files = whole | next(own, {"model.safetensors": weights})
             if "/missing" in self.path:
                 self.reply(404, X_Error_Code="RepoNotFound")
             elif name == "v9":
@@ -107,6 +119,11 @@ for name, revision in (argument.split("@") for argument in sys.argv[1:]):
 """
     outcomes = {
         "someone/whole@main": "qwen3_5_text",
+        "someone/sharded@main": "qwen3_5_text",
+        "someone/stale@main": "qwen3_5_text",
+        "someone/unsharded@main": "qwen3_5_text",
+        "someone/pickled@main": "someone/pickled/pytorch_model.bin is a pickle",
+        "someone/converted@main": "Q4/model.gguf is a GGUF file",
         "someone/gated@main": "someone/gated is gated: ask for access",
         "someone/missing@main": "was not found on Hugging Face",
         "someone/whole@v9": "has no revision v9",

@@ -44,6 +44,16 @@ ADAPTERS = {
         {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
     ),
     "router": ("moe", {}, {"target_modules": [], "target_parameters": ["mlp.gate.weight"]}),
+    "patterns for parameters and modules": (
+        "moe",
+        {},
+        {
+            "target_modules": ["q_proj"],
+            "target_parameters": ["mlp.gate.weight", "k_proj.weight", "experts.down_proj"],
+            "rank_pattern": {"mlp.gate.weight": 2, "q_proj.weight": 3, "experts.down_proj": 1},
+            "alpha_pattern": {"k_proj": 20, "layers.1.mlp.gate.weight": 9, "q_proj": 2},
+        },
+    ),
 }
 
 

@@ -169,6 +169,33 @@ def test_second_gptq_format_has_no_offset(dense, tmp_path):
     assert_same_logits(release, plain)
 
 
+@pytest.mark.parametrize(
+    ("make", "packing"),
+    [(releases.gptq, None), (releases.gptq, "auto_round:gptq"), (releases.awq, "auto_round:awq")],
+)
+def test_auto_round_as_transformers_names_it(make, packing, dense, tmp_path):
+    settings = {"quant_method": "auto-round", "packing_format": packing}
+    assert_same_logits(*write_release(dense, tmp_path, settings, make()[1], r"down_proj\.weight"))
+
+
+def test_mxfp8_as_transformers_names_it(dense, tmp_path):
+    _, first = FLOATS["MXFP8"][0]()
+
+    def write(weight, name):
+        stored, weights = first(weight, name)
+        return {"weight": stored["weight"], "weight_scale_inv": stored["weight_scale"]}, weights
+
+    settings = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+    assert_same_logits(*write_release(dense, tmp_path, settings, write, r"down_proj\.weight"))
+
+
+def test_the_scales_of_quantised_attention_are_ignored(checkpoint):
+    tensors, stem = load_file(checkpoint / "model.safetensors"), "model.layers.3.self_attn"
+    extra = {f"{stem}.{x}_{end}": np.ones(1, "f") for x in "qkv" for end in ("scale", "zero_point")}
+    save_file(tensors | extra, checkpoint / "model.safetensors")
+    assert "ignored the release's activation and KV cache scales" in export(checkpoint).notes
+
+
 def test_cuda_takes_the_type_of_the_releases_scales(dense, tmp_path):
     release, _ = write_release(dense, tmp_path, *releases.awq())
     assert export(release, device="cuda", check=False).options.dtype == "fp16"
@@ -191,6 +218,7 @@ REFUSED = {
     "bitsandbytes": ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
     "marlin": ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
     "gemv": ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
+    "gemv, as transformers names it": ({"quant_method": "awq", "format": "gemv"}, "gemv"),
     "2:4": ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "marlin-24"),
     "rotated": (
         {"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"u": {}}}},

@@ -98,13 +98,15 @@ def test_tokens_are_transformers(form, checkpoint):
     (checkpoint / "chat_template.jinja").write_text(
         "{{ eos_token }}{{ pad_token }}{{ image_token }}"
     )
-    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(checkpoint)
+    transformers = pytest.importorskip("transformers")
+    oracle = transformers.AutoTokenizer.from_pretrained(checkpoint)
     report, genai = exported(checkpoint)
     expected, chat = oracle(TEXT)["input_ids"], [{"role": "user", "content": ""}]
     for tokenizer in (Tokenizer(checkpoint), Tokenizer(report.folder)):
         assert tokenizer.encode(TEXT) == expected
         assert tokenizer.decode(expected) == oracle.decode(expected)
         assert tokenizer.render(chat) == oracle.apply_chat_template(chat, tokenize=False)
+    assert transformers.AutoTokenizer.from_pretrained(report.folder).encode(TEXT) == expected
     assert oracle.eos_token_id in genai["model"]["eos_token_id"]
     assert genai["model"]["pad_token_id"] == (oracle.pad_token_id or 256)
 
@@ -201,6 +203,47 @@ def test_templates_render_as_in_transformers(kind, checkpoint):
 def test_the_last_message_can_be_continued(content, checkpoint):
     settings(chat_template=CHATML.replace("m.content", content))(checkpoint)
     assert "Asking." in assert_renders_as_transformers(checkpoint, continue_final_message=True)
+
+
+PARTS = [{"type": "text", "text": "One. "}, {"type": "text", "text": "Two "}, {"type": "image"}]
+WITH_PARTS = """{% for m in messages %}<think>{{ m.reasoning_content }}</think>
+{% if m.content is string %}{{ m.content }}{% else %}{{ m.content | join(attribute='text') }}\
+{% endif %}<|im_end|>{% endfor %}"""
+
+
+@pytest.mark.parametrize(
+    ("last", "field"),
+    [
+        ({"content": PARTS}, True),
+        ({"content": "", "reasoning_content": "First,"}, "reasoning_content"),
+        ({"content": "x", "reasoning": "First, "}, "reasoning"),
+        ({"content": "Once", "reasoning": "hm"}, "content"),
+    ],
+)
+def test_any_text_field_can_be_continued(last, field, checkpoint):
+    template(WITH_PARTS)(checkpoint)
+    chat = [CHAT[1], {"role": "assistant", **last}]
+    before = json.dumps(chat)
+    rendered = Tokenizer(checkpoint).render(chat, continue_final_message=field)
+    assert json.dumps(chat) == before
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(checkpoint)
+    assert rendered == oracle.apply_chat_template(
+        chat, tokenize=False, continue_final_message=field
+    )
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"continue_final_message": "summary"}, "no text in its summary"),
+        ({"continue_final_message": "reasoning"}, "drops the text"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "leaves no place"),
+    ],
+)
+def test_what_cannot_be_continued(variables, message, checkpoint):
+    template(CHATML)(checkpoint)
+    with pytest.raises(ortgdn.OrtgdnError, match=message):
+        Tokenizer(checkpoint).render(CHAT, **variables)
 
 
 @pytest.mark.parametrize("place", ["list", "files"])

@@ -102,9 +102,7 @@ def test_ctrl_c_stops_the_reply_but_not_the_chat(folder, tmp_path):
     [
         ("generation_config.json", {}, {"temperature": 0}),
         ("generation_config.json", {"do_sample": False, "top_k": 1}, {"temperature": 0}),
-        ("generation_config.json", {"top_k": -1}, {"temperature": 1, "top_k": 0}),
         ("genai_config.json", {}, {"temperature": 1}),
-        ("genai_config.json", {"search": {"temperature": 0.5}}, {"temperature": 0.5}),
     ],
 )
 def test_sampling_defaults(tmp_path, name, values, defaults):

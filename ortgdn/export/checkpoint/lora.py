@@ -135,11 +135,21 @@ class Adapter:
         """The factor of one update, and its rank."""
         # Patterns are matched against the whole name, as the model that was trained spelt it.
         saved = self.tensors[down].name.removeprefix("base_model.model.")
-        setting = functools.partial(self._setting, saved.removesuffix(down) + target)
+        key = saved.removesuffix(down) + target
+        if self._is_target_parameter(f"{key}.weight"):
+            key += ".weight"
+        setting = functools.partial(self._setting, key)
         alpha, rank = setting("alpha_pattern", "lora_alpha"), int(setting("rank_pattern", "r"))
         if self.tensors[down].shape[:1] != (count * rank,):
             raise self.tensors.mismatch(f"gives {target} rank {rank}, which does not fit {saved}")
         return alpha / (math.sqrt(rank) if self._config.flag("use_rslora", False) else rank), rank
+
+    def _is_target_parameter(self, name: str) -> bool:
+        """PEFT then knows the update by the parameter's name, and not by its module's."""
+        targets = self._config.values.get("target_parameters", [])
+        if not isinstance(targets, list):
+            raise self._config.invalid("target_parameters", "a list of names")
+        return any(f".{name}".endswith(f".{target}") for target in targets)
 
     def _setting(self, target: str, exceptions: str, key: str) -> float:
         patterns = self._config.section(exceptions)

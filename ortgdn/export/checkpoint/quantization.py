@@ -8,7 +8,16 @@ from ortgdn.jsonfile import Settings
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 """Where AutoGPTQ and AutoAWQ keep their settings if `config.json` has none."""
-_METHODS = ("fp8", "fbgemm_fp8", "gptq", "awq", "auto-round", "compressed-tensors", "modelopt")
+_METHODS = (
+    "fp8",
+    "mxfp8",
+    "fbgemm_fp8",
+    "gptq",
+    "awq",
+    "auto-round",
+    "compressed-tensors",
+    "modelopt",
+)
 _COMPRESSED_FORMATS = (
     "dense",
     "pack-quantized",
@@ -21,9 +30,11 @@ _COMPRESSED_FORMATS = (
     "mxfp8-quantized",
 )
 _AUTO_ROUND_PACKINGS = {
+    "auto_round:gptq": "gptq",  # first, as transformers takes it when none is named
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round:auto_gptq": "gptq",
+    "auto_round:awq": "awq",
     "auto_round:auto_awq": "awq",
 }
 
@@ -72,8 +83,9 @@ def _packing(settings: Settings, method: str) -> str | None:
         key = "checkpoint_format" if "checkpoint_format" in settings else "format"
         return settings.choice(key, "gptq", "gptq_v2")
     if method == "awq":
-        if settings.text("version", "gemm").lower() != "gemm":
-            raise settings.invalid("version", "gemm, the one AWQ layout that ortgdn reads")
+        key = next(filter(settings.__contains__, ("version", "checkpoint_format")), "format")
+        if settings.text(key, "gemm").lower() != "gemm":
+            raise settings.invalid(key, "gemm, the one AWQ layout that ortgdn reads")
         return "awq"
     if method == "auto-round":
         return _AUTO_ROUND_PACKINGS[settings.choice("packing_format", *_AUTO_ROUND_PACKINGS)]

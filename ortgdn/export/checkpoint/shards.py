@@ -1,5 +1,6 @@
 """The tensors in a folder's safetensors files, and where each one lies."""
 
+import fnmatch
 import json
 import math
 import re
@@ -15,7 +16,7 @@ import safetensors
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.matrix import Array, Matrix, computed
 from ortgdn.jsonfile import Settings
-from ortgdn.untrusted import belongs_to, refuse_lfs_pointer
+from ortgdn.untrusted import IS_GGUF, belongs_to, refuse_lfs_pointer
 
 CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
@@ -41,7 +42,8 @@ _WRAPPERS = re.compile(
 """What multimodal models, adapters and training tools put around a module's own name."""
 _OTHER_FILES = {
     "pytorch_model*.bin": "is a pickle, which can run code: save the checkpoint as safetensors",
-    "*.gguf": "is a GGUF file: export the safetensors checkpoint that it was made from",
+    "adapter_model.bin": "is a pickle, which can run code: save the adapter as safetensors",
+    "*.gguf": IS_GGUF,
     "model*-of-*.safetensors": f"is one of several shards: add their {INDEX_FILE}",
 }
 
@@ -145,11 +147,15 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(weight_map(folder).values())) or [SINGLE_FILE]
 
 
+def refuse_other_formats(place: object, names: Iterable[str]) -> None:
+    """`names` are the files of a folder or a repository that has no weights to read."""
+    names = sorted(names)
+    for pattern, problem in _OTHER_FILES.items():
+        for name in fnmatch.filter(names, pattern):
+            raise OrtgdnError(f"{place}/{name} {problem}")
+
+
 def read_shards(folder: Path) -> Tensors:
-    if not has_weights(folder):
-        for pattern, problem in _OTHER_FILES.items():
-            if file := min(folder.glob(pattern), default=None):
-                raise OrtgdnError(f"{file} {problem}")
     found = [tensor for name in shard_names(folder) for tensor in read_header(member(folder, name))]
     places = weight_map(folder)
     indexed = {t.name for t in found if places.get(t.name) == t.file.name}
