@@ -3,11 +3,13 @@
 import os
 from typing import Any
 
+import ray
 from fastapi import FastAPI
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
+from ortgdn import machine
 from ortgdn.engine.engine import Engine
 from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device
@@ -19,15 +21,17 @@ _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 
 class Arguments(BaseModel):
-    """As the options of `ortgdn serve`. The key comes from each replica's `ORTGDN_API_KEY`."""
+    """As the options of `ortgdn serve`."""
 
-    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
 
     folder: str
     """The same path on every node."""
     replicas: int = Field(1, ge=1)
     gpus: float | None = Field(None, ge=0)
     """For each replica. By default 1, or none for a folder that runs on the CPU."""
+    api_key: SecretStr | None = None
+    """By default the `ORTGDN_API_KEY` of the process that deploys, or else each replica's."""
     model_name: str | None = None
     queue: int = Field(QUEUE, ge=0)
     max_body_bytes: int = Field(MOST_BODY_BYTES, ge=1)
@@ -38,7 +42,8 @@ class Arguments(BaseModel):
     fixed_drafts: bool = False
     lanes: int = Field(32, ge=1)
     prefill_chunk: int | None = None
-    threads: int | None = None
+    threads: int | None = Field(None, ge=1)
+    """For each replica, which asks Ray for as many CPUs. By default its share, or 1 on a GPU."""
     kv_tokens: int | None = None
     state_slots: int | None = None
     prefix_cache: bool = True
@@ -47,8 +52,8 @@ class Arguments(BaseModel):
 class _Replica:
     def __init__(self, arguments: Arguments) -> None:
         own = {"model_name", "queue", "max_body_bytes"}
-        options = arguments.model_dump(exclude=own | {"replicas", "gpus", "drain_seconds"})
-        key = os.environ.get("ORTGDN_API_KEY")
+        others = {"replicas", "gpus", "drain_seconds", "api_key"}
+        options, key = arguments.model_dump(exclude=own | others), _key(arguments)
         self._app = create_app(Engine(**options), api_key=key, **arguments.model_dump(include=own))
         tune_interpreter()
 
@@ -65,14 +70,17 @@ def build(given: dict[str, Any]) -> serve.Application:
     """`given` are the fields of `Arguments`."""
     arguments = Arguments(**given)
     arguments.folder = os.path.abspath(arguments.folder)  # noqa: PTH100 (nodes' links may differ)
+    # Ray gives a replica the environment of its node, and not that of this process.
+    arguments.api_key = None if (key := _key(arguments)) is None else SecretStr(key)
     if (gpus := arguments.gpus) is None:
         folder = ModelFolder.open(arguments.folder)
         gpus = float((arguments.device or folder.device or folder.provider) == "cuda")
+    arguments.threads = arguments.threads or (1 if gpus else _share_of_cores(arguments.replicas))
     deployment = serve.deployment(
         serve.ingress()(_Replica),
         name="ortgdn",
         num_replicas=arguments.replicas,
-        ray_actor_options={"num_gpus": gpus, "num_cpus": arguments.threads or 1},
+        ray_actor_options={"num_gpus": gpus, "num_cpus": arguments.threads},
         # More than a replica holds, so that the excess gets its 429, and not Ray's queue.
         max_ongoing_requests=2 * (arguments.lanes + arguments.queue),
         graceful_shutdown_timeout_s=arguments.drain_seconds,
@@ -83,3 +91,17 @@ def build(given: dict[str, Any]) -> serve.Application:
         ),
     )
     return deployment.bind(arguments)
+
+
+def _key(arguments: Arguments) -> str | None:
+    if arguments.api_key is None:
+        return os.environ.get("ORTGDN_API_KEY")
+    return arguments.api_key.get_secret_value()
+
+
+def _share_of_cores(replicas: int) -> int:
+    """Of this machine's, but no more than a cluster that is already running has."""
+    count = machine.cores()
+    if ray.is_initialized():
+        count = min(count, int(ray.cluster_resources().get("CPU", 1)))
+    return max(count // replicas, 1)

@@ -31,7 +31,8 @@ ray.init(
 )
 try:
     serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-    serve.run(build({"folder": folder, "replicas": "2", "threads": "1", "kv_tokens": "8192"}))
+    os.environ["ORTGDN_API_KEY"] = "key"  # which the cluster, started before, does not have
+    serve.run(build({"folder": folder, "replicas": "2", "kv_tokens": "8192"}))
     print("ready", flush=True)
     sys.stdin.read()
 finally:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import openai
@@ -29,8 +30,23 @@ def url(folder):
             yield f"http://127.0.0.1:{port}"
 
 
+@pytest.mark.parametrize(
+    ("given", "cpus"), [({}, 12), ({"replicas": 5}, 2), ({"threads": 3}, 3), ({"gpus": 1}, 1)]
+)
+def test_a_replica_asks_for_the_cores_that_it_uses(given, cpus, folder, monkeypatch):
+    from ortgdn.serve import replicas
+
+    monkeypatch.setattr(replicas.machine, "cores", lambda: 12)
+    monkeypatch.setattr(replicas.serve, "deployment", deployment := mock.Mock())
+    replicas.build({"folder": str(folder), "api_key": "hidden", **given})
+    [arguments] = deployment.return_value.bind.call_args.args
+    assert deployment.call_args.kwargs["ray_actor_options"]["num_cpus"] == arguments.threads == cpus
+    assert arguments.api_key.get_secret_value() == "hidden"
+    assert "hidden" not in repr(arguments)
+
+
 def test_a_conversation_stays_on_one_of_two_replicas(url, folder):
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
     expected, replicas = alone(folder), set()
 
     def ask(prompt, headers, **options):
@@ -40,6 +56,8 @@ def test_a_conversation_stays_on_one_of_two_replicas(url, folder):
         )
 
     def metrics(headers):
+        assert httpx.get(f"{url}/v1/models", headers=headers, timeout=60).status_code == 401
+        headers = headers | {"Authorization": "Bearer key"}
         return metrics_of(httpx.get(f"{url}/metrics", headers=headers, timeout=60))
 
     for session in range(20):
