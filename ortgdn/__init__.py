@@ -45,7 +45,7 @@ __all__ = [
 ]
 
 _LAZY = {
-    "compare": "ortgdn.verify",
+    "compare": "ortgdn.verify.compare",
     "Engine": "ortgdn.engine.engine",
     "fuse": "ortgdn.fusing.fuse",
     "Generator": "ortgdn.generator",

@@ -11,11 +11,12 @@ import numpy as np
 
 import ortgdn
 from ortgdn import modelfile
-from ortgdn.bench.plain import DeviceDecoder
+from ortgdn.bench.decoders import open_decoder
 from ortgdn.export.decoder import count_operations
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.synthetic import write_random_checkpoint
 from ortgdn.export.unfused import export_unfused
+from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.runtime import Device
 from ortgdn.scratch import temporary_folder
 
@@ -56,8 +57,8 @@ def run_demo(device: Device) -> DemoReport:
     with temporary_folder() as scratch:
         source = write_random_checkpoint(scratch / "checkpoint", mtp=False, **_SMALL)
 
-        def load(folder: Path, library: bool) -> DeviceDecoder:
-            return DeviceDecoder(folder, device, library=library)
+        def load(folder: Path, library: bool) -> PlainDecoder:
+            return open_decoder(folder, device, library=library)
 
         plain = scratch / "unfused"
         before = export_unfused(source, plain, options)
@@ -70,13 +71,13 @@ def run_demo(device: Device) -> DemoReport:
             np.random.default_rng(0).integers(_SMALL["vocab_size"], size=_PROMPT_TOKENS).tolist()
         )
 
-        def start(decoder: DeviceDecoder) -> np.ndarray:
-            decoder.restart()
-            return decoder.advance(prompt)
+        def start(decoder: PlainDecoder) -> np.ndarray:
+            decoder.reset()
+            return decoder.step([prompt])[0]
 
         pair = unfused, fused
         prefill, first = _compare(f"prefill, {_PROMPT_TOKENS} tokens", pair, _PREFILL_RUNS, start)
-        step, later = _compare("decode, 1 token", pair, _DECODE_RUNS, lambda m: m.advance([1]))
+        step, later = _compare("decode, 1 token", pair, _DECODE_RUNS, lambda m: m.step([[1]])[0])
     expected, actual = np.concatenate([first, later], axis=1)
     return DemoReport(
         device=device,
@@ -91,7 +92,7 @@ def run_demo(device: Device) -> DemoReport:
 
 
 def _compare(
-    step: str, pair: Sequence[DeviceDecoder], runs: int, run: Callable[[DeviceDecoder], np.ndarray]
+    step: str, pair: Sequence[PlainDecoder], runs: int, run: Callable[[PlainDecoder], np.ndarray]
 ) -> tuple[Timing, list[list[np.ndarray]]]:
     """Median times of the two models, taking turns, and the logits of all their runs."""
     times: list[list[float]] = [[], []]

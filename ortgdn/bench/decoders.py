@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from ortgdn.bench.plain import DeviceDecoder
 from ortgdn.bench.timing import Step, median_seconds
+from ortgdn.engine.execution.session import options_for_turns
 from ortgdn.errors import OrtgdnError
+from ortgdn.fusions.folders import find_decoder
+from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.runtime import Device
 
 PREFILLS: dict[Device, tuple[int, ...]] = {"cuda": (2048, 8192), "cpu": (512,)}
@@ -33,6 +36,14 @@ class Speedup:
     speedup: float
 
 
+def open_decoder(
+    source: Path, device: Device, *, library: bool, threads: int | None = None
+) -> PlainDecoder:
+    """The model in a file or folder, whose threads rest while another takes its turn."""
+    options = options_for_turns(threads)
+    return PlainDecoder(find_decoder(source), device, library=library, options=options)
+
+
 def speedups(against: Sequence[StepTime], model: Sequence[StepTime]) -> list[Speedup]:
     return [
         Speedup(
@@ -47,14 +58,12 @@ def speedups(against: Sequence[StepTime], model: Sequence[StepTime]) -> list[Spe
     ]
 
 
-def time_sessions(
-    decoders: Sequence[DeviceDecoder], prompts: Sequence[int]
-) -> list[list[StepTime]]:
+def time_sessions(decoders: Sequence[PlainDecoder], prompts: Sequence[int]) -> list[list[StepTime]]:
     """For each decoder, the median `session.run` of each prompt, and of a token after the shortest.
 
     Graphs with static shapes have only their one step.
     """
-    fixed, *others = {decoder.fixed_length for decoder in decoders}
+    fixed, *others = {decoder.interface.fixed_length for decoder in decoders}
     if others:
         raise OrtgdnError("the decoders take steps of different lengths: give two of one interface")
     room = min(decoder.context_length for decoder in decoders) - 1
@@ -73,11 +82,11 @@ def time_sessions(
 
     for length in lengths:
         for decoder in decoders:
-            decoder.restart()
+            decoder.reset()
         take_turns(length, 0)
     for own in rows:
         own.reverse()
-    if not fixed and all(decoder.has_state for decoder in decoders):
+    if not fixed and all(decoder.interface.has_state for decoder in decoders):
         for decoder in decoders:
             decoder.carry()
         take_turns(1, lengths[-1])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ortgdn.bench.plain import DeviceDecoder
+from ortgdn.bench.decoders import open_decoder
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.sampling import draw
 from ortgdn.generator import Generator
@@ -90,14 +90,14 @@ def time_stock(
     folder: Path, device: Device, *, new_tokens: int = 128, threads: int | None = None
 ) -> Throughput:
     """As `time_lanes` without the library: one run, in one lane, that samples on the host."""
-    decoder = DeviceDecoder(folder, device, library=False, threads=threads)
+    decoder = open_decoder(folder, device, library=False, threads=threads)
     tokenizer, random = Tokenizer(ModelFolder.open(folder).path), np.random.default_rng(0)
 
     def reply(prompt: str, length: int) -> list[int]:
-        decoder.restart()
+        decoder.reset()
         tokens: list[int] = []
         while len(tokens) < length:
-            logits = decoder.advance(tokens[-1:] or tokenizer.encode(prompt))[-1]
+            logits = decoder.step([tokens[-1:] or tokenizer.encode(prompt)])[0, -1]
             top = np.argpartition(logits, -_TOP_K)[-_TOP_K:]
             weights = np.exp((logits[top] - logits[top].max()) / _TEMPERATURE)
             tokens.append(int(top[draw(weights, random)]))

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ortgdn.bench.decoders import PREFILLS, StepTime, time_sessions
+from ortgdn.bench.decoders import PREFILLS, StepTime, open_decoder, time_sessions
 from ortgdn.bench.generation import PROMPTS, Throughput, time_lanes
-from ortgdn.bench.plain import DeviceDecoder
 from ortgdn.bench.random_model import export_random_model
 from ortgdn.bench.timing import Step, seconds_of
 from ortgdn.bench.traffic import Traffic, bandwidth
@@ -56,7 +55,7 @@ def time_steps(
     if not library:
         if set(lanes) != {1}:
             raise OrtgdnError("several lanes need the engine, and so the library")
-        decoder = DeviceDecoder(folder, device, library=False, threads=threads)
+        decoder = open_decoder(folder, device, library=False, threads=threads)
         return time_sessions([decoder], prompts or PREFILLS[device])[0]
     model = ModelFolder.open(folder)
     context, width = model.context_length, model.draft_tokens + 1

@@ -11,11 +11,10 @@ import typer
 from rich.table import Table
 
 from ortgdn.bench import accuracy, ops
-from ortgdn.bench.decoders import PREFILLS, Speedup, StepTime, speedups, time_sessions
+from ortgdn.bench.decoders import PREFILLS, Speedup, StepTime, open_decoder, speedups, time_sessions
 from ortgdn.bench.genai import time_genai
 from ortgdn.bench.generation import time_lanes, time_stock
 from ortgdn.bench.model import time_rounds, time_steps
-from ortgdn.bench.plain import DeviceDecoder
 from ortgdn.bench.random_model import export_random_model
 from ortgdn.bench.workloads import KEY_HEADS, Size
 from ortgdn.cli.output import JsonFlag, err, out, print_json
@@ -202,7 +201,7 @@ def _time_in_turns(
         rows = time_genai(paths, prompts, threads)
     else:
         decoders = [
-            DeviceDecoder(path, device, library=library, threads=threads)
+            open_decoder(path, device, library=library, threads=threads)
             for path, library in zip(paths, (False, True), strict=True)
         ]
         rows = time_sessions(decoders, prompts or PREFILLS[device])

@@ -32,7 +32,7 @@ def command(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run two models through a prefill and decode steps, and compare every output."""
+    """Run two models through varied prefill and decode steps, and compare every output."""
     result = compare(
         first,
         second,
@@ -53,12 +53,12 @@ def command(
 
 
 def _show(result: Comparison) -> None:
-    table = Table("Output", "Relative error", "Worst step", box=None, pad_edge=False)
+    table = Table("Output", "Relative error", "Trial", "Step", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for output in result.outputs:
         error = "none" if output.error is None else f"{output.error:.1e}"
         style = "red" if output.fails(result.tolerance) else None
-        table.add_row(plain(output.name), error, str(output.step), style=style)
+        table.add_row(plain(output.name), error, output.trial, str(output.step), style=style)
     out.print(table)
     lines = [f"{output.name}: {output.problem}." for output in result.outputs if output.problem]
     lines += [f"The second model has no output named {name}." for name in result.missing]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.evaluate.decoder import PlainDecoder
+from ortgdn.evaluate.decoder import ScoringDecoder
 from ortgdn.folder import ModelFolder
 from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, default_device
@@ -55,12 +55,11 @@ def evaluate(
         raise OrtgdnError(f"the models have vocabularies of {sizes} tokens: compare two exports")
     context = min(context, *(model.context_length for model in folders))
     reader = _Text(Path(text), folders)
-    decoders: list[PlainDecoder] = []
+    decoders: list[ScoringDecoder] = []
     count, losses, divergence, agreed = 0, np.zeros(len(folders)), 0.0, 0
     for window in reader.windows(context):
         decoders = decoders or [
-            PlainDecoder(model, model.device or device or default_device(), every_token=True)
-            for model in folders
+            ScoringDecoder(model, model.device or device or default_device()) for model in folders
         ]
         for targets, scores in _predictions(decoders, window):
             count += len(targets)
@@ -80,7 +79,7 @@ def evaluate(
 
 
 def _predictions(
-    decoders: Sequence[PlainDecoder], window: Array
+    decoders: Sequence[ScoringDecoder], window: Array
 ) -> Iterator[tuple[Array, list[Array]]]:
     """Runs of the tokens after the first, with each model's log-probabilities for their places."""
     size = max(min(_LOGITS_A_STEP // decoders[0].folder.vocab_size, _MOST_TOKENS_A_STEP), 1)

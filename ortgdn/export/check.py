@@ -4,12 +4,13 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.evaluate.decoder import PlainDecoder
 from ortgdn.export.options import ExportOptions
 from ortgdn.folder import ModelFolder
 from ortgdn.machine import free_memory
+from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.runtime import RuntimeFailure, cuda_problem
 
 _TOKENS = 8
@@ -27,10 +28,14 @@ class CheckSkipped(Exception):
 def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantised: bool) -> float:
     """Run a prompt whole, and in pieces beside padding. Returns the logits' relative difference."""
     _require_room(options, weight_bytes)
+    session = ort.SessionOptions()
+    session.log_severity_level = 4  # errors reach the caller as exceptions
+    # Dense weights stay mapped from disk. Quantised products have no quick form without packing.
+    session.add_session_config_entry("session.disable_prepacking", str(int(not quantised)))
     try:
-        # Quantised products have no quick form without packing.
-        decoder = PlainDecoder(ModelFolder.open(folder), options.device, pack_weights=quantised)
-        prompt = np.random.default_rng(0).integers(decoder.folder.vocab_size, size=_TOKENS)
+        model = ModelFolder.open(folder)
+        decoder = PlainDecoder(model.model, options.device, options=session)
+        prompt = np.random.default_rng(0).integers(model.vocab_size, size=_TOKENS)
         whole = decoder.step(prompt[None])[0, -1]
         decoder.reset(2)
         ids = np.stack([prompt[:-2], prompt[:-2]])

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import onnxruntime as ort
 
-from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
-from ortgdn.runtime import Device, create_session, cuda_problem, failing_as
-from ortgdn.verify.feeds import HEAD_SIZES, Driver
-from ortgdn.verify.running import run, takes_library
+from ortgdn.plain.decoder import PlainDecoder
+from ortgdn.runtime import Device, cuda_problem
 
 _STEPS = (3, 1)
 """The tokens of a prompt, and of a step of decoding."""
@@ -36,22 +34,14 @@ def _try(model: Path, device: Device, library: bool) -> _Outcome:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_prepacking", "1")  # weights stay on disk
+    stages = 0
     try:
-        graph = modelfile.load(model).graph
-        with failing_as("does not load"):
-            library &= takes_library(graph)
-            session = create_session(model, device, library=library, options=options)
+        decoder = PlainDecoder(model, device, library=library, options=options)
+        for length in _STEPS:
+            stages += 1
+            decoder.run(length, {}, wanted=())
     except OrtgdnError as error:
-        return _Outcome(0, str(error))
-    failures = []
-    for head_size in HEAD_SIZES:
-        driver, step = Driver(graph, 1, head_size), 0
-        try:
-            with failing_as("does not run"):
-                for step, length in enumerate(_STEPS):
-                    driver.carry(run(session, driver.feed(step, length, {})))
-        except OrtgdnError as error:
-            failures.append(_Outcome(1 + step, str(error)))
-        else:
-            return _Outcome(1 + len(_STEPS))
-    return max(failures, key=lambda outcome: outcome.stages)
+        return _Outcome(
+            stages, f"does not {'run' if stages else 'load'}: {error.__cause__ or error}"
+        )
+    return _Outcome(stages + 1)

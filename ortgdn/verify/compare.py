@@ -15,13 +15,15 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.fusions.folders import find_decoder
 from ortgdn.graph.flow import static_dims
-from ortgdn.runtime import Device
+from ortgdn.plain.decoder import PlainDecoder
+from ortgdn.plain.interface import Interface
+from ortgdn.plain.values import Feed
+from ortgdn.runtime import Device, RuntimeFailure
+from ortgdn.schemas import ops
 from ortgdn.scratch import temporary_folder
-from ortgdn.verify.feeds import Driver, Feed, read_feeds
-from ortgdn.verify.outputs import OutputError, last_token, measure, native_states, relative_error
-from ortgdn.verify.running import drive, run
-
-__all__ = ["Comparison", "Library", "OutputError", "compare", "relative_error", "run"]
+from ortgdn.verify.feeds import read_feeds
+from ortgdn.verify.outputs import OutputError, last_token, measure, native_states, specified
+from ortgdn.verify.trials import Trial, made_up_trials
 
 Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 Library = Literal["second", "both", "none"]
@@ -34,6 +36,7 @@ class Comparison:
     passed: bool
     tolerance: float
     steps: int
+    """Of all trials."""
     outputs: list[OutputError]
     unmatched: list[str]
     """Outputs that only one of the models has."""
@@ -42,6 +45,14 @@ class Comparison:
     missing: list[str] = field(default_factory=list)
     """The first model's results, such as its logits, that the second lacks. Any is a failure."""
     notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Expected:
+    trial: Trial
+    steps: list[Feed]
+    counted: list[Feed] | None
+    """If set, only these outputs are compared, and of each the elements that are true here."""
 
 
 def compare(
@@ -58,6 +69,9 @@ def compare(
 ) -> Comparison:
     """Run a prefill of `tokens` and then decode steps, each model on its own states.
 
+    Further trials vary the pieces, rows, states, positions and padding. One that the first model
+    cannot run is left out, with a note.
+
     A model is a file, a folder, a `ModelProto` or an `onnx_ir.Model`. With `feeds`, its steps are
     run instead, and only inputs that it lacks are made up. The default tolerance is looser if
     either model is quantised or in half precision.
@@ -67,15 +81,23 @@ def compare(
         graphs = [modelfile.load(path).graph for path in paths]
         if tolerance is None:
             tolerance = REDUCED_TOLERANCE if any(map(_is_reduced, graphs)) else FLOAT_TOLERANCE
-        steps = _steps(graphs, feeds, batch, tokens, decode_steps)
-        expected = drive(first_path, graphs[0], steps, batch, device, library == "both")
+        interfaces = [Interface(graph) for graph in graphs]
+        if feeds is None:
+            trials = made_up_trials(interfaces, batch, tokens, decode_steps)
+        else:
+            trials = [_given_trial(interfaces, Path(feeds), batch, tokens)]
+        with _running(first_path, device, library == "both") as decoder:
+            expected, left_out = _expectations(decoder, trials, tolerance)
+        del decoder  # two models may not fit at once
+        with _running(second_path, device, library != "none") as decoder:
+            layouts = [
+                (transposed, [each.trial.run(decoder, transposed) for each in expected])
+                for transposed in _layouts(graphs)
+            ]
         results = []
-        for transposed in _layouts(graphs):
-            pasts = set(Driver(graphs[1], batch, 0).pasts_of(transposed))
-            given = [(length, _transpose(feed, pasts)) for length, feed in steps]
-            actual = drive(second_path, graphs[1], given, batch, device, library != "none")
-            actual = [_transpose(outputs, transposed) for outputs in actual]
-            results.append(_judge(expected, actual, _results(graphs[0]), tolerance))
+        for transposed, actual in layouts:
+            results.append(_judge(expected, actual, _results(interfaces[0]), tolerance))
+            results[-1].notes.extend(left_out)
             if transposed:
                 results[-1].notes.append("The recurrent states are compared transposed.")
             if results[-1].passed:
@@ -95,25 +117,54 @@ def _on_disk(model: Model) -> Iterator[Path]:
         yield modelfile.locate(folder)
 
 
-def _steps(
-    graphs: list[ir.Graph],
-    feeds: str | os.PathLike[str] | None,
-    batch: int,
-    tokens: int,
-    decode_steps: int,
-) -> list[tuple[int, Feed]]:
-    """Each step's length, and the inputs that are given for it."""
-    if feeds is None:
-        stateful = all(Driver(graph, batch, 0).has_state for graph in graphs)
-        return [(length, {}) for length in [tokens] + [1] * decode_steps * stateful]
-    steps = [(tokens, given) for given in read_feeds(Path(feeds))]
-    known = {value.name for graph in graphs for value in graph.inputs}
-    if unknown := [name for _, given in steps for name in given if name not in known]:
+@contextlib.contextmanager
+def _running(path: Path, device: Device, library: bool) -> Iterator[PlainDecoder]:
+    """The model, with remedies added to its failures."""
+    decoder = None
+    try:
+        yield (decoder := PlainDecoder(path, device, library=library))
+    except RuntimeFailure as error:
+        remedies = ["If its inputs follow other conventions, give them with --feeds."] * bool(
+            decoder
+        )
+        if not library and any(op in str(error.__cause__) for op in ops()):
+            remedies.append("If it needs the library, add --library both.")
+        raise OrtgdnError(f"{error}\n{' '.join(remedies)}".rstrip()) from error
+
+
+def _given_trial(pair: list[Interface], feeds: Path, batch: int, tokens: int) -> Trial:
+    steps = read_feeds(feeds)
+    known = {value.name for each in pair for value in each.graph.inputs}
+    if unknown := [name for given in steps for name in given if name not in known]:
         raise OrtgdnError(
             f"{feeds} holds {unknown[0]}, which is no input of either model: "
             "name its arrays step<i>/in/<input>"
         )
-    return steps
+    return Trial("the given inputs", batch, [tokens] * len(steps), steps)
+
+
+def _expectations(
+    decoder: PlainDecoder, trials: list[Trial], tolerance: float
+) -> tuple[list[_Expected], list[str]]:
+    """The first model's outputs, and a note for each trial but the first that it cannot run."""
+    expected: list[_Expected] = []
+    notes = []
+    for trial in trials:
+        try:
+            steps, counted = trial.run(decoder), None
+            if trial.padding is not None:
+                # What changes with the tokens in the padding is nothing that a caller can use.
+                others = trial.with_other_padding().run(decoder)
+                counted = [
+                    {x: specified(one[x], other[x], tolerance) for x in _results(decoder.interface)}
+                    for one, other in zip(steps, others, strict=True)
+                ]
+            expected.append(_Expected(trial, steps, counted))
+        except RuntimeFailure:
+            if not expected:
+                raise
+            notes.append(f"The first model does not run with {trial.name}, so that is left out.")
+    return expected, notes
 
 
 def _layouts(graphs: list[ir.Graph]) -> list[set[str]]:
@@ -127,24 +178,32 @@ def _layouts(graphs: list[ir.Graph]) -> list[set[str]]:
     return [set(), unlike] if unlike else [set()]  # a square state does not tell
 
 
-def _transpose(arrays: Feed, names: set[str]) -> Feed:
-    return {
-        name: array.swapaxes(2, 3) if name in names and array.ndim == 4 else array
-        for name, array in arrays.items()
-    }
-
-
-def _results(graph: ir.Graph) -> list[str]:
+def _results(interface: Interface) -> list[str]:
     """The outputs that are no states, and that are there with or without drafting."""
-    names, driver = [value.name or "" for value in graph.outputs], Driver(graph, 1, 0)
+    names = [value.name or "" for value in interface.graph.outputs]
     others = ("present", _UPDATES, VERIFY_LOGITS)
-    return [name for name in names if not name.startswith(others) and not driver.pasts_of([name])]
+    return [x for x in names if not x.startswith(others) and not interface.pasts_of([x])]
+
+
+def _error(name: str, expected: _Expected, actual: list[Feed]) -> OutputError:
+    pairs = []
+    for step, (firsts, seconds) in enumerate(zip(expected.steps, actual, strict=True)):
+        first, second = firsts[name], seconds[name]
+        counted = expected.counted[step][name] if expected.counted else None
+        if name == "logits":
+            counted = None if counted is None else last_token(counted, second)
+            first, second = last_token(first, second), last_token(second, first)
+        if counted is not None and first.shape == second.shape:
+            first, second = first[counted], second[counted]
+        pairs.append((first, second))
+    return measure(name, pairs, expected.trial.name)
 
 
 def _judge(
-    expected: list[Feed], actual: list[Feed], results: list[str], tolerance: float
+    expected: list[_Expected], actual: list[list[Feed]], results: list[str], tolerance: float
 ) -> Comparison:
-    in_both = [name for name in expected[0] if name in actual[0]]
+    first, second = expected[0].steps[0], actual[0][0]
+    in_both = [name for name in first if name in second]
     skipped = [name for name in in_both if name.startswith(_UPDATES)]
     if len(in_both) == len(skipped):
         raise OrtgdnError(
@@ -152,23 +211,28 @@ def _judge(
         )
     outputs, notes = [], []
     for name in (name for name in in_both if name not in skipped):
-        pairs = [(e[name], a[name]) for e, a in zip(expected, actual, strict=True)]
-        if name == "logits":
-            whole = [x.shape for pair in pairs for x in pair]
-            pairs = [(last_token(e, a), last_token(a, e)) for e, a in pairs]
-            if whole != [x.shape for pair in pairs for x in pair]:
-                notes.append("One model gives only the last token's logits, so those are compared.")
-        outputs.append(measure(name, *zip(*pairs, strict=True)))
-    missing = [name for name in results if name not in actual[0]]
+        errors = [
+            _error(name, one, other)
+            for one, other in zip(expected, actual, strict=True)
+            if not one.counted or name in results
+        ]
+        # The earliest trial that fails is the simplest account of the fault.
+        failures = (error for error in errors if error.fails(tolerance))
+        outputs.append(next(failures, max(errors, key=lambda error: error.error or 0)))
+    if "logits" in in_both:
+        logits = first["logits"], second["logits"]
+        if any(last_token(a, b).shape != a.shape for a, b in (logits, logits[::-1])):
+            notes.append("One model gives only the last token's logits, so those are compared.")
+    missing = [name for name in results if name not in second]
     passed = not missing and not any(output.fails(tolerance) for output in outputs)
-    if "logits" in actual[0].keys() - expected[0].keys():
+    if "logits" in second.keys() - first.keys():
         passed = False
         notes.append("Only the second model has logits.")
     elif not results:
         passed = False
         notes.append("The first model has no output but states, so no result was compared.")
-    unmatched = sorted(expected[0].keys() ^ actual[0].keys())
-    return Comparison(passed, tolerance, len(expected), outputs, unmatched, skipped, missing, notes)
+    unmatched, steps = sorted(first.keys() ^ second.keys()), sum(map(len, actual))
+    return Comparison(passed, tolerance, steps, outputs, unmatched, skipped, missing, notes)
 
 
 def _is_reduced(graph: ir.Graph) -> bool:

@@ -18,6 +18,8 @@ class OutputError:
     step: int
     problem: str | None = None
     """Why there is no error to give: the shapes differ, or where the elements are finite."""
+    trial: str = ""
+    """The inputs that `step` belongs to, such as `padding`."""
 
     def fails(self, tolerance: float) -> bool:
         return self.error is None or self.error > tolerance
@@ -33,14 +35,14 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(difference / (np.abs(expected[finite]).max(initial=0) or 1))
 
 
-def measure(name: str, firsts: Sequence[Array], seconds: Sequence[Array]) -> OutputError:
-    """One output's error over all steps."""
+def measure(name: str, pairs: Sequence[tuple[Array, Array]], trial: str) -> OutputError:
+    """One output's error over a trial's steps, in each of which both models gave it."""
     errors = []
-    for step, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
+    for step, (first, second) in enumerate(pairs):
         if problem := _problem(first.astype(np.float64), second.astype(np.float64)):
-            return OutputError(name, None, step, problem)
+            return OutputError(name, None, step, problem, trial)
         errors.append(relative_error(second, first))
-    return OutputError(name, max(errors), int(np.argmax(errors)))
+    return OutputError(name, max(errors), int(np.argmax(errors)), trial=trial)
 
 
 def _problem(first: Array, second: Array) -> str | None:
@@ -53,6 +55,15 @@ def _problem(first: Array, second: Array) -> str | None:
     if first.size and not np.isfinite(first).any():
         return "no finite element in either model"
     return None
+
+
+def specified(one: Array, other: Array, tolerance: float) -> Array:
+    """Marks the vectors along the last axis in which two runs agree well within `tolerance`."""
+    one, other = one.astype(np.float64), other.astype(np.float64)
+    bound = tolerance / 100 * np.abs(one[np.isfinite(one)]).max(initial=0)
+    with np.errstate(invalid="ignore"):
+        agrees = np.abs(one - other) <= bound
+    return np.broadcast_to(agrees.all(axis=-1, keepdims=True), one.shape) if one.ndim else agrees
 
 
 def last_token(logits: Array, other: Array) -> Array:

@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 
 import ortgdn
-from ortgdn.evaluate import decoder
 from ortgdn.export import check
 from ortgdn.graph.streamed import StreamedTensor
+from ortgdn.plain import decoder
 from support.checkpoints import random_checkpoint
 from support.folders import contents
 

@@ -44,7 +44,7 @@ def test_fuse_prints_the_layers_and_verify_accepts_the_result(ortgdn, write, tmp
     assert "ortgdn.register(" in out
     code, out, _ = ortgdn("verify", source, target, "--batch", 2, "--json")
     result = json.loads(out)
-    assert (code, result["steps"], len(result["outputs"])) == (0, 4, 5)
+    assert (code, result["steps"], len(result["outputs"])) == (0, 13, 5)
     assert 0 < max(output["error"] for output in result["outputs"]) < 1e-4
 
 

@@ -11,12 +11,11 @@ import pytest
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import ortgdn
-from ortgdn import modelfile
+from ortgdn import compare, modelfile
 from ortgdn.fusions.fuser import fuse_in_place
 from ortgdn.passes import Options
+from ortgdn.plain.values import run
 from ortgdn.runtime import CUDA_PROVIDER, create_session
-from ortgdn.verify import compare
-from ortgdn.verify.compare import run
 from support.checkpoints import random_checkpoint
 from support.folders import contents
 from support.fusing import (

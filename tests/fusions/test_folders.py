@@ -14,9 +14,8 @@ import onnx_ir as ir
 import pytest
 
 import ortgdn
-from ortgdn import OrtgdnError, modelfile
+from ortgdn import OrtgdnError, compare, modelfile
 from ortgdn.atomic import staging_for
-from ortgdn.verify import compare
 from support.checkpoints import random_checkpoint
 from support.decoders import needs_genai
 from support.folders import contents

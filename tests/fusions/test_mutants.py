@@ -13,9 +13,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from ortgdn.plain.interface import Interface, StepSizes
+from ortgdn.plain.values import run
 from ortgdn.runtime import create_session
-from ortgdn.verify.compare import relative_error, run
-from ortgdn.verify.feeds import Driver
+from ortgdn.verify.outputs import relative_error
 from support.fusing import fused, statuses
 from support.mutants import Mutant
 from support.source_graphs import Source
@@ -35,7 +36,9 @@ SOURCES = [
 
 
 def feed(graph, batch, length):
-    made = Driver(graph, batch, 64).feed(0, length, {})
+    interface = Interface(graph)
+    sizes = interface.fixed_batch or batch, interface.fixed_length or length
+    made = interface.feed(StepSizes(*sizes, head_size=64), {})
     random = np.random.default_rng(0)
     for name, array in made.items():
         if "conv" in name or "recurrent" in name:

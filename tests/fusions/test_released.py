@@ -5,8 +5,8 @@ import json
 import pytest
 
 import ortgdn
+from ortgdn import compare
 from ortgdn.runtime import create_session
-from ortgdn.verify import compare
 from support.fusing import assert_gives_the_recorded_outputs
 
 

@@ -5,9 +5,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from ortgdn import OrtgdnError, compare
 from ortgdn.fusions.layer import Geometry
-from ortgdn.verify import compare
-from support.fusing import fused
+from support.fusing import fused, nodes
 from support.source_graphs import Source
 
 
@@ -85,3 +85,92 @@ def test_native_state_is_understood(tmp_path, ops, value_size):
     weight = next(value for value in other.graph.initializers.values() if len(value.shape) == 3)
     weight.const_value = ir.tensor(-weight.const_value.numpy())
     assert not compare(source.proto(), other).passed
+
+
+def toy(length="s", **changed):
+    """A decoder that sums its real tokens and adds their positions, with some lines `changed`."""
+    lines = {
+        "zero": "Constant <value_ints = [0]> ()",
+        "one": "Constant <value_ints = [1]> ()",
+        "two": "Constant <value_ints = [2]> ()",
+        "end": "Constant <value_ints = [9999]> ()",
+        "axis": "Constant <value_int = 1> ()",
+        "count": "Shape <start = 1, end = 2> (inputs_embeds)",
+        "start": "Neg(count)",
+        "new": "Slice(attention_mask, start, end, one)",
+        "column": "Unsqueeze(new, two)",
+        "real": "Cast <to = 1> (column)",
+        "x": "Mul(inputs_embeds, real)",
+        "sums": "CumSum(x, axis)",
+        "past": "Identity(past_sum)",
+        "mixed": "Add(sums, past)",
+        "total": "ReduceSum(x, one)",
+        "present_sum": "Add(total, past)",
+        "height": "Gather(position_ids, axis)",
+        "places": "Unsqueeze(height, two)",
+        "angles": "Cast <to = 1> (places)",
+        "turned": "Sin(angles)",
+        "logits": "Add(mixed, turned)",
+    }
+    body = "\n".join(f"{name} = {line}" for name, line in (lines | changed).items())
+    model = ir.from_onnx_text(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (float[b, {length}, 4] inputs_embeds, int64[b, t] attention_mask,
+           int64[3, b, {length}] position_ids, float[b, 1, 4] past_sum)
+        => (float[b, {length}, 4] logits, float[b, 1, 4] present_sum) {{ {body} }}""")
+    model.graph.sort()
+    return model
+
+
+HIDDEN_FAULTS = {
+    "scattered positions": {
+        "width": "Constant <value_int = 2> ()",
+        "height": "Gather(position_ids, width)",
+    },
+    "padding": {"x": "Identity(inputs_embeds)"},
+    "several rows": {"past": "ReduceMean <axes = [0]> (past_sum)"},
+    "a prompt in pieces": {
+        "decodes": "Equal(count, one)",
+        "kept": "Cast <to = 1> (decodes)",
+        "past": "Mul(past_sum, kept)",
+    },
+}
+
+
+@pytest.mark.parametrize("trial", HIDDEN_FAULTS)
+def test_a_fault_that_one_plain_prompt_hides(trial):
+    result = compare(toy(), toy(**HIDDEN_FAULTS[trial]))
+    assert (result.passed, result.outputs[0].trial) == (False, trial)
+
+
+def test_a_fault_in_reading_a_past_that_no_step_fills():
+    result = compare(toy(7), toy(7, past="Neg(past_sum)"), decode_steps=0)
+    assert (result.passed, result.outputs[0].trial) == (False, "states that are not empty")
+
+
+def test_what_lies_in_the_padding_does_not_count():
+    leaky = {"kept": "Add(mixed, turned)", "rest": "Sub(inputs_embeds, x)"}
+    result = compare(toy(**leaky, logits="Add(kept, rest)"), toy(**leaky, logits="Sub(kept, rest)"))
+    assert (result.passed, result.notes) == (True, [])
+
+
+def test_a_trial_that_a_model_cannot_run():
+    one_row = toy(size="Constant <value_ints = [1, 1, 4]> ()", past="Reshape(past_sum, size)")
+    result = compare(one_row, toy())
+    assert result.passed
+    assert "does not run with several rows" in result.notes[0]
+    with pytest.raises(OrtgdnError, match=r"with several rows, .* does not run"):
+        compare(toy(), one_row)
+
+
+@pytest.mark.parametrize("change", ["mrope_layout", "mrope_section"])
+def test_wrong_position_axes_in_a_real_export(test_data, change):
+    folder = test_data / "exports/genai018_cpu_fp32"
+    model = ir.load(folder / "model.onnx")
+    for node in nodes(model, "MRotaryEmbedding"):
+        value = node.attributes[change].value
+        wrong = 1 - value if change == "mrope_layout" else [sum(value), 0, 0]
+        node.attributes.add(ir.convenience.convert_attribute(change, wrong))
+    result = compare(folder, model)
+    failures = [output for output in result.outputs if output.fails(result.tolerance)]
+    assert (failures[0].name, failures[0].trial) == ("logits", "scattered positions")

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from ortgdn.fusions.fuser import fuse_in_place
 from ortgdn.passes import Options
+from ortgdn.plain.values import run
 from ortgdn.runtime import create_session
-from ortgdn.verify.compare import relative_error, run
 from ortgdn.verify.feeds import read_feeds
+from ortgdn.verify.outputs import relative_error
 
 
 def fused(proto, **options):
