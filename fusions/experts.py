@@ -17,8 +17,8 @@ from ortgdn.fusions.products.matching import (
     operand,
 )
 from ortgdn.fusions.products.matrices import (
+    KernelMatrix,
     Layout,
-    Matrix,
     Product,
     constant,
     dense_matrix,
@@ -115,7 +115,7 @@ def _require_plain(node: ir.Node) -> None:
             raise DeclinedError(f"its {name} is {value}")
 
 
-def _router(node: ir.Node, products: _Products) -> Matrix:
+def _router(node: ir.Node, products: _Products) -> KernelMatrix:
     logits = operand(node, 1)
     # The op takes one row for each token, so a `Reshape` can only have flattened the tokens.
     if (reshape := made_by(logits, "Reshape")) and is_private(logits):
@@ -126,7 +126,7 @@ def _router(node: ir.Node, products: _Products) -> Matrix:
     return product.matrix
 
 
-def _routed(node: ir.Node, router: Matrix, layout: Layout) -> list[Matrix]:
+def _routed(node: ir.Node, router: KernelMatrix, layout: Layout) -> list[KernelMatrix]:
     """The gate and up rows, and the down rows."""
     quantised = node.op_type == "QMoE"
     indices = _QUANTISED_INPUTS if quantised else _DENSE_INPUTS
@@ -153,7 +153,7 @@ def _routed(node: ir.Node, router: Matrix, layout: Layout) -> list[Matrix]:
 
 def _experts_matrix(
     node: ir.Node, indices: tuple[int, ...], rows: tuple[int, int], columns: int, layout: Layout
-) -> Matrix:
+) -> KernelMatrix:
     quantised = node.op_type == "QMoE"
     if bias := input_at(node, indices[2 if quantised else 1]):
         tensor = literal(bias)
@@ -176,7 +176,7 @@ def _experts_matrix(
 
 def _shared(
     routed: ir.Value, x: ir.Value, products: _Products
-) -> tuple[ir.Value, list[Matrix]] | None:
+) -> tuple[ir.Value, list[KernelMatrix]] | None:
     """The sum with the shared expert, and that expert's matrices in the order of `Experts`."""
     if (add := only_reader(routed, "Add", "GatedAdd")) is None:
         return None

@@ -14,6 +14,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.installation import runtime_clash as _runtime_clash
+from ortgdn.version import __version__ as __version__
 
 try:
     from ortgdn.export import export
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from ortgdn.generator import Generator
     from ortgdn.verify.compare import compare
 
-__version__ = "0.1.0"
 __all__ = [
     "Engine",
     "Generator",

@@ -6,7 +6,7 @@ from ortgdn.fusions.capture import CapturePass
 from ortgdn.fusions.contrib_ops import ContribOpsPass
 from ortgdn.fusions.experts import ExpertsPass
 from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
-from ortgdn.fusions.gated_delta_mixer import GatedDeltaMixerPass, LayerReport
+from ortgdn.fusions.gated_delta_mixer.fusion import GatedDeltaMixerPass, LayerReport
 from ortgdn.fusions.native_state import NativeStatePass
 from ortgdn.fusions.pipeline import Options, pipeline
 from ortgdn.fusions.projection import ProjectionPass

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
-from ortgdn.fusions.gated_delta_mixer.identify.search import Identified, Identifier
 from ortgdn.fusions.gated_delta_mixer.merge import Gatherer
 from ortgdn.fusions.gated_delta_mixer.region import (
     CAPTURE_SWITCH,
@@ -18,6 +17,7 @@ from ortgdn.fusions.gated_delta_mixer.region import (
     find_region,
     is_depthwise_conv,
 )
+from ortgdn.fusions.gated_delta_mixer.search import Identified, Identifier
 from ortgdn.fusions.layer import MIXER, Formula, Layer
 from ortgdn.fusions.layer.mixer import LAYER_NUMBER, is_mixer
 from ortgdn.fusions.layer.replace import Site

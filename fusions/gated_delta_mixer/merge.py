@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.gated_delta_mixer.region import Region, Source
+from ortgdn.fusions.gated_delta_mixer.region import LayerInput, Region
 from ortgdn.graph.builder import Builder, Dim, typed
 from ortgdn.graph.flow import input_at, literal
-from ortgdn.graph.products import Matrix, matrix
+from ortgdn.graph.products import StoredWeight, matrix
 from ortgdn.graph.streamed import read
 from ortgdn.reference.elementwise import Array
 
@@ -23,7 +23,7 @@ _NBITS_GROUP_INDEX = 4
 class _Run:
     """Consecutive channels of one source."""
 
-    source: Source
+    source: LayerInput
     start: int
     stop: int
 
@@ -175,8 +175,10 @@ def _has_rows(value: ir.Value, node: ir.Node) -> bool:
     return tensor is not None and whole_bytes and tensor.size % node.attributes.get_int("N", 1) == 0
 
 
-def _merge_columns(weights: Sequence[Matrix], runs: list[_Run], width: int) -> ir.TensorProtocol:
-    def columns(weight: Matrix) -> Array:
+def _merge_columns(
+    weights: Sequence[StoredWeight], runs: list[_Run], width: int
+) -> ir.TensorProtocol:
+    def columns(weight: StoredWeight) -> Array:
         array = read(weight.tensor)
         return array if weight.transposed else array.T
 

@@ -43,7 +43,7 @@ _SLOTS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class LayerInput:
     """Per-token activations that enter the layer: a projection's result or a graph input."""
 
     value: ir.Value
@@ -57,7 +57,7 @@ class Region:
     conv: ir.Node
     nodes: list[ir.Node]
     exits: list[ir.Value]
-    sources: list[Source] = field(default_factory=list)
+    sources: list[LayerInput] = field(default_factory=list)
     inputs: dict[str, ir.Value] = field(default_factory=dict)
     """The states and the per-request integers, by the mixer's names for them."""
     constants: list[ir.Value] = field(default_factory=list)
@@ -210,7 +210,7 @@ def _sort_leaves(
     for value in given:
         role, dims = _role(value, bare), static_dims(value)
         if role == "source" and dims and isinstance(dims[-1], int) and value.dtype:
-            region.sources.append(Source(value, dims[-1], value.dtype))
+            region.sources.append(LayerInput(value, dims[-1], value.dtype))
         elif role in ("source", "other") or role in region.inputs:
             raise DeclinedError(f"it depends on {value.name}, for which the mixer has no input")
         else:
@@ -225,12 +225,12 @@ def _sort_leaves(
             raise DeclinedError(f"{source.value.name} is not [batch, tokens, channels]")
 
 
-def _projected_source(value: ir.Value, result: ir.Value) -> Source:
+def _projected_source(value: ir.Value, result: ir.Value) -> LayerInput:
     width, node = products.output_width(result), result.producer()
     assert node is not None
     if width is None or (node.op_type == "Gemm" and value.shape is None):
         raise DeclinedError(f"the shape of projection {value.name} is unknown")
-    return Source(value, width, value.dtype or products.float_type(node))
+    return LayerInput(value, width, value.dtype or products.float_type(node))
 
 
 def _role(value: ir.Value, bare: bool) -> str:

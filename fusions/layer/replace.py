@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.emit import emit_layer
 from ortgdn.fusions.layer import OUTPUTS, Layer, LayerOutputs
+from ortgdn.fusions.layer.emit import emit_layer
 from ortgdn.fusions.layer.mixer import read_mixer
 from ortgdn.graph.builder import Builder, dtype_of
 from ortgdn.graph.editing import insert, redirect

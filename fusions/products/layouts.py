@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.matching import is_op
-from ortgdn.fusions.products.matrices import Layout, Matrix
+from ortgdn.fusions.products.matrices import KernelMatrix, Layout
 from ortgdn.fusions.products.prepacked import raw_codes
 from ortgdn.graph.builder import typed
 from ortgdn.graph.editing import redirect
@@ -50,7 +50,7 @@ class RowMajorWeights:
         self.replaced: list[ir.Value] = []
         """The results of `Transpose` nodes that a new weight has taken the place of."""
 
-    def of(self, matrix: Matrix) -> ir.Value:
+    def of(self, matrix: KernelMatrix) -> ir.Value:
         weight, tensor = matrix.weight, literal(matrix.weight)
         assert tensor is not None
         if matrix.layout is Layout.ROWS:

@@ -52,7 +52,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class KernelMatrix:
     form: Form
     dtype: ir.DataType
     """Of the activations."""
@@ -66,7 +66,7 @@ class Matrix:
 @dataclass(frozen=True)
 class Product:
     input: ir.Value
-    matrix: Matrix
+    matrix: KernelMatrix
     output: ir.Value
 
 
@@ -122,7 +122,7 @@ def constant(value: ir.Value) -> Constant:
     return Constant(inner.value, inner.tensor, dtype, inner.transposed != flips)
 
 
-def dense_matrix(value: ir.Value, by_rows: bool) -> Matrix:
+def dense_matrix(value: ir.Value, by_rows: bool) -> KernelMatrix:
     """`by_rows` says that `value` has a row for each output. Leading axes count as rows."""
     weight = constant(value)
     if weight.dtype not in FLOAT_TYPES or not weight.tensor.size:
@@ -131,7 +131,7 @@ def dense_matrix(value: ir.Value, by_rows: bool) -> Matrix:
     columns = weight.tensor.shape.numpy()[0 if needs_transpose else -1]
     form = Form(weight.tensor.size // columns, columns, weight.tensor.dtype)
     layout = Layout.COLUMNS if needs_transpose else Layout.ROWS
-    return Matrix(form, weight.dtype, weight.value, layout=layout)
+    return KernelMatrix(form, weight.dtype, weight.value, layout=layout)
 
 
 def quantised_matrix(
@@ -145,7 +145,7 @@ def quantised_matrix(
     block_size: int,
     accuracy_level: int,
     layout: Layout = Layout.ROWS,
-) -> Matrix:
+) -> KernelMatrix:
     """`rows` has the leading axes of `weight`."""
     if bits not in (4, 8):
         raise DeclinedError(f"its weights have {bits} bits, not 4 or 8")
@@ -171,7 +171,7 @@ def quantised_matrix(
     form = Form(count, columns, scales.tensor.dtype, bits, block_size, zeros is not None)
     zero_points = zeros.value if zeros else None
     level = accuracy_level if 0 <= accuracy_level <= _ROUGHEST else 0  # stock kernels take any
-    return Matrix(form, scales.dtype, codes.value, scales.value, zero_points, level, layout)
+    return KernelMatrix(form, scales.dtype, codes.value, scales.value, zero_points, level, layout)
 
 
 def rows_shape(weight: Constant, bits: int, layout: Layout) -> tuple[int, ...]:

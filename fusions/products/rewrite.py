@@ -15,7 +15,7 @@ from ortgdn.fusions.products.fallback import Call, fallback
 from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, op_name, signature_of
 from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
 from ortgdn.fusions.products.matching import FLOAT, operand
-from ortgdn.fusions.products.matrices import Layout, Matrix, Product, is_product, read_product
+from ortgdn.fusions.products.matrices import KernelMatrix, Layout, Product, is_product, read_product
 from ortgdn.fusions.products.norms import absorb_norm
 from ortgdn.fusions.products.residuals import absorb_residual
 from ortgdn.fusions.products.shapes import Shapes
@@ -36,7 +36,7 @@ class Site:
     """A node to make, and the values that its outputs replace."""
 
     input: ir.Value
-    matrices: Sequence[Matrix]
+    matrices: Sequence[KernelMatrix]
     outputs: Sequence[ir.Value]
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
@@ -52,7 +52,7 @@ class ProductPass(FusionPass):
     def __init__(self, *, device: Device = "cpu", keep_weights: bool = False) -> None:
         self.device, self.keep_weights = device, keep_weights
 
-    def require_faster(self, matrix: Matrix) -> None:
+    def require_faster(self, matrix: KernelMatrix) -> None:
         if self.device == "cuda" and matrix.dtype == FLOAT:
             raise DeclinedError("on CUDA, float products are faster on the stock kernels")
 

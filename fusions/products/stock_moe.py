@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.matching import FLOAT
-from ortgdn.fusions.products.matrices import Layout, Matrix
+from ortgdn.fusions.products.matrices import KernelMatrix, Layout
 from ortgdn.graph.flow import literal
 from ortgdn.graph.streamed import read
 from ortgdn.runtime import Device
@@ -40,7 +40,7 @@ def layout_of(node: ir.Node, dtype: ir.DataType, device: Device) -> Layout:
     return Layout.PREPACKED
 
 
-def require_no_ties(router: Matrix) -> None:
+def require_no_ties(router: KernelMatrix) -> None:
     """Of experts with equal logits the CPU takes the higher, and `Experts` the lower."""
     parts = [literal(value) for value in (router.weight, router.scales, router.zero_points)]
     arrays = [read(part) for part in parts if part is not None]
@@ -53,7 +53,7 @@ def require_no_ties(router: Matrix) -> None:
         raise DeclinedError("its router has equal rows, and kernels differ in which they choose")
 
 
-def require_read_rightly(matrices: Sequence[Matrix], device: Device) -> None:
+def require_read_rightly(matrices: Sequence[KernelMatrix], device: Device) -> None:
     """CUDA's `QMoE` takes 4-bit zero points as one run, though each row's start on a byte."""
     forms = [matrix.form for matrix in matrices]
     runs_there = device == "cuda" and matrices[0].dtype != FLOAT

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import ortgdn
 from ortgdn import generation_settings
 from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.config import ModelConfig
@@ -25,6 +24,7 @@ from ortgdn.folder import (
 from ortgdn.jsonfile import Settings, read_text, write_json
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE, Tokenizer
 from ortgdn.tokenizer.files import has_tokenizer
+from ortgdn.version import __version__
 
 COPIED_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_CONFIG)
 _CLASS_OF_THE_FILE = "PreTrainedTokenizerFast"
@@ -54,7 +54,7 @@ def write_sidecars(source: Source, folder: Path, family: Family, options: Export
     genai["search"] |= generation_settings.for_genai(generation)
     family.notes += generation_settings.notes_on(generation)
     write_json(folder / GENAI_CONFIG, genai)
-    manifest = {"format": FORMAT, "release": ortgdn.__version__, **dataclasses.asdict(options)}
+    manifest = {"format": FORMAT, "release": __version__, **dataclasses.asdict(options)}
     write_json(folder / MANIFEST, manifest)
 
 

@@ -25,7 +25,7 @@ _REQUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
-class Matrix:
+class StoredWeight:
     """A weight as it is stored, and what the graph does to it before the product."""
 
     tensor: ir.TensorProtocol
@@ -39,7 +39,7 @@ class Matrix:
         return int(self.tensor.shape.numpy()[0 if self.transposed else 1])
 
 
-def matrix(value: ir.Value | None) -> Matrix | None:
+def matrix(value: ir.Value | None) -> StoredWeight | None:
     """Resolve a constant matrix without reading it, as unoptimised graphs leave it to be folded."""
     steps = []
     while (tensor := literal(value)) is None:
@@ -66,7 +66,7 @@ def matrix(value: ir.Value | None) -> Matrix | None:
         elif node.op_type == "DequantizeLinear":
             scale = literal(input_at(node, 1))
             dtype, quantized = scale.dtype if scale else ir.DataType.FLOAT, True
-    return Matrix(tensor, dtype, transposed, quantized)
+    return StoredWeight(tensor, dtype, transposed, quantized)
 
 
 def is_projection(node: ir.Node | None, flow: Flow) -> bool:
@@ -118,7 +118,7 @@ def output_width(result: ir.Value) -> int | None:
     if (weight := matrix(_weight(node))) is None:
         return None
     flipped = bool(node.attributes.get_int("transB", 0))
-    return Matrix(weight.tensor, weight.dtype, weight.transposed != flipped).width
+    return StoredWeight(weight.tensor, weight.dtype, weight.transposed != flipped).width
 
 
 def float_type(node: ir.Node) -> ir.DataType:

@@ -9,20 +9,20 @@ from ortgdn.reference.elementwise import Array, Float64, activate, widen
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixInputs:
     """A matrix's three inputs. The first axis of `weight` counts its rows."""
 
     weight: Array
     scales: Array | None = None
     zero_points: Array | None = None
 
-    def expert(self, index: int) -> "Matrix":
+    def expert(self, index: int) -> "MatrixInputs":
         """One matrix of a stack, whose first axis counts experts."""
         parts = (
             None if part is None else part.reshape(len(self.weight), -1)[index]
             for part in (self.scales, self.zero_points)
         )
-        return Matrix(self.weight[index], *parts)
+        return MatrixInputs(self.weight[index], *parts)
 
     def values(self, columns: int) -> Float64:
         """The weights, `[rows, columns]`."""
@@ -50,10 +50,10 @@ def _unpack(packed: Array, bits: int) -> Float64:
     return widen(packed)
 
 
-def matrices_of(inputs: Sequence[Array | None]) -> list[Matrix]:
+def matrices_of(inputs: Sequence[Array | None]) -> list[MatrixInputs]:
     """The matrices that are given, from three inputs each."""
     return [
-        Matrix(weight, *inputs[i + 1 : i + 3])
+        MatrixInputs(weight, *inputs[i + 1 : i + 3])
         for i in range(0, len(inputs), 3)
         if (weight := inputs[i]) is not None
     ]
@@ -67,7 +67,7 @@ def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Float64:
     return y
 
 
-def swiglu(x: Float64, matrices: Sequence[Matrix]) -> Float64:
+def swiglu(x: Float64, matrices: Sequence[MatrixInputs]) -> Float64:
     """Of two matrices, or of the halves of one."""
     products = np.concatenate([matrix.times(x) for matrix in matrices], axis=-1)
     gate, up = np.split(products, 2, axis=-1)

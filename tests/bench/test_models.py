@@ -172,5 +172,5 @@ def test_genai_runs_its_own_loop(small, sessions):
 
 def test_the_random_checkpoint_exports(tiny_mixture, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", "35b-a3b", str(tmp_path / "random"), "--layers", "4"])
-    runpy.run_path(Path(__file__).parents[2] / "docs/random_checkpoint.py")
+    runpy.run_path(Path(__file__).parents[2] / "benchmarks/random_checkpoint.py")
     assert ortgdn.export(tmp_path / "random", tmp_path / "onnx", device="cpu").check_error < 1e-4

@@ -5,8 +5,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from ortgdn.fusions.emit import emit_layer
 from ortgdn.fusions.layer import OUTPUTS, Formula, Geometry, Layer
+from ortgdn.fusions.layer.emit import emit_layer
 from ortgdn.reference import gated_delta_mixer
 from support.fusing import assert_close, fused, outputs, statuses
 from support.op_runner import needs_stock_ops

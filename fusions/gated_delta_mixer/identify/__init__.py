@@ -1,1 +1,1 @@
-"""Deciding which layer a region computes, if any. `search` leads through the steps."""
+"""The tools for deciding which layer a region computes, if any: cut-outs, probes and trials."""

@@ -11,8 +11,8 @@ from ortgdn.export.graph import BATCH, FLOAT, SEQUENCE, Graph
 from ortgdn.export.matrix import Array, Matrix, filled
 from ortgdn.export.quantize.recipe import Role
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, UPDATE_NAMES
-from ortgdn.fusions.emit import emit_layer
 from ortgdn.fusions.layer import Layer, LayerOutputs
+from ortgdn.fusions.layer.emit import emit_layer
 from ortgdn.graph.builder import typed
 
 LayerWriter = Callable[[Graph, Layer], LayerOutputs]

@@ -1,4 +1,4 @@
-"""Draws prefill.svg, with a panel for each file of `ortgdn bench --json`. Needs matplotlib."""
+"""Draws docs/prefill.svg, with a plot for each file of `ortgdn bench --json`. Needs matplotlib."""
 
 import json
 import sys
@@ -37,4 +37,6 @@ for axes, file in zip(panels, files, strict=True):
 panels[0].set_ylabel("tokens a microsecond, one layer")
 legend = panels[0].get_legend_handles_labels()
 figure.legend(*legend, loc="outside upper center", ncols=len(COLOURS), frameon=False)
-figure.savefig(Path(__file__).with_name("prefill.svg"), metadata={"Date": None, "Creator": None})
+figure.savefig(
+    Path(__file__).parents[1] / "docs/prefill.svg", metadata={"Date": None, "Creator": None}
+)

@@ -1,6 +1,6 @@
 """Print the table of quality against size in performance.md.
 
-    python docs/quality_table.py CHECKPOINT TEXT [LLAMA_QUANTIZE]
+    python benchmarks/quality_table.py CHECKPOINT TEXT [LLAMA_QUANTIZE]
 
 CHECKPOINT is a dense, text-only Qwen3.5 in one file. With the path of llama.cpp's `llama-quantize`
 and `pip install gguf`, its formats are scored too: their weights are dequantised into a checkpoint,
