@@ -22,6 +22,7 @@ from ortgdn.folder import (
     PRESENT_NAMES,
 )
 from ortgdn.jsonfile import Settings, read_text, write_json
+from ortgdn.library import library_path
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE, Tokenizer
 from ortgdn.tokenizer.files import has_tokenizer
 from ortgdn.version import __version__
@@ -40,7 +41,7 @@ def write_sidecars(source: Source, folder: Path, family: Family, options: Export
     if homes:
         _copy(homes[0], GENERATION_CONFIG, folder)
     # onnxruntime-genai loads no library from outside the model's folder.
-    library = Path(ortgdn.library_path())
+    library = Path(library_path())
     shutil.copyfile(library, folder / library.name)
 
     configs, vocab_size = [*generations, family.text, family.whole], family.config.vocab_size
