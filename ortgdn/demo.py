@@ -73,7 +73,7 @@ def run_demo(device: Device) -> DemoReport:
 
         def start(decoder: PlainDecoder) -> np.ndarray:
             decoder.reset()
-            return decoder.step([prompt])[0]
+            return decoder.step([prompt]).squeeze(0)
 
         pair = unfused, fused
         prefill, first = _compare(f"prefill, {_PROMPT_TOKENS} tokens", pair, _PREFILL_RUNS, start)

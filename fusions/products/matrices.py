@@ -176,5 +176,5 @@ def quantised_matrix(
 
 def rows_shape(weight: Constant, bits: int, layout: Layout) -> tuple[int, ...]:
     """The shape of the weights, or if they are prepacked that of their raw form."""
-    shape = weight.tensor.shape.numpy()
+    shape = tuple(weight.tensor.shape.numpy())
     return raw_shape(shape, bits) if layout is Layout.PREPACKED else shape

@@ -10,7 +10,7 @@ The tensor has the shape `[experts, columns, rows * bits / 8]`. Scales are store
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -26,7 +26,7 @@ _BYTE_ORDER = {
 }
 
 
-def raw_shape(shape: tuple[int, ...], bits: int) -> tuple[int, ...]:
+def raw_shape(shape: Sequence[int], bits: int) -> tuple[int, ...]:
     """`[experts, rows, columns * bits / 8]`, for a prepacked tensor of `shape`."""
     if len(shape) != 3 or bits not in _BYTE_ORDER or shape[1] % _TILE_COLUMNS or shape[2] % 2:
         raise DeclinedError(f"its prepacked weights are {list(shape)} with {bits} bits")
