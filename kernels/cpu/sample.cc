@@ -34,14 +34,14 @@ float WriteAlternatives(const SampleParams& p, int row, const Logits& x, float h
 void Adjust(const SampleParams& p, int row, Logits& x) {
   const SampleSettings& settings = p.settings[row];
   const SampleOptions& o = p.options[row];
-  std::map<int, int> drafted;
-  for (int before = row - 1; p.Draft(before) >= 0; --before) ++drafted[p.Draft(before)];
+  std::map<int, int> uncounted;
+  p.ForEachUncounted(row, [&](int token) { ++uncounted[token]; });
   for (int i = o.first_adjustment; i < o.first_adjustment + o.adjustments; ++i) {
     auto [token, count] = p.adjustments[i];
-    if (const auto more = drafted.extract(token)) count = std::max(count, 0) + more.mapped();
+    if (const auto more = uncounted.extract(token)) count = std::max(count, 0) + more.mapped();
     x[token] = settings.Penalize(x[token], count) + p.biases[i];
   }
-  for (const auto& [token, count] : drafted) x[token] = settings.Penalize(x[token], count);
+  for (const auto& [token, count] : uncounted) x[token] = settings.Penalize(x[token], count);
   for (int token = 0; o.mask >= 0 && token < p.vocabulary; ++token) {
     if (!p.Allows(o, token)) x[token] = -INFINITY;
   }

@@ -19,17 +19,19 @@ void ReadSettings(SampleParams& p, const Call& call, const Tensor& settings) {
   const Tensor options = call.Input(Op::kOptions), positions = call.Input(Op::kPositions);
   const Tensor adjustments = call.Input(Op::kAdjustments), biases = call.Input(Op::kBiases);
   const Tensor masks = call.Input(Op::kMasks), proposals = call.Input(Op::kProposals);
+  const Tensor latest = call.Input(Op::kLatest);
   Require(options && positions, "settings needs options and positions");
   settings.RequireShape({p.rows, sizeof(SampleSettings) / 4}, "[R, 6]");
   options.RequireShape({p.rows, sizeof(SampleOptions) / 4}, "[R, 8]");
   positions.RequireShape({p.rows}, "[R]");
+  latest.RequireShape({p.rows}, "[R]");
   p.adjustment_count = RowsOf(adjustments, 2, "[A, 2]");
   biases.RequireIf(static_cast<bool>(adjustments), "adjustments is");
   biases.RequireShape({p.adjustment_count}, "[A]");
   p.mask_count = RowsOf(masks, (p.vocabulary + 31) / 32, "[M, ceil(V / 32)]");
   p.proposal_count = RowsOf(proposals, p.vocabulary, "[P, V]");
   p.settings = settings.As<SampleSettings>(), p.options = options.As<SampleOptions>();
-  p.positions = positions.As<int32_t>();
+  p.positions = positions.As<int32_t>(), p.latest = latest.As<int32_t>();
   p.adjustments = adjustments.As<Adjustment>(), p.biases = biases.As<float>();
   p.masks = masks.As<uint32_t>(), p.proposals = proposals.As<float>();
 }
@@ -37,6 +39,7 @@ void ReadSettings(SampleParams& p, const Call& call, const Tensor& settings) {
 void RequireRow(const SampleParams& p, int row) {
   Require(!p.drafts || p.drafts[row] < p.vocabulary, "drafts must be below V");
   if (!p.settings) return;
+  Require(!p.latest || p.latest[row] < p.vocabulary, "latest must be below V");
   const SampleSettings& s = p.settings[row];
   const SampleOptions& o = p.options[row];
   Require(s.temperature >= 0 && s.top_p > 0 && s.min_p <= 1 && s.repetition > 0,

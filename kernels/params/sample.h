@@ -70,6 +70,7 @@ struct SampleParams {
   const float* biases;
   const uint32_t* masks;
   const float* proposals;
+  const int32_t* latest;  // or null
   int adjustment_count, mask_count, proposal_count;
 
   int32_t *tokens, *accepted;  // the second may be null
@@ -78,6 +79,16 @@ struct SampleParams {
 
   ORTGDN_ANYWHERE int Draft(int row) const {
     return drafts && 0 <= row && row < rows && drafts[row] < vocabulary ? drafts[row] : -1;
+  }
+
+  // Visits the tokens of the row's reply that its adjustments do not count.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+  template <typename Visit>
+  ORTGDN_ANYWHERE void ForEachUncounted(int row, Visit visit) const {
+    for (int before = row - 1; Draft(before) >= 0; --before) visit(Draft(before));
+    if (latest && 0 <= latest[row] && latest[row] < vocabulary) visit(latest[row]);
   }
 
   ORTGDN_ANYWHERE bool Allows(const SampleOptions& o, int token) const {

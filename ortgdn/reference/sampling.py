@@ -18,11 +18,13 @@ def sample(
     biases: Array | None = None,
     masks: Array | None = None,
     proposals: Array | None = None,
+    latest: Array | None = None,
 ) -> tuple[Float64, Float64, Float64, Float64]:
     """Returns `tokens` `[R]`, `accepted` `[B]`, `logprobs` `[R, 21]`, `alternatives` `[R, 20]`."""
     rows, size = logits.shape[-2], logits.shape[-1]
     given = widen(logits).reshape(rows, size)
     drafts = np.full(rows, -1) if drafts is None else drafts
+    latest = np.full(rows, -1) if latest is None else latest
     described = 0 if settings is None else len(settings)
     tokens = np.array([_best(x) for x in given], int)
     logprobs = np.zeros((described, 1 + MOST_ALTERNATIVES))
@@ -38,7 +40,7 @@ def sample(
         if adjustments is not None and biases is not None:
             listed, times = adjustments[first : first + count].T
             counts[listed], bias[listed] = times, biases[first : first + count]
-        for token in _leading(drafts[:row][::-1]):
+        for token in (*_leading(drafts[:row][::-1]), *_leading(latest[row : row + 1])):
             counts[token] = max(counts[token], 0) + 1
         x = given[row]
         x = np.where(counts < 0, x, np.where(x > 0, x / repetition, x * repetition))

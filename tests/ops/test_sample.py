@@ -54,7 +54,8 @@ def test_penalties_biases_and_masks(runner):
         for row in range(60)
     ]
     drafts = [-1 if row % 4 == 3 else rng.choice(top[:3]) for row in range(60)]
-    outputs = check_sample(runner, sample_case(x, rows, drafts=drafts, first_rows=range(0, 60, 4)))
+    uncounted = {"drafts": drafts, "latest": rng.choice([-1, *top[:3]], 60)}
+    outputs = check_sample(runner, sample_case(x, rows, first_rows=range(0, 60, 4), **uncounted))
     assert len(set(outputs["tokens"])) > 5
 
 
@@ -67,6 +68,8 @@ def test_penalties_by_hand(runner):
         {"repetition": 2, "adjustments": {2: (0, 0)}, "allowed": [2, 3]},
     ]
     assert check_sample(runner, sample_case(x, rows))["tokens"].tolist() == [1, 0, 1, 3]
+    later = sample_case(x, rows, latest=[1, 0, 1, -1])
+    assert check_sample(runner, later)["tokens"].tolist() == [0, 1, 0, 3]
 
 
 def test_drafts_stand_up_to_the_first_wrong_one(runner):

@@ -58,9 +58,11 @@ ORTGDN_DEVICE void Adjust(const SampleParams& p, const Workspace& w, Logits& x) 
       counts[token - first] = count, biases[token - first] = p.biases[i];
   }
   __syncthreads();
-  for (int before = row - 1; threadIdx.x == 0 && p.Draft(before) >= 0; --before) {
-    const unsigned at = p.Draft(before) - first;
-    if (at < kSlice) counts[at] = max(counts[at], 0) + 1;
+  if (threadIdx.x == 0) {
+    p.ForEachUncounted(row, [&](int token) {
+      const unsigned at = token - first;
+      if (at < kSlice) counts[at] = max(counts[at], 0) + 1;
+    });
   }
   __syncthreads();
 #pragma unroll
