@@ -84,6 +84,15 @@ def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
     if chosen.ops == "contrib":
         passes.insert(0, StockProductsPass())
     else:
-        products = [ExpertsPass(device=device), ProjectionPass(device=device)]
-        passes.append(_AroundMixers([AttentionPass(), *(products if chosen.products else [])]))
+        products = product_passes(device) if chosen.products else []
+        passes.append(_AroundMixers([AttentionPass(), *products]))
     return Pipeline(passes)
+
+
+def product_passes(device: Device) -> list[FusionPass]:
+    return [ExpertsPass(device=device), ProjectionPass(device=device)]
+
+
+def before_packing(device: Device) -> Pipeline:
+    """A step has only the library's attention, so it fuses that also where stock's is as good."""
+    return Pipeline([AttentionPass(for_packing=True), pipeline(device=device)])

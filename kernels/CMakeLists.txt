@@ -30,7 +30,8 @@ add_custom_command(
   OUTPUT op_table.h
   COMMAND Python::Interpreter -B -m schemas.cpp_table "${PROJECT_BINARY_DIR}/op_table.h"
   WORKING_DIRECTORY "${root}"
-  DEPENDS ${schema_files} "${root}/schemas/cpp_table.py" "${root}/schemas/__init__.py")
+  DEPENDS ${schema_files} "${root}/schemas/cpp_table.py" "${root}/schemas/__init__.py"
+    "${root}/schemas/step.py")
 
 add_subdirectory(cpu)
 file(GLOB sources CONFIGURE_DEPENDS ort/*.cc)

@@ -12,10 +12,9 @@ from numbers import Integral
 from typing import Any
 
 from ortgdn.arguments import require_integer, require_type
-from ortgdn.engine.drafting.drafting import DraftSource
+from ortgdn.engine.drafting.rounds import DraftSource
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import FinishReason, Logprob, Request, Update
-from ortgdn.engine.request_options import make_request
 from ortgdn.errors import OrtgdnError
 from ortgdn.runtime import Device
 
@@ -116,7 +115,7 @@ class Generator:
         # Every prompt reads these, and an iterator would serve only the first.
         options = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
         given = _as_list(prompts)
-        requests = [make_request(self.engine, p, index=i, **options) for i, p in enumerate(given)]
+        requests = [self.engine.make_request(p, index=i, **options) for i, p in enumerate(given)]
         results = [
             Completion(p if isinstance(p, str) else self.tokenizer.decode(r.tokens), "", [])
             for p, r in zip(given, requests, strict=True)

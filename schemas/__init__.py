@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from .step import Step
+
 CONTRIB_DOMAIN = "com.microsoft"
 DOMAIN = "ai.ortgdn"
 MOST_CAPTURED = 8
@@ -60,6 +62,7 @@ class Op:
     variants: int = 1
     """How many names it has. Tools that drop overloads keep only one fallback for each name."""
     cpu_only: bool = False
+    step: Step | None = None
 
     @property
     def names(self) -> list[str]:
@@ -77,7 +80,7 @@ def _ports(table: Mapping[str, dict[str, Any]]) -> Iterator[Port]:
             yield Port(name, **{"mixed": fields.get("variadic", False), **fields})
 
 
-def _read(path: Path) -> Op:
+def read(path: Path) -> Op:
     fields = tomllib.loads(path.read_text(encoding="utf-8"))
     return Op(
         name=fields["name"],
@@ -89,13 +92,14 @@ def _read(path: Path) -> Op:
         attributes=tuple(Attribute(name, **rest) for name, rest in fields["attributes"].items()),
         variants=fields.get("variants", 1),
         cpu_only=fields.get("cpu_only", False),
+        step=Step.read(fields["step"]) if "step" in fields else None,
     )
 
 
 @functools.cache
 def ops() -> Mapping[str, Op]:
     """Every op of the library, by name."""
-    return {op.name: op for op in map(_read, sorted(Path(__file__).parent.glob("*.toml")))}
+    return {op.name: op for op in map(read, sorted(Path(__file__).parent.glob("*.toml")))}
 
 
 @functools.cache

@@ -9,7 +9,6 @@ from ortgdn import modelfile, schemas
 from ortgdn.bench.timing import median_seconds
 from ortgdn.engine import loading
 from ortgdn.engine.execution.device import open_device
-from ortgdn.engine.spec import BLOCK_SIZE
 from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device
 
@@ -32,7 +31,7 @@ class Traffic:
     @classmethod
     def of(cls, folder: ModelFolder, device: Device) -> "Traffic":
         model = modelfile.load(folder.model)
-        spec = loading.pack(model, folder, device=device, verify_tokens=0, block_size=BLOCK_SIZE)
+        spec = loading.pack(model, folder, device=device)
         weights, experts, active = 0, 0, 0.0
         for value in model.graph.initializers.values():
             assert value.const_value is not None

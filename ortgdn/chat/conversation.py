@@ -7,7 +7,6 @@ from ortgdn.chat.defaults import sampling_defaults
 from ortgdn.chat.parser import Delta, ReplyFormat, ReplyParser
 from ortgdn.chat.prompt import Prompter, PromptTooLongError
 from ortgdn.engine.engine import Engine
-from ortgdn.engine.request_options import make_request
 from ortgdn.errors import OrtgdnError
 
 
@@ -24,7 +23,7 @@ class Conversation:
         self._variables = {} if think is None else {"enable_thinking": think}
         self._settings: dict[str, Any] = {"max_new_tokens": engine.context_length}
         self._settings |= sampling_defaults(engine.folder.path) | settings
-        make_request(engine, [0], **self._settings)  # refuses a bad one before the first message
+        engine.make_request([0], **self._settings)  # refuses a bad one before the first message
         self.history: list[dict[str, str]] = []
 
     def begin(self, text: str) -> None:

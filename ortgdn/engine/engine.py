@@ -6,19 +6,21 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ortgdn.arguments import require_integer, require_type
 from ortgdn.engine import loading
-from ortgdn.engine.drafting.drafting import Drafting, DraftSource
+from ortgdn.engine.drafting.model_drafter import ModelDrafter, require_same_tokens
+from ortgdn.engine.drafting.rounds import Drafting, DraftSource, Round
 from ortgdn.engine.execution.device import open_device
-from ortgdn.engine.execution.runner import ModelRunner
+from ortgdn.engine.execution.runner import ModelRunner, Outcome, Ticket
 from ortgdn.engine.request import Request, Update
-from ortgdn.engine.request_options import make_request
-from ortgdn.engine.scheduling.borders import Borders
-from ortgdn.engine.scheduling.scheduler import Limits, Piece, Scheduler
-from ortgdn.engine.spec import BLOCK_SIZE
+from ortgdn.engine.request_options import RequestMaker
+from ortgdn.engine.scheduling.batch import Piece
+from ortgdn.engine.scheduling.scheduler import Limits, Scheduler
 from ortgdn.folder import ModelFolder
+from ortgdn.fusions.packing.spec import BLOCK_SIZE
+from ortgdn.generate.drafters import Drafter, NgramDrafter
 from ortgdn.generate.sampling import NOT_FINITE
 from ortgdn.library import require_runtime_for_model
 from ortgdn.runtime import Device
@@ -43,13 +45,22 @@ class Statistics:
     used_slots: int
 
 
+class _Flight(NamedTuple):
+    """A step that is launched and not yet collected."""
+
+    ticket: Ticket
+    round: Round
+    began: float
+
+
 class Engine:
     """Runs a folder from `export`, `fuse` or onnxruntime-genai's builder.
 
     Up to `lanes` requests run at once, and a step takes up to `prefill_chunk` prompt tokens. They
     draw on a KV cache of `kv_tokens` and on `state_slots` recurrent states, both sized from free
     memory by default; the prefix cache keeps what they leave. `draft` and `draft_tokens` are as in
-    `Generator`. Every method may be called from any thread.
+    `Generator`. With `overlap`, which is the default on CUDA, the device runs one step while the
+    host deals with the one before. Every method may be called from any thread.
     """
 
     def __init__(
@@ -67,6 +78,7 @@ class Engine:
         state_slots: int | None = None,
         prefix_cache: bool = True,
         block_size: int = BLOCK_SIZE,
+        overlap: bool | None = None,
     ) -> None:
         require_type("folder", folder, str | os.PathLike, "a path")
         require_integer("lanes", lanes, 1, _MOST_LANES)
@@ -84,6 +96,7 @@ class Engine:
         self.tokenizer = Tokenizer(self.folder.path)
         self.device = loading.choose_device(self.folder, device)
         memory = open_device(self.device)
+        self.overlap = memory.queues if overlap is None else overlap
         self.drafting = Drafting(self.folder, draft, draft_tokens, fixed=fixed_drafts)
 
         model = loading.load(
@@ -95,15 +108,10 @@ class Engine:
             block_size=block_size,
         )
         lookahead = model.head.lookahead if model.head else 0
-        self.drafting.load(
-            self,
-            model.head,
-            lanes=lanes,
-            prefill_chunk=prefill_chunk,
-            threads=threads,
-            kv_tokens=kv_tokens,
-            block_size=block_size,
-        )
+        if draft is not None:
+            sizes = {"lanes": lanes, "prefill_chunk": prefill_chunk, "kv_tokens": kv_tokens}
+            options = {"threads": threads, "block_size": block_size, "overlap": overlap}
+            self.drafting.use(model.head or self._open_drafter(draft, **sizes, **options))
         context = self.folder.context_length
         blocks, slots = loading.pool_sizes(
             model.spec,
@@ -126,12 +134,19 @@ class Engine:
         )
         self.context_length = min(context, blocks * block_size - lookahead)
         """The longest that a request can grow: the model's limit, or the KV cache's."""
-        self.runner = ModelRunner(model, memory, limits, verifies=draft is not None)
-        self._borders = Borders.of(self.tokenizer)
-        self.scheduler = Scheduler(limits, self._borders)
+        self.lanes = lanes
+        self.make_request = RequestMaker(
+            self.folder, self.tokenizer, self.context_length, model.spec.embedding_size
+        )
+        self.runner = ModelRunner(
+            model.session, model.spec, memory, model.head, blocks=blocks, slots=slots + 1
+        )
+        self.scheduler = Scheduler(limits)
         self.drafting.prepare(lanes, self.context_length)
-        self._live: dict[Request, tuple[int, int]] = {}
-        """How many of each request's tokens and characters updates have told."""
+        self._flight: _Flight | None = None
+        self._collected = 0.0
+        self._live: dict[Request, int] = {}
+        """How many of each request's tokens updates have told."""
         self._changed: dict[Request, None] = {}
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
@@ -140,7 +155,7 @@ class Engine:
 
     def add(self, prompt: str | Sequence[int], **options: Any) -> Request:
         """Queue a prompt, as text or token ids. The options are those of `make_request`."""
-        return self.submit(make_request(self, prompt, **options))
+        return self.submit(self.make_request(prompt, **options))
 
     def submit(self, request: Request) -> Request:
         """Queue what `make_request` made."""
@@ -159,7 +174,8 @@ class Engine:
         return bool(self._added or self._live)
 
     def step(self) -> list[Update]:
-        """Run the model once. Gives an update for each request that grew or ended.
+        """Run the model once. Gives an update for each request that grew or ended, which with
+        `overlap` is the work of the step before.
 
         If it raises, the requests stay, and the next step starts to compute them again.
         """
@@ -178,7 +194,7 @@ class Engine:
             waiting=len(scheduler.waiting) + len(self._added),
             steps=self._steps,
             preemptions=scheduler.preemptions,
-            checkpoints=len(scheduler.cache.checkpoints),
+            checkpoints=len(scheduler.cache.states),
             blocks=blocks.size,
             used_blocks=blocks.size - blocks.free,
             slots=slots.size,
@@ -188,69 +204,100 @@ class Engine:
     def clear_cache(self) -> None:
         """Drop every checkpoint."""
         with self._lock:
-            while self.scheduler.cache.checkpoints:
+            while self.scheduler.cache.states:
                 self.scheduler.cache.evict()
 
+    def _open_drafter(self, source: DraftSource, **options: Any) -> Drafter:
+        if source == "ngram":
+            return NgramDrafter()
+        if not isinstance(source, str | os.PathLike):
+            return source
+        require_same_tokens(ModelFolder.open(source), self.folder, self.tokenizer)
+        return ModelDrafter(Engine(source, device=self.device, **options))
+
     def _step(self) -> list[Update]:
-        began, scheduler = time.perf_counter(), self.scheduler
+        self.drafting.plan(len(self.scheduler.running))
+        if self._flight and any(map(self._must_wait_for, self._flight.ticket.pieces)):
+            self._collect(None)
         self._take_orders()
-        if scheduler.running or scheduler.waiting:
-            copies, pieces = scheduler.schedule(self.drafting.propose(scheduler.running))
-            chosen = self.runner.run(copies, pieces, self.drafting.length)
-            self._steps += 1
-            for index, piece in enumerate(pieces):
-                self._settle(piece, chosen[index], index)
-            self.drafting.record(pieces, chosen, time.perf_counter() - began)
+        self._collect(self._launch())
+        if not self.overlap:
+            self._collect(None)
         return self._report()
+
+    def _must_wait_for(self, piece: Piece) -> bool:
+        """Whether the host needs a piece's tokens to plan the next step."""
+        reads = self.drafting.length or piece.draft.tokens or piece.seat.request.reads_reply
+        return piece.chooses and bool(reads)
 
     def _take_orders(self) -> None:
         aborts = len(self._aborted)  # each of these was added before
         while self._added:
-            self._live[self._added[0]] = len(self._added[0].tokens), 0
+            self._live[self._added[0]] = len(self._added[0].tokens)
             self.scheduler.waiting.append(self._added.popleft())
         for _ in range(aborts):
             if (request := self._aborted[0]) in self._live and not request.finish_reason:
-                request.finish("abort")
+                request.finish("abort", request.error)
                 self.scheduler.release(request)
                 self._changed[request] = None
             self._aborted.popleft()
 
-    def _settle(self, piece: Piece, tokens: list[int], index: int) -> None:
+    def _launch(self) -> _Flight | None:
+        began = time.perf_counter()
+        drafted = self.drafting.propose(self.scheduler.running)
+        batch = self.scheduler.schedule(drafted.drafts)
+        if not batch.pieces:
+            return None
+        flight = _Flight(self.runner.launch(batch), drafted, began)
+        self._steps += 1
+        return flight
+
+    def _collect(self, following: _Flight | None) -> None:
+        """Settle the step in flight, if there is one, and put `following` in its place."""
+        flight, self._flight = self._flight, following
+        if not flight:
+            return
+        pieces, outcomes = flight.ticket.pieces, self.runner.collect(flight.ticket)
+        for piece, outcome in zip(pieces, outcomes, strict=True):
+            if self.scheduler.holds(piece.seat):
+                self._settle(piece, outcome)
+        began, self._collected = max(flight.began, self._collected), time.perf_counter()
+        chosen = [len(outcome.tokens) for outcome in outcomes]
+        self.drafting.record(flight.round, pieces, chosen, self._collected - began)
+
+    def _settle(self, piece: Piece, outcome: Outcome) -> None:
         request = piece.seat.request
-        if piece.chooses:
+        if outcome.scores:
+            request.prompt_logprobs[piece.start :] = outcome.scores
+        taken = request.extend(() if request.error else outcome.tokens)
+        request.logprobs += outcome.logprobs[:taken]
+        if not request.finish_reason and (request.error or outcome.failed):
+            request.finish("error", request.error or _why_no_token(request))
+        elif not piece.chooses and piece.start + len(piece.tokens) == request.limit:
+            request.finish("length")  # it was only to be scored
+        if taken or request.finish_reason:
             self._changed[request] = None
-            good = tokens if tokens[-1] >= 0 else tokens[:-1]
-            taken = request.extend([] if request.error else good)
-            if request.sampling.logprobs is not None:
-                request.logprobs += self.runner.logprobs(index, taken, request.sampling.logprobs)
-            if not request.finish_reason and (request.error or good is not tokens):
-                request.finish("error", request.error or _why_no_token(request))
-        self.scheduler.advance(piece.seat, len(tokens) if piece.draft.tokens else len(piece.tokens))
+        self.scheduler.collected(piece, len(outcome.tokens))
 
     def _report(self) -> list[Update]:
-        updates = []
-        for request in self._changed:
-            tokens, text = self._live[request]
-            new = request.tokens[tokens:]
-            logprobs = request.logprobs[tokens - len(request.tokens) :] if new else []
-            updates.append(
-                Update(request, new, request.text[text:], logprobs, request.finish_reason)
-            )
+        updates = [request.update_since(self._live[request]) for request in self._changed]
         changed, self._changed = self._changed, {}
         for request in changed:
             if request.finish_reason:
                 del self._live[request]
             else:
-                self._live[request] = len(request.tokens), len(request.text)
+                self._live[request] = len(request.tokens)
         return updates
 
     def _start_over(self) -> None:
         """After a step that broke off, no state on the device can be trusted."""
-        self.scheduler = Scheduler(self.scheduler.limits, self._borders)
-        self.scheduler.waiting.extend(
-            r for r in self._live if not r.finish_reason and r not in self._added
-        )
-        self._changed |= {request: None for request in self._live if request.finish_reason}
+        self.scheduler, self._flight = Scheduler(self.scheduler.limits), None
+        unseen = set(self._added)
+        for request, told in self._live.items():
+            if request.finish_reason or told < len(request.tokens):
+                self._changed[request] = None
+            if not request.finish_reason and request not in unseen:
+                self.scheduler.waiting.append(request)
 
 
 def _why_no_token(request: Request) -> str:

@@ -1,6 +1,7 @@
 """From a folder to a session of its step graph, and pools that fit the device."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,10 @@ from ortgdn.engine.drafting.head_graphs import HeadGraphs
 from ortgdn.engine.drafting.heads import Head
 from ortgdn.engine.execution.device import Cpu
 from ortgdn.engine.execution.session import Session
-from ortgdn.engine.packing import PackingPass, PackingResult
-from ortgdn.engine.spec import ModelSpec
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, ModelFolder
+from ortgdn.fusions.packing.spec import StepSpec
+from ortgdn.fusions.packing.step import PackingPass, PackingResult
 from ortgdn.runtime import Device, require_cuda
 
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -39,7 +40,7 @@ def choose_device(folder: ModelFolder, wanted: Device | None) -> Device:
 @dataclass(frozen=True)
 class LoadedModel:
     session: Session
-    spec: ModelSpec
+    spec: StepSpec
     """With the head's pools."""
     head: Head | None = None
 
@@ -55,32 +56,36 @@ def load(
     graphs = HeadGraphs(folder, head, model, device)
     spec = pack(model, folder, device=device.name, taps=graphs.taps, **packing)
     spec = dataclasses.replace(spec, pools=(*spec.pools, *graphs.pools(spec.block_size)))
-    return LoadedModel(graphs.session(model, threads), spec, graphs.head(threads))
+    return LoadedModel(graphs.session(model, threads), spec, graphs.head(spec.taps, threads))
 
 
-def pack(model: ir.Model, folder: ModelFolder, **options: Any) -> ModelSpec:
+def pack(model: ir.Model, folder: ModelFolder, **options: Any) -> StepSpec:
     """Make `model` the step graph, and hold it against what its folder says."""
-    packing = PackingPass(**options)
+    packing = PackingPass(context=folder.context_length, **options)
+    states = (re.match(r"past\w*\.(\d+)\.", str(value.name)) for value in model.graph.inputs)
+    layers = len({state[1] for state in states if state})
     try:
         result = packing(model)
     except OrtgdnError as error:
         raise OrtgdnError(f"the engine cannot run {folder.model}: {error}") from error
     assert isinstance(result, PackingResult)
     spec = result.spec
-    if (
-        spec.vocab_size != folder.vocab_size
-        or len(spec.pools) != 2 * folder.layers
-        or (spec.positions or folder.context_length) < folder.context_length
-    ):
-        raise OrtgdnError(
-            f"{folder.model} disagrees with its {GENAI_CONFIG} in layers, vocabulary or context "
-            "length: export it again"
-        )
-    return spec
+    if spec.vocab_size != folder.vocab_size:
+        found, stated = f"{spec.vocab_size} logits", f"a vocabulary of {folder.vocab_size}"
+    elif layers != folder.layers:
+        found, stated = f"{layers} layers", str(folder.layers)
+    elif spec.positions and spec.positions < folder.context_length:
+        found, stated = f"{spec.positions} positions", f"a context of {folder.context_length}"
+    else:
+        return spec
+    raise OrtgdnError(
+        f"{folder.model} has {found}, and disagrees with its {GENAI_CONFIG}, which gives {stated}: "
+        "export it again"
+    )
 
 
 def pool_sizes(
-    spec: ModelSpec,
+    spec: StepSpec,
     device: Cpu,
     *,
     lanes: int,

@@ -1,12 +1,13 @@
 """One prompt on its way to a completion."""
 
 import functools
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from ortgdn.engine.keys import WORD, Key, PromptKey, key_of
 from ortgdn.engine.reply import Reply
 from ortgdn.generate.sampling import Sampling
 from ortgdn.reference.elementwise import Array
@@ -16,7 +17,23 @@ TokenMask = Callable[[list[int]], Array]
 """From the reply so far to int32 words, in which bit `t % 32` of word `t // 32` allows token t."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class FixedMask:
+    """A `TokenMask` that does not depend on the reply, so that no step has to wait for it."""
+
+    words: Array
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], vocab_size: int) -> "FixedMask":
+        allowed = np.zeros(vocab_size + -vocab_size % 32, bool)
+        allowed[list(tokens)] = True
+        return cls(np.packbits(allowed, bitorder="little").view(np.int32))
+
+    def __call__(self, reply: list[int]) -> Array:
+        return self.words
+
+
+@dataclass(frozen=True, slots=True)
 class Logprob:
     """Of the model's own distribution, before any setting changes it."""
 
@@ -26,42 +43,44 @@ class Logprob:
     """The likeliest tokens and their log probabilities, in order."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Request:
-    index: int
-    """Which of one call's prompts it is. Each gets its own random stream from the seed."""
     tokens: list[int]
     """The prompt and what has been generated."""
+    prompt_length: int
+    prompt_key: PromptKey
     limit: int
     """The most that `tokens` may grow to."""
-    stop_tokens: Set[int]
-    sampling: Sampling
-    random: np.random.Generator
+    least: int = 0
+    """No stop token or stop string ends it until `tokens` is longer than this."""
+    index: int = 0
+    """Which of one call's prompts it is. Each gets its own random stream from the seed."""
+    stop_tokens: Set[int] = frozenset()
+    sampling: Sampling = field(default_factory=Sampling)
+    random: np.random.Generator = field(default_factory=np.random.default_rng)
     """For a drafter: the request's own, so that its neighbours do not change what it samples."""
-    draft_tokens: int
-    """The most tokens to draft for its next step."""
-    finish_reason: FinishReason | None = None
-    prompt_length: int = 0
     noise_seed: int = 0
     token_mask: TokenMask | None = None
+    embeddings: Mapping[int, Array] = field(default_factory=dict)
+    """Float `[n, H]` rows in the place of `n` prompt tokens' embeddings, by the first's index."""
+    positions: Array | None = None
+    """`[3, prompt_length]`: rotary positions. Later tokens count on from the highest."""
+    prompt_alternatives: int | None = None
+    """For each of `prompt_logprobs`. None if those are not wanted."""
     reply: Reply | None = None
     """None where nobody reads the text."""
+
+    finish_reason: FinishReason | None = None
+    error: str | None = None
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    """Of each prompt token but the first."""
     cached_tokens: int = 0
     """Prompt tokens that the prefix cache spared."""
-    error: str | None = None
 
     @property
     def remaining(self) -> int:
         return self.limit - len(self.tokens)
-
-    @functools.cached_property
-    def plain(self) -> bool:
-        """Whether its token is simply the likeliest, and nothing more is asked."""
-        s = self.sampling
-        return (
-            s.greedy and s.logprobs is None and not (s.penalises or s.logit_bias or self.token_mask)
-        )
 
     @property
     def new_tokens(self) -> list[int]:
@@ -73,23 +92,63 @@ class Request:
         """What is certain so far. It never holds a stop token or a stop string."""
         return self.reply.text if self.reply else ""
 
-    def extend(self, tokens: Sequence[int]) -> list[int]:
-        """Append `tokens` until the request finishes. Returns those that it took."""
-        start = len(self.tokens)
-        for token in tokens:
+    @functools.cached_property
+    def plain(self) -> bool:
+        """Whether its token is simply the likeliest, and nothing more is asked."""
+        s = self.sampling
+        altered = s.penalises or s.logit_bias or self.token_mask or self.least
+        return s.greedy and s.logprobs is None and not altered
+
+    @property
+    def reads_reply(self) -> bool:
+        """Whether the host needs each of its tokens before the next can be chosen."""
+        return self.token_mask is not None and not isinstance(self.token_mask, FixedMask)
+
+    @functools.cached_property
+    def position_shift(self) -> int:
+        """A new token's rotary position, less its index."""
+        return 0 if self.positions is None else int(self.positions.max()) + 1 - self.prompt_length
+
+    @property
+    def scoring(self) -> bool:
+        wanted = 0 if self.prompt_alternatives is None else self.prompt_length - 1
+        return len(self.prompt_logprobs) < wanted
+
+    @property
+    def skippable(self) -> int:
+        """How many leading tokens need no logits, and so may come from the prefix cache."""
+        return len(self.prompt_logprobs) if self.scoring else len(self.tokens) - 1
+
+    def key(self, length: int) -> Key:
+        """Of the state after so many of its tokens."""
+        prompt = self.prompt_key.key
+        return prompt[: length * WORD] + key_of(self.tokens[len(prompt) // WORD : length])
+
+    def extend(self, tokens: Sequence[int]) -> int:
+        """Append `tokens` until the request finishes. Returns how many it took."""
+        for count, token in enumerate(tokens, 1):
             self.tokens.append(token)
-            if token in self.stop_tokens or (self.reply and self.reply.add(token)):
+            may_stop = len(self.tokens) > self.least
+            if token in self.stop_tokens or (self.reply and self.reply.add(token, may_stop)):
                 self.finish("stop")
             elif len(self.tokens) == self.limit:
                 self.finish("length")
             if self.finish_reason:
-                break
-        return self.tokens[start:]
+                return count
+        return len(tokens)
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
-        stopped = self.reply is not None and self.reply.close()
+        stopped = self.reply is not None and self.reply.close(len(self.tokens) > self.least)
         self.finish_reason = "stop" if stopped and reason == "length" else reason
         self.error = error
+
+    def update_since(self, told: int) -> "Update":
+        """`told` counts the tokens that the prompt and earlier updates hold."""
+        logprobs, text = (
+            self.logprobs[told - self.prompt_length :],
+            self.reply and self.reply.news(),
+        )
+        return Update(self, self.tokens[told:], text or "", logprobs, self.finish_reason)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,86 +1,162 @@
 """From a caller's arguments to a request."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from ortgdn.arguments import require_integer, require_type, token_ids
+from ortgdn.engine.keys import PromptKey, digest, key_of, key_with_digests
 from ortgdn.engine.reply import Reply
-from ortgdn.engine.request import Request, TokenMask
-from ortgdn.errors import OrtgdnError
+from ortgdn.engine.request import FixedMask, Request, TokenMask
+from ortgdn.engine.scheduling.landmarks import Landmarks
+from ortgdn.errors import ContextFull, OrtgdnError
+from ortgdn.folder import ModelFolder
 from ortgdn.generate.sampling import Sampling
-from ortgdn.tokenizer import require_in_vocabulary
-
-if TYPE_CHECKING:
-    from ortgdn.engine.engine import Engine
+from ortgdn.reference.elementwise import Array
+from ortgdn.reference.sampling import MOST_ALTERNATIVES
+from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
 
 _SAMPLING_OPTIONS = frozenset(field.name for field in dataclasses.fields(Sampling))
 
 
-def make_request(
-    engine: "Engine",
-    prompt: str | Sequence[int],
-    *,
-    max_new_tokens: int = 256,
-    stop: str | Iterable[str] | None = None,
-    stop_tokens: Iterable[int] | None = None,
-    token_mask: Iterable[int] | TokenMask | None = None,
-    index: int = 0,
-    **settings: Any,
-) -> Request:
-    """`settings` are the fields of `Sampling`.
+class RequestMaker:
+    """It does all the work that grows with a prompt, so that the caller's thread bears it."""
 
-    The text ends before the first of the `stop` strings. `stop_tokens` replaces the model's own.
-    `token_mask` lists the tokens that are allowed, or is asked for them before each one.
-    """
-    for name in settings.keys() - _SAMPLING_OPTIONS:
-        raise OrtgdnError(f"there is no option {name}")
-    require_integer("max_new_tokens", max_new_tokens, 1)
-    require_integer("index", index, 0)
-    sampling, vocab_size = Sampling(**settings), engine.folder.vocab_size
-    if sampling.logit_bias:
-        token_ids("logit_bias", sampling.logit_bias, vocab_size)
-        sampling = dataclasses.replace(sampling, logit_bias=dict(sampling.logit_bias))
-    stops = (
-        engine.folder.stop_tokens if stop_tokens is None else token_ids("stop_tokens", stop_tokens)
-    )
-    if token_mask is not None and not callable(token_mask):
-        token_mask = _fixed_mask(token_ids("token_mask", token_mask, vocab_size), vocab_size)
-    tokens = _prompt_tokens(engine, prompt)
-    random = np.random.default_rng(np.random.SeedSequence(sampling.seed, spawn_key=[index]))
-    return Request(
-        index,
-        tokens,
-        min(len(tokens) + max_new_tokens, engine.context_length),
-        frozenset(stops),
-        sampling,
-        random,
-        engine.drafting.most,
-        prompt_length=len(tokens),
-        noise_seed=int(random.bit_generator.random_raw()),
-        token_mask=token_mask,
-        reply=Reply(engine.tokenizer, _stop_strings(stop)),
-    )
+    def __init__(
+        self, folder: ModelFolder, tokenizer: Tokenizer, context: int, embedding_size: int | None
+    ) -> None:
+        self._folder, self._tokenizer, self._context = folder, tokenizer, context
+        self._embedding_size, self._landmarks = embedding_size, Landmarks.of(tokenizer)
 
+    def __call__(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_new_tokens: int = 256,
+        min_new_tokens: int = 0,
+        stop: str | Iterable[str] | None = None,
+        stop_tokens: Iterable[int] | None = None,
+        token_mask: Iterable[int] | TokenMask | None = None,
+        prompt_logprobs: int | None = None,
+        cache_salt: str | None = None,
+        embeddings: Mapping[int, npt.ArrayLike] | None = None,
+        positions: npt.ArrayLike | None = None,
+        index: int = 0,
+        **settings: Any,
+    ) -> Request:
+        """`settings` are the fields of `Sampling`.
 
-def _prompt_tokens(engine: "Engine", prompt: str | Sequence[int]) -> list[int]:
-    vocab_size, context = engine.folder.vocab_size, engine.context_length
-    if isinstance(prompt, str):
-        tokens = engine.tokenizer.encode(prompt)
-        require_in_vocabulary(tokens, vocab_size)
-    else:
-        tokens = token_ids("a prompt that is not text", prompt, vocab_size)
-    if not tokens:
-        raise OrtgdnError("a prompt is empty: give it at least one token")
-    if len(tokens) >= context:
-        remedy = "" if context == engine.folder.context_length else ", or raise kv_tokens"
-        raise OrtgdnError(
-            f"a prompt has {len(tokens)} tokens, which leaves no room in the context length "
-            f"of {context}: shorten it{remedy}"
+        The text ends before the first of the `stop` strings. `stop_tokens` replaces the model's
+        own. `token_mask` lists the tokens that are allowed, or is asked for them before each one.
+        `prompt_logprobs` scores the prompt, with so many alternatives for each token. Only requests
+        with the same `cache_salt` share checkpoints. `embeddings` maps a token's index to `[n, H]`
+        rows, which replace the embeddings of `n` tokens from there on. `positions` `[3, length]`
+        are the prompt's rotary positions in time, height and width.
+        """
+        for name in settings.keys() - _SAMPLING_OPTIONS:
+            raise OrtgdnError(f"there is no option {name}")
+        if prompt_logprobs is not None:
+            require_integer("prompt_logprobs", prompt_logprobs, 0, MOST_ALTERNATIVES)
+        require_integer("max_new_tokens", max_new_tokens, int(prompt_logprobs is None))
+        require_integer("min_new_tokens", min_new_tokens, 0, max_new_tokens)
+        require_integer("index", index, 0)
+        require_type("cache_salt", cache_salt, str | None, "text")
+        sampling, vocab_size = Sampling(**settings), self._folder.vocab_size
+        if sampling.logit_bias:
+            token_ids("logit_bias", sampling.logit_bias, vocab_size)
+            sampling = dataclasses.replace(sampling, logit_bias=dict(sampling.logit_bias))
+        stops = self._folder.stop_tokens if stop_tokens is None else stop_tokens
+        stops = frozenset(token_ids("stop_tokens", stops))
+        if token_mask is not None and not callable(token_mask):
+            if not (allowed := token_ids("token_mask", token_mask, vocab_size)):
+                raise OrtgdnError("token_mask is empty: allow at least one token")
+            token_mask = FixedMask.of(allowed, vocab_size)
+        tokens = self._prompt_tokens(prompt, room=min(max_new_tokens, 1))
+        rows = self._embeddings(embeddings, len(tokens))
+        places = None if positions is None else _positions(positions, len(tokens))
+        random = np.random.default_rng(np.random.SeedSequence(sampling.seed, spawn_key=[index]))
+        return Request(
+            tokens=tokens,
+            prompt_length=len(tokens),
+            prompt_key=self._key(tokens, cache_salt, rows, places),
+            limit=min(len(tokens) + max_new_tokens, self._context),
+            least=min_new_tokens and len(tokens) + min_new_tokens,
+            index=index,
+            stop_tokens=stops,
+            sampling=sampling,
+            random=random,
+            noise_seed=int(random.bit_generator.random_raw()),
+            token_mask=token_mask,
+            embeddings=rows,
+            positions=places,
+            prompt_alternatives=prompt_logprobs,
+            reply=Reply(self._tokenizer, _stop_strings(stop)),
         )
-    return tokens
+
+    def _prompt_tokens(self, prompt: str | Sequence[int], room: int) -> list[int]:
+        if isinstance(prompt, str):
+            tokens = self._tokenizer.encode(prompt)
+            require_in_vocabulary(tokens, self._folder.vocab_size)
+        else:
+            tokens = token_ids("a prompt that is not text", prompt, self._folder.vocab_size)
+        if not tokens:
+            raise OrtgdnError("a prompt is empty: give it at least one token")
+        if len(tokens) + room > self._context:
+            more = "" if self._context == self._folder.context_length else ", or raise kv_tokens"
+            raise ContextFull(len(tokens), self._context, f"shorten it{more}")
+        return tokens
+
+    def _embeddings(self, given: Any, length: int) -> dict[int, Array]:
+        require_type("embeddings", given, Mapping | None, "a mapping from a token's index to rows")
+        if given and self._embedding_size is None:
+            raise OrtgdnError(f"{self._folder.model} has no embedding that rows could replace")
+        for start in given or ():
+            require_integer("an index in embeddings", start, 0)
+        found, end = {}, 0
+        for start in sorted(given or ()):
+            rows = _array("embeddings", given[start], "iufV").astype(np.float32, order="C")
+            if rows.shape[1:] != (self._embedding_size,):
+                shape = f"[n, {self._embedding_size}]"
+                raise OrtgdnError(f"embeddings must be {shape}, not {list(rows.shape)}")
+            if start < end or start + len(rows) > length:
+                raise OrtgdnError(f"the embeddings at {start} overlap others or the prompt's end")
+            found[int(start)], end = rows, start + len(rows)
+        return found
+
+    def _key(
+        self, tokens: list[int], salt: str | None, rows: dict[int, Array], positions: Array | None
+    ) -> PromptKey:
+        key, marks = key_of(tokens), self._landmarks
+        return PromptKey(
+            key_with_digests(key, rows, positions),
+            b"" if salt is None else digest(salt.encode(errors="surrogatepass")),
+            marks.system_end(key),
+            marks.question_end(key),
+            marks.reply_start(key),
+        )
+
+
+def _positions(given: Any, length: int) -> Array:
+    """None may exceed the last token's index, so that a request never outruns the rotary tables."""
+    positions = _array("positions", given, "iu")
+    if positions.shape != (3, length):
+        raise OrtgdnError(f"positions must be [3, {length}], not {list(positions.shape)}")
+    if positions.min() < 0 or positions.max() >= length:
+        raise OrtgdnError(f"positions must be from 0 to {length - 1}, the prompt's last index")
+    return positions.astype(np.int32, order="C")
+
+
+def _array(name: str, given: Any, kinds: str) -> Array:
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError) as error:
+        raise OrtgdnError(f"{name} must be an array: {error}") from error
+    if array.dtype.kind not in kinds:
+        raise OrtgdnError(f"{name} cannot have the type {array.dtype}")
+    return array
 
 
 def _stop_strings(stop: str | Iterable[str] | None) -> list[str]:
@@ -91,12 +167,3 @@ def _stop_strings(stop: str | Iterable[str] | None) -> list[str]:
         if not text:
             raise OrtgdnError("a stop string is empty: give it at least one character")
     return stops
-
-
-def _fixed_mask(tokens: list[int], vocab_size: int) -> TokenMask:
-    if not tokens:
-        raise OrtgdnError("token_mask is empty: allow at least one token")
-    allowed = np.zeros(vocab_size + -vocab_size % 32, bool)
-    allowed[tokens] = True
-    words = np.packbits(allowed, bitorder="little").view(np.int32)
-    return lambda _: words

@@ -1,4 +1,4 @@
-"""How a request chooses its tokens. The `Sample` op does the choosing."""
+"""How a request chooses its tokens. The device does the choosing."""
 
 import math
 from collections.abc import Mapping

@@ -5,6 +5,8 @@ import numpy as np
 from ortgdn.reference.elementwise import Array, Float64, widen
 
 MOST_ALTERNATIVES = 20
+SETTINGS, OPTIONS = 6, 8
+"""The widths of the inputs of these names."""
 
 
 def sample(

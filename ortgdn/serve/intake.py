@@ -10,7 +10,6 @@ from ortgdn.chat.parser import ReplyFormat
 from ortgdn.chat.prompt import Prompt, Prompter
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import Request, TokenMask
-from ortgdn.engine.request_options import make_request
 from ortgdn.errors import OrtgdnError
 from ortgdn.serve.errors import ApiError
 from ortgdn.serve.grammar import reply_grammar
@@ -103,8 +102,7 @@ class Intake:
             masks = self.vocabulary.masks(grammar, len(prompts))
         options: dict[str, Any] = self._defaults | body.sampling()
         return [
-            make_request(
-                self._engine,
+            self._engine.make_request(
                 prompt,
                 index=index,
                 max_new_tokens=limit or self._engine.context_length,

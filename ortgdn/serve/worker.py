@@ -53,7 +53,7 @@ class Worker:
 
     def __init__(self, engine: Engine, queue: int, metrics: Metrics) -> None:
         self._engine, self._metrics = engine, metrics
-        self._lanes = engine.scheduler.limits.lanes
+        self._lanes = engine.lanes
         self._capacity = self._lanes + queue
         self._jobs: dict[Request, Job] = {}
         self._blamed: set[Request] = set()

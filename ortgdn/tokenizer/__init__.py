@@ -12,7 +12,6 @@ __all__ = [
     "TOKENIZER_CONFIG",
     "TOKENIZER_FILE",
     "Messages",
-    "TextStream",
     "Tokenizer",
     "require_in_vocabulary",
 ]
@@ -64,24 +63,6 @@ class Tokenizer:
         if template is None:
             raise OrtgdnError("the model has no chat template: give the prompt as plain text")
         return render_chat(template, messages, self.definition.named_tokens | variables)
-
-
-class TextStream:
-    """Turns tokens into text as they come, holding back a character until all its bytes are in."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._context: list[int] = []
-        self._pending: list[int] = []
-
-    def add(self, tokens: Sequence[int], *, last: bool) -> str:
-        self._pending += tokens
-        text = self._tokenizer.decode(self._context + self._pending)
-        if not self._pending or (text.endswith("\N{REPLACEMENT CHARACTER}") and not last):
-            return ""
-        new = text[len(self._tokenizer.decode(self._context)) :]
-        self._context, self._pending = self._pending, []
-        return new
 
 
 def require_in_vocabulary(encoded: Iterable[int], vocab_size: int) -> None:

@@ -1,5 +1,7 @@
 """Whatever happens around a request, it gets the tokens that it gets alone."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,7 +16,6 @@ from hypothesis.stateful import (
 )
 
 import ortgdn
-from ortgdn.engine.execution.step_inputs import Packer
 from ortgdn.generate.sampling import Draft
 from support.checkpoints import random_checkpoint
 from support.drafters import add_random_mtp, random_dflash
@@ -25,6 +26,9 @@ SETTINGS = [
     {"temperature": 0.3, "seed": 1},
     {"temperature": 0.5, "top_k": 4, "top_p": 0.9, "seed": 2, "logprobs": 2},
     {"presence_penalty": 0.3, "frequency_penalty": 0.2, "repetition_penalty": 1.2},
+    {"stop_tokens": range(0, 264, 9)},
+    {"stop_tokens": range(0, 264, 2), "min_new_tokens": 1, "prompt_logprobs": 1},
+    {"token_mask": lambda reply: np.full(9, 0x55555555 >> len(reply) % 2, np.int32)},
 ]
 
 
@@ -47,16 +51,20 @@ def folders(tmp_path_factory, device):
     return root
 
 
-@pytest.mark.parametrize("draft", [None, "ngram", "drafter", "custom", "mtp", "dflash"])
+@pytest.mark.parametrize("draft", [None, "ngram", "drafter", "custom", "mtp", "dflash", "changing"])
 def test_any_order(folders, device, draft):
-    source = {"drafter": folders / "drafter", "custom": Repeats()}.get(draft, draft)
+    sources = {"drafter": folders / "drafter", "custom": Repeats(), "changing": "mtp"}
     pools = {"kv_tokens": 224, "state_slots": 5, "block_size": 8, "prefill_chunk": 40}
+    drafting = {"draft": sources.get(draft, draft), "fixed_drafts": draft != "changing"}
     engine = ortgdn.Engine(
-        folders / "target", draft=source, fixed_drafts=True, lanes=3, threads=1, **pools
+        folders / "target", lanes=3, threads=1, overlap=True, **drafting, **pools
     )
-    if draft in ("ngram", "custom", "mtp"):  # on the CPU too, pad each step as CUDA graphs need
-        engine.runner.packer = Packer(264, verifies=True, pads=True)
-    expected = alone(folders / "target")
+    if draft in (None, "custom", "mtp"):  # on the CPU too, pad each step as CUDA graphs need
+        engine.runner.writer.pads = True
+    if draft == "changing":  # steps overlap only while nothing is drafted
+        lengths = itertools.cycle([0, 0, 0, 3, 3, 0, 7])
+        engine.drafting._planner.choose = lambda lanes: next(lengths)
+    expected = alone(folders / "target", overlap=False)
     opening, seen = np.random.default_rng(0).integers(256, size=100).tolist(), {"cached": 0}
 
     class Machine(RuleBasedStateMachine):
@@ -68,7 +76,7 @@ def test_any_order(folders, device, draft):
         def fork(self, data, more):
             tokens = data.draw(st.sampled_from([opening, *(r.tokens for r in self.requests)]))
             cut = data.draw(st.sampled_from([0, 70, 100, 150]))
-            options = data.draw(st.sampled_from(SETTINGS)) | {"stop_tokens": ()}
+            options = {"stop_tokens": ()} | data.draw(st.sampled_from(SETTINGS))
             options["max_new_tokens"] = data.draw(st.sampled_from([1, 9, 40]))
             self.requests[engine.add(tokens[:cut] + more, **options)] = options
 
@@ -88,7 +96,7 @@ def test_any_order(folders, device, draft):
             if running := list(engine.scheduler.running):
                 engine.scheduler.preempt(running[which % len(running)])
 
-        @precondition(lambda self: engine.scheduler.cache.checkpoints)
+        @precondition(lambda self: engine.scheduler.cache.states)
         @rule()
         def evict(self):
             engine.scheduler.cache.evict()
@@ -111,6 +119,9 @@ def test_any_order(folders, device, draft):
                 if request.finish_reason == "abort":
                     wanted = wanted[: len(request.new_tokens)]
                 assert self.told[request] == request.new_tokens == wanted
+                if "prompt_logprobs" in options and request.new_tokens:
+                    scored = [each.token for each in request.prompt_logprobs]
+                    assert scored == request.tokens[1 : request.prompt_length]
                 seen["cached"] += request.cached_tokens
 
     run_state_machine_as_test(

@@ -117,17 +117,46 @@ def test_logits_that_are_not_finite_fail_one_request(tmp_path, device, temperatu
         generator.generate(bad, **options)
 
 
-def test_a_step_that_breaks_off_loses_nothing(small, monkeypatch):
-    engine = ortgdn.Engine(small / "target")
-    request, run_step = engine.add("abc" * 9, max_new_tokens=9), engine.runner.run
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("part", ["launch", "collect"])
+def test_a_step_that_breaks_off_loses_nothing(small, monkeypatch, part, overlap):
+    engine = ortgdn.Engine(small / "target", overlap=overlap)
+    request, run_step = engine.add("abc" * 9, max_new_tokens=9), getattr(engine.runner, part)
     updates = engine.step() + engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(engine.runner, "run", lambda *step: (run_step(*step), 1 / 0))
+        patch.setattr(engine.runner, part, lambda *step: (run_step(*step), 1 / 0))
         with pytest.raises(ZeroDivisionError):
             engine.step()
     told = [token for update in updates + finish(engine) for token in update.tokens]
     assert told == request.new_tokens == alone(small / "target")("abc" * 9, max_new_tokens=9)
     assert_no_leak(engine.scheduler)
+
+
+def test_a_step_is_launched_before_the_one_before_is_collected(small, monkeypatch):
+    engine, calls = ortgdn.Engine(small / "target", overlap=True), []
+    for name in ("launch", "collect"):
+        method = getattr(engine.runner, name)
+        monkeypatch.setattr(
+            engine.runner, name, lambda x, name=name, method=method: calls.append(name) or method(x)
+        )
+    options = {"max_new_tokens": 3, "presence_penalty": 1.5, "stop": "never", "temperature": 1}
+    assert len(run(engine, "abc", token_mask=range(99), **options).new_tokens) == 3
+    assert calls == ["launch", "launch", "collect", "launch", "collect", "collect"]
+
+
+def test_no_stop_ends_a_reply_before_its_least_length(engine):
+    [a, b] = engine.tokenizer.encode("ab")
+    options = {"logit_bias": {a: 90.0, b: 50.0}, "min_new_tokens": 5}
+    assert run(engine, "x", stop_tokens=[a], **options).new_tokens == [b] * 5 + [a]
+    stopped = run(engine, "x", stop="aa", **options)
+    assert (stopped.text, len(stopped.new_tokens)) == ("aaaa", 6)
+
+
+def test_a_request_that_fails_leaves_no_checkpoint(engine):
+    engine.clear_cache()
+    failing = run(engine, "abc" * 60, token_mask=lambda reply: forcing([1, 2], 264)(reply))
+    assert (failing.new_tokens, failing.finish_reason) == ([1, 2], "error")
+    assert engine.statistics().checkpoints == 0
 
 
 def test_a_small_cache_shortens_the_context(small):

@@ -6,7 +6,6 @@ import pytest
 import safetensors.numpy
 
 import ortgdn
-from ortgdn.engine.execution.step_inputs import Packer
 from support.checkpoints import (
     copy_of,
     edit_json,
@@ -52,7 +51,7 @@ def test_every_recorded_draft(trained_head, test_data, device, tmp_path):
             assert {after: tokens for after, tokens in drafts.items() if after < count} == expected
 
     check([drafts_of(engine, [prompt], max_new_tokens=count + 8)[0] for prompt in prompts])
-    engine.runner.packer = Packer(2048, verifies=True, pads=True)
+    engine.runner.writer.pads = engine.overlap = True
     check(drafts_of(engine, prompts, max_new_tokens=count + 8))
 
 

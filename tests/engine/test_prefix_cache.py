@@ -64,6 +64,27 @@ def test_at_most_two_of_eight_compute_a_shared_prompt(chat_model, together, chat
     assert results[-1].tokens == alone(chat_model)(prompts[-1], max_new_tokens=4)
 
 
+@pytest.mark.parametrize("slots", [6, 40])
+def test_a_new_question_after_many_tool_rounds_starts_from_the_last_one(chat_model, slots):
+    generator = ortgdn.Generator(chat_model, state_slots=slots, lanes=1)
+    tokenizer, letters = generator.tokenizer, generator.tokenizer.encode("rstuvwxyz")
+
+    def ask():
+        prompt = tokenizer.render(messages, enable_thinking=True)
+        return prompt, generator.generate(prompt, max_new_tokens=2, token_mask=letters).results[0]
+
+    messages = [{"role": "system", "content": SYSTEM[:200]}]
+    for question in (SYSTEM[:400], SYSTEM[400:700]):
+        messages.append({"role": "user", "content": question})
+        first, _ = ask()
+        for turn in range(25):
+            messages.append({"role": "assistant", "content": "Look.", "reasoning_content": "Hm."})
+            messages.append({"role": "tool", "content": f"Result {turn}"})
+            ask()
+    messages.append({"role": "user", "content": "And now?"})
+    assert ask()[1].cached_tokens >= first.rindex("assistant") + len("assistant\n")
+
+
 def test_a_repeated_prompt_runs_one_token(model):
     generator = ortgdn.Generator(model)
     first, second = (generator.generate(SYSTEM, max_new_tokens=9).results[0] for _ in range(2))

@@ -126,7 +126,7 @@ def test_an_interrupted_call_does_not_affect_the_next(small, expected, monkeypat
 
     generator = ortgdn.Generator(small / "target", draft=small / "drafter")
     with monkeypatch.context() as patch:
-        patch.setattr(Scheduler, "advance", interrupt)
+        patch.setattr(Scheduler, "collected", interrupt)
         with pytest.raises(KeyboardInterrupt):
             generator.generate(PROMPTS)
     generation = generator.generate(PROMPTS[3], max_new_tokens=40, stop_tokens=())

@@ -1,13 +1,15 @@
 """Streaming, the chat template and prompt lookup."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import tokenizers
 
 import ortgdn
-from ortgdn.engine.request import Request
 from ortgdn.generate.drafters import NgramDrafter
-from ortgdn.generate.sampling import Sampling
-from ortgdn.tokenizer import TextStream, Tokenizer
+from ortgdn.tokenizer import Tokenizer
+from ortgdn.tokenizer.stream import TextStream
 from support.checkpoints import copy_of, edit_json
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "é <b>"}]
@@ -28,9 +30,33 @@ def folder(small, tmp_path):
 def test_characters_are_streamed_whole(small):
     tokenizer = Tokenizer(small / "target")
     stream, tokens = TextStream(tokenizer), tokenizer.encode("aé漢🙂b")
-    pieces = [stream.add([token], last=False) for token in tokens]
+    pieces = [stream.add(token) for token in tokens]
     assert [piece for piece in pieces if piece] == list("aé漢🙂b")
-    assert stream.add(tokens[1:2], last=True) == "\N{REPLACEMENT CHARACTER}"
+    assert (stream.add(tokens[1]), stream.close()) == ("", "\N{REPLACEMENT CHARACTER}")
+
+
+def test_any_bytes_stream_as_they_decode_and_are_never_held_long(small):
+    """Tokens may end inside a character, one after the other, and some ids spell nothing."""
+    tokenizer, random = Tokenizer(small / "target"), np.random.default_rng(0)
+    letters = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    [(spelled, _)] = letters.pre_tokenize_str("🙂漢\N{REPLACEMENT CHARACTER}")
+    pieces = [*dict.fromkeys(spelled), "a", spelled[2:4] + spelled[:2], spelled[:2], spelled[7:]]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer.backend.model = tokenizers.models.BPE(vocabulary, [])
+    for _ in range(300):
+        choices = random.choice([*range(len(pieces)), 9999], random.integers(1, 6))
+        tokens, stream = random.choice(choices, 60).tolist(), TextStream(tokenizer)
+        text = "".join(map(stream.add, tokens))
+        assert len(rest := stream.close()) < 16
+        assert text + rest == tokenizer.decode(tokens)
+
+
+def test_a_decoder_that_takes_text_back_does_not_end_the_stream(small):
+    tokenizer = Tokenizer(small / "target")
+    tokenizer.backend.model = tokenizers.models.BPE({"<0x0A>": 0, "<0xFF>": 1, "word": 2}, [])
+    tokenizer.backend.decoder = tokenizers.decoders.ByteFallback()
+    stream = TextStream(tokenizer)
+    assert "".join(map(stream.add, [2, 0, 1, 2, 2])) == "word\n\N{REPLACEMENT CHARACTER}wordword"
 
 
 def test_streamed_pieces_add_up_to_the_text(small):
@@ -68,5 +94,5 @@ def test_template_renders_as_in_transformers(folder, place, variables):
     ],
 )
 def test_prompt_lookup(history, expected):
-    request = Request(0, history, 99, set(), Sampling(), np.random.default_rng(0), 3)
+    request = SimpleNamespace(tokens=history)
     assert NgramDrafter().propose({0: request}, {0: 3})[0].tokens == expected

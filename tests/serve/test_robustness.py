@@ -84,14 +84,14 @@ def test_a_full_queue_answers_429(folder):
 
 def test_a_failed_step_costs_only_its_cause(folder, caplog):
     with serve(folder) as server:
-        run = server.engine.runner.run
+        run = server.engine.runner.launch
 
-        def failing(copies, pieces, *rest):
-            if any(piece.seat.request.prompt_length == len("secret") for piece in pieces):
+        def failing(batch):
+            if any(piece.seat.request.prompt_length == len("secret") for piece in batch.pieces):
                 raise MemoryError
-            return run(copies, pieces, *rest)
+            return run(batch)
 
-        server.engine.runner.run = failing
+        server.engine.runner.launch = failing
         with server.complete("a", stream=True, extra_body=ENDLESS) as other:
             tokens = next(other).choices[0].token_ids
             with pytest.raises(openai.InternalServerError):

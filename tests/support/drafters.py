@@ -39,15 +39,15 @@ def random_dflash(folder, checkpoint, second):
 def drafts_of(engine, prompts, **options):
     """Run the prompts together. For each: its request, and its drafts by the new tokens known."""
     drafts = {engine.add(prompt, stop_tokens=(), **options): {} for prompt in prompts}
-    run = engine.runner.run
+    launch = engine.runner.launch
 
-    def spy(copies, pieces, guesses):
-        for piece in pieces:
+    def spy(batch):
+        for piece in batch.pieces:
             if piece.draft.tokens:
                 drafts[piece.seat.request][len(piece.seat.request.new_tokens)] = piece.draft.tokens
-        return run(copies, pieces, guesses)
+        return launch(batch)
 
-    engine.runner.run = spy
+    engine.runner.launch = spy
     finish(engine)
-    del engine.runner.run
+    del engine.runner.launch
     return list(drafts.items())

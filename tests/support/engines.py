@@ -23,14 +23,16 @@ def forcing(tokens, vocab_size):
 
 def assert_no_leak(scheduler):
     """Each block and slot has just the holders that its pool counts, and the rest are free."""
-    holders = [*scheduler.running.values(), *scheduler.cache.checkpoints.values()]
+    holders = [*scheduler.running.values(), *scheduler.cache.states]
     for pool, rows in (
         (scheduler.blocks, [block for holder in holders for block in holder.blocks]),
         (scheduler.slots, [holder.slot for holder in holders]),
     ):
-        counted = {row: count for row, count in enumerate(pool._holders) if count}
+        counted = {row: count for row, count in enumerate(pool.holders.counts) if count}
         assert counted == collections.Counter(rows)
         assert pool.free == pool.size - len(counted)
+    seated = {block for seat in scheduler.running.values() for block in seat.blocks}
+    assert scheduler._seated_blocks.held == len(seated)
 
 
 def alone(folder, **options):

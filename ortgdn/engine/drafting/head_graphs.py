@@ -1,18 +1,19 @@
 """Loading a head's graphs beside the target's, with the weights that they share held once."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn import modelfile, passes
+from ortgdn import modelfile
 from ortgdn.engine.drafting.heads import DFlash, Head, Mtp
 from ortgdn.engine.execution.device import Cpu, Memory, Tensor
 from ortgdn.engine.execution.session import Session
-from ortgdn.engine.spec import PoolSpec
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import BLOCK_TOKENS, CACHE_NAME, HEAD_FILES, LAYER_OUTPUT, ModelFolder
+from ortgdn.fusions.packing.spec import Form, PoolSpec
+from ortgdn.fusions.pipeline import product_passes
 from ortgdn.graph.builder import dims_of, dtype_of
 
 _REMEDIES = {
@@ -42,11 +43,10 @@ class HeadGraphs:
                 model.graph.register_initializer(value)
                 self._borrowed.add(str(value.name))
             held |= {name: value.const_value for name, value in model.graph.initializers.items()}
-            for step in (passes.ExpertsPass, passes.ProjectionPass):
-                step(device=device.name)(model)
+            for step in product_passes(device.name):
+                step(model)
             self._models.append(model)
-        self._taps = list(self._inputs(LAYER_OUTPUT))
-        self.taps = [str(value.name) for value in self._taps]
+        self.taps = [str(value.name) for value in self._inputs(LAYER_OUTPUT)]
         self._weights: dict[str, Tensor] = {}
         self._memory: list[Memory] = []
 
@@ -73,16 +73,11 @@ class HeadGraphs:
         session.bind(self._weights, keep=self._memory)
         return session
 
-    def head(self, threads: int | None) -> Head:
+    def head(self, taps: Mapping[str, Form], threads: int | None) -> Head:
         sessions = [self.session(model, threads) for model in self._models]
-        width = dims_of(self._taps[0])[-1]
-        assert isinstance(width, int)
-        hidden = Tensor(dtype_of(self._taps[0]), (width,), 0)
         if self._kind == "mtp":
-            return Mtp(sessions, self.taps, hidden)
-        return DFlash(
-            sessions, self.taps, hidden, int(self._models[-1].metadata_props[BLOCK_TOKENS])
-        )
+            return Mtp(sessions, taps)
+        return DFlash(sessions, taps, int(self._models[-1].metadata_props[BLOCK_TOKENS]))
 
     def _inputs(self, name: str) -> Iterator[ir.Value]:
         pattern = re.compile(re.escape(name).replace("%d", r"\d+"))

@@ -5,61 +5,84 @@ device knows yet how many drafts stood: an input `x_advance` is added to `x`, an
 """
 
 import abc
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ortgdn.engine.execution.device import Cpu, Memory, Tensor
 from ortgdn.engine.execution.session import Session
-from ortgdn.engine.execution.step_inputs import OPTIONS, SETTINGS, StepInputs, Words
-from ortgdn.engine.scheduling.scheduler import Piece
+from ortgdn.engine.execution.step_inputs import StepInputs
+from ortgdn.engine.execution.words import Words
+from ortgdn.engine.scheduling.batch import Piece
 from ortgdn.folder import MOST_DRAFT_TOKENS
+from ortgdn.fusions.packing.spec import Form
+from ortgdn.generate.drafters import DraftedRequest
+from ortgdn.generate.sampling import Draft
 from ortgdn.reference.elementwise import Array
+from ortgdn.reference.sampling import OPTIONS, SETTINGS
 
 _SHARED = ("block_table", "table_starts", "adjustments", "biases")
 
 
 class Head(abc.ABC):
-    """`taps` names the target's outputs that it reads, each `hidden`'s width and type."""
+    """A `Drafter` that is also the runner's `Sequel`. It proposes what it guessed after the last
+    step. `taps` are the target's outputs that it reads, which all have one form."""
 
     most: int
     """The guesses that it can make for a request."""
     lookahead: int
     """The positions past a request's end that it writes."""
 
-    def __init__(self, sessions: Sequence[Session], taps: Sequence[str], hidden: Tensor) -> None:
-        self.sessions, self._taps, self._hidden = sessions, taps, hidden
+    def __init__(self, sessions: Sequence[Session], taps: Mapping[str, Form]) -> None:
+        self.sessions, self._taps, self._hidden = sessions, list(taps), next(iter(taps.values()))
+        self.length = 0
+        """The guesses to make for each request after the next step."""
+        self._guesses: weakref.WeakKeyDictionary[DraftedRequest, list[int]]
+        self._guesses = weakref.WeakKeyDictionary()
         self._states: list[Memory] = []
         self._rows = 0
 
-    def reserve(self, rows: int, device: Cpu) -> bool:
-        """Make room for the hidden states of so many tokens. True if they have moved."""
-        if rows <= self._rows:
+    def prepare(self, lanes: int, capacity: int) -> None:  # noqa: B027
+        """Its caches are among the engine's pools."""
+
+    def propose(
+        self, requests: Mapping[int, DraftedRequest], counts: Mapping[int, int]
+    ) -> dict[int, Draft]:
+        known = {lane: self._guesses.get(request) for lane, request in requests.items()}
+        return {lane: Draft(tokens[: counts[lane]]) for lane, tokens in known.items() if tokens}
+
+    def receive(self, pieces: Sequence[Piece], guesses: Array, requests: int) -> None:
+        self._guesses.clear()
+        for piece, own in zip(pieces, self._by_request(guesses, requests).tolist(), strict=False):
+            if own and piece.chooses and min(own) >= 0:
+                self._guesses[piece.seat.request] = own
+
+    def reserve(self, tokens: int, device: Cpu) -> bool:
+        if tokens <= self._rows:
             return False
-        rows = 1 << (rows - 1).bit_length()
-        size = rows * self._hidden.shape[-1] * int(self._hidden.dtype.itemsize)
+        rows = 1 << (tokens - 1).bit_length()
+        size = rows * self._hidden.width * int(self._hidden.dtype.itemsize)
         self._states, self._rows = [device.zeros(size) for _ in range(len(self._taps) + 1)], rows
         return True
 
-    def taps(self, rows: int) -> dict[str, Tensor]:
-        return {name: self._state(index, rows) for index, name in enumerate(self._taps)}
+    def taps(self, tokens: int) -> dict[str, Tensor]:
+        return {name: self._state(index, tokens) for index, name in enumerate(self._taps)}
 
     @abc.abstractmethod
-    def inputs(self, pieces: Sequence[Piece], step: StepInputs, length: int) -> dict[str, Words]:
-        """What it needs to follow a step, and then to make `length` guesses for each request."""
+    def inputs(self, pieces: Sequence[Piece], step: StepInputs) -> dict[str, Words]: ...
 
     @abc.abstractmethod
-    def guess_count(self, length: int) -> int:
-        """The guesses that it gives for each request when asked for `length`."""
+    def guess_count(self, requests: int) -> int: ...
 
     @abc.abstractmethod
     def queue(self, tensors: Mapping[str, Tensor], max_length: int) -> None: ...
 
     @abc.abstractmethod
-    def by_request(self, guesses: Array, requests: int) -> Array: ...
+    def _by_request(self, guesses: Array, requests: int) -> Array: ...
 
     def _state(self, index: int, rows: int) -> Tensor:
-        shape = (1, rows, self._hidden.shape[-1])
+        shape = self._hidden.shape_of(rows * self._hidden.width)
         return Tensor(self._hidden.dtype, shape, self._states[index].address)
 
 
@@ -69,13 +92,14 @@ class Mtp(Head):
 
     most = lookahead = MOST_DRAFT_TOKENS
 
-    def inputs(self, pieces: Sequence[Piece], step: StepInputs, length: int) -> dict[str, Words]:
+    def inputs(self, pieces: Sequence[Piece], step: StepInputs) -> dict[str, Words]:
+        length = self.length
         ids, offsets, chosen = (step.words[name] for name in ("ids", "cu_seqlens", "rows"))
         requests = len(offsets) - 1
         # A row's token is the one after the target's: in `next_ids`, or among `tokens` before that.
         next_ids, places = [*ids[1:], 0], [*range(len(chosen), len(chosen) + len(ids))]
         rows = [0] * requests
-        for index, (seat, tokens, draft, chooses) in enumerate(pieces):
+        for index, (seat, done, tokens, chooses, draft, _) in enumerate(pieces):
             start, end, first = offsets[index], offsets[index + 1], step.first_rows[index]
             rows[index] = (start if draft.tokens else end) - 1
             if chooses:
@@ -83,11 +107,12 @@ class Mtp(Head):
                     first, first + 1 + len(draft.tokens)
                 )
             else:
-                next_ids[end - 1] = seat.request.tokens[seat.computed + len(tokens)]
+                known = seat.request.tokens  # a prompt that is only scored has nothing after it
+                next_ids[end - 1] = known[min(done + len(tokens), len(known) - 1)]
         ends = _ends(pieces, requests)
         return {
             "next_ids": next_ids,
-            "places": places,
+            "draft_places": places,
             "draft_rows": rows if length else (),
             "ends": [end + step for step in range(length + 1) for end in ends],
             "counting": range(requests + 1),
@@ -95,8 +120,8 @@ class Mtp(Head):
             **_settings(step, requests, 1 if length else 0),
         }
 
-    def guess_count(self, length: int) -> int:
-        return length
+    def guess_count(self, requests: int) -> int:
+        return requests * self.length
 
     def queue(self, tensors: Mapping[str, Tensor], max_length: int) -> None:
         [session], [tap] = self.sessions, self._taps
@@ -110,7 +135,8 @@ class Mtp(Head):
         session.bind({name: tensors[name] for name in _SHARED})
         session.bind({name: tensors[f"draft_{name}"] for name in ("settings", "options")})
         inputs = {
-            **{name: tensors[name] for name in ("places", "cu_seqlens", "past_lengths")},
+            **{name: tensors[name] for name in ("cu_seqlens", "past_lengths")},
+            "places": tensors["draft_places"],
             "candidates": tensors["tokens"].part(0, tensors["tokens"].shape[0] + tokens),
             "stage": counting.part(0, 1),
             "past_lengths_advance": zeros,
@@ -138,20 +164,19 @@ class Mtp(Head):
                 "rows_advance": zeros,
             }
 
-    def by_request(self, guesses: Array, requests: int) -> Array:
+    def _by_request(self, guesses: Array, requests: int) -> Array:
         return guesses.reshape(-1, requests).T
 
 
 class DFlash(Head):
     """One session caches the step's tokens, and the other runs a block for each request."""
 
-    def __init__(
-        self, sessions: Sequence[Session], taps: Sequence[str], hidden: Tensor, block: int
-    ) -> None:
-        super().__init__(sessions, taps, hidden)
+    def __init__(self, sessions: Sequence[Session], taps: Mapping[str, Form], block: int) -> None:
+        super().__init__(sessions, taps)
         self.most, self.lookahead = min(block - 1, MOST_DRAFT_TOKENS), block
 
-    def inputs(self, pieces: Sequence[Piece], step: StepInputs, length: int) -> dict[str, Words]:
+    def inputs(self, pieces: Sequence[Piece], step: StepInputs) -> dict[str, Words]:
+        length = self.length
         requests = len(step.words["table_starts"]) if length else 0
         rows = [0] * requests
         for index, piece in enumerate(pieces if length else ()):
@@ -163,8 +188,8 @@ class DFlash(Head):
             **_settings(step, requests, self.most),
         }
 
-    def guess_count(self, length: int) -> int:
-        return length and self.most
+    def guess_count(self, requests: int) -> int:
+        return self.length and requests * self.most
 
     def queue(self, tensors: Mapping[str, Tensor], max_length: int) -> None:
         context, block = self.sessions
@@ -178,15 +203,13 @@ class DFlash(Head):
             block.bind({name: tensors[source] for name, source in sources.items()})
             block.run(self.lookahead)
 
-    def by_request(self, guesses: Array, requests: int) -> Array:
+    def _by_request(self, guesses: Array, requests: int) -> Array:
         return guesses.reshape(requests, -1)
 
 
 def _ends(pieces: Sequence[Piece], requests: int) -> list[int]:
     """The tokens that each request's state will cover, less those that are still to be accepted."""
-    ends = [
-        seat.computed + (0 if draft.tokens else len(tokens)) for seat, tokens, draft, _ in pieces
-    ]
+    ends = [piece.start + (0 if piece.draft.tokens else len(piece.tokens)) for piece in pieces]
     return ends + [0] * (requests - len(ends))
 
 

@@ -39,10 +39,35 @@ class Memory:
         weakref.finalize(self, free).atexit = False
 
 
+class Event:
+    """A point in a device's work. The CPU has passed it as soon as it is set."""
+
+    def set(self) -> None:
+        """After all that is queued now."""
+
+    def wait(self) -> None:
+        """Until the work before it is done."""
+
+
+class _CudaEvent(Event):
+    _WITHOUT_TIMING = 2
+
+    def __init__(self, stream: c_void_p) -> None:
+        self._stream, self._event = stream, c_void_p()
+        cudart.call("cudaEventCreateWithFlags", byref(self._event), self._WITHOUT_TIMING)
+        weakref.finalize(self, cudart.library().cudaEventDestroy, self._event).atexit = False
+
+    def set(self) -> None:
+        cudart.call("cudaEventRecord", self._event, self._stream)
+
+    def wait(self) -> None:
+        cudart.call("cudaEventSynchronize", self._event)
+
+
 class Cpu:
     name: Device = "cpu"
-    records = False
-    """Whether `record` is worth calling."""
+    queues = False
+    """Whether work runs beside the host, so that overlapping steps and `record` pay."""
 
     def provider_options(self) -> dict[str, str]:
         return {}
@@ -58,9 +83,12 @@ class Cpu:
             raise _no_room(self.name, size) from error
         return Memory(ctypes.addressof(ctypes.c_char.from_buffer(pages)), pages.close)
 
-    def twin(self, memory: Memory, size: int) -> Memory:
-        """Host memory through which to fill and read `memory`."""
-        return memory
+    def host_memory(self, size: int) -> Memory:
+        """Memory that the host can use, and that `copy` reaches without waiting."""
+        return self.zeros(size)
+
+    def event(self) -> Event:
+        return Event()
 
     def copy(self, to: int, source: int, size: int, count: int = 1, pitch: int = 0) -> None:
         """`count` runs of `size` bytes that lie `pitch` apart."""
@@ -80,7 +108,7 @@ class Cuda(Cpu):
     can replay it. The provider's own graphs allow neither."""
 
     name = "cuda"
-    records = True
+    queues = True
     _BY_ADDRESS, _NON_BLOCKING, _RELAXED = 4, 1, 2
     _CALLBACK_NODE = 3
     _LARGEST_PITCH = 2**31 - 1
@@ -104,8 +132,11 @@ class Cuda(Cpu):
         cudart.call("cudaMemsetAsync", c_void_p(memory.address), 0, c_size_t(size), self._stream)
         return memory
 
-    def twin(self, memory: Memory, size: int) -> Memory:
+    def host_memory(self, size: int) -> Memory:
         return self._allocate("cudaMallocHost", "cudaFreeHost", size)
+
+    def event(self) -> Event:
+        return _CudaEvent(self._stream)
 
     def copy(self, to: int, source: int, size: int, count: int = 1, pitch: int = 0) -> None:
         way = self._BY_ADDRESS, self._stream

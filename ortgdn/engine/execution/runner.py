@@ -1,27 +1,52 @@
-"""Runs steps: the words that travel to and from the device, and CUDA graphs."""
+"""Runs steps: `launch` queues one and gives a ticket, and `collect` reads its results."""
 
-import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from ortgdn.engine.execution.device import Cpu, Tensor, Work
 from ortgdn.engine.execution.pool_memory import PoolMemory
-from ortgdn.engine.execution.step_inputs import OPTIONS, SETTINGS, Packer, StepInputs
-from ortgdn.engine.loading import LoadedModel
+from ortgdn.engine.execution.session import Session
+from ortgdn.engine.execution.step_inputs import InputWriter, StepInputs
+from ortgdn.engine.execution.words import Mailbox, WordBuffer, Words
 from ortgdn.engine.request import Logprob
-from ortgdn.engine.scheduling.scheduler import Copy, Limits, Piece
+from ortgdn.engine.scheduling.batch import UNSEEN, Batch, Piece, Seat
+from ortgdn.fusions.packing.spec import StepSpec
 from ortgdn.reference.elementwise import Array
-from ortgdn.reference.sampling import MOST_ALTERNATIVES
 
-_WORD = 4
-_FLOATS = frozenset({"settings", "biases", "proposals", "logprobs"})
 _MOST_PLANS = 256
+_ROUNDED = {"block_table": 1 << 10, "biases": 1 << 10, "adjustments": 1 << 11}
+"""Tables that grow from step to step get room in these units, so that few shapes occur."""
+
+
+class Sequel(Protocol):
+    """Work that follows each step on the device, such as a drafting head's."""
+
+    @property
+    def sessions(self) -> Sequence[Session]:
+        """They get the pools too."""
+
+    def inputs(self, pieces: Sequence[Piece], step: StepInputs) -> dict[str, Words]:
+        """Its own words. One named `draft_x` has the form of the step's `x`."""
+
+    def guess_count(self, requests: int) -> int:
+        """The words that it will give."""
+
+    def reserve(self, tokens: int, device: Cpu) -> bool:
+        """Make room for the taps of so many tokens. True if they have moved."""
+
+    def taps(self, tokens: int) -> dict[str, Tensor]:
+        """Where the step is to write what it reads."""
+
+    def queue(self, tensors: Mapping[str, Tensor], max_length: int) -> None: ...
+
+    def receive(self, pieces: Sequence[Piece], guesses: Array, requests: int) -> None: ...
 
 
 @dataclass(slots=True)
@@ -30,91 +55,99 @@ class _Plan:
 
     starts: dict[str, int]
     tensors: dict[str, Tensor]
-    inputs: int
-    """Where the outputs end."""
-    size: int
+    start: int
+    end: int
     runs: int = 0
     replay: Work | None = None
 
 
+class Ticket(NamedTuple):
+    """A step that is launched. It must be collected before the next but one is."""
+
+    pieces: Sequence[Piece]
+    inputs: StepInputs
+    plan: _Plan
+    mailbox: Mailbox
+
+    def read(self, output: str) -> Array:
+        start, shape = self.plan.starts[output], self.plan.tensors[output].shape
+        return self.mailbox.words[start : start + math.prod(shape)].reshape(shape)
+
+
+class Outcome(NamedTuple):
+    """What a step gave for one piece."""
+
+    tokens: list[int]
+    """Its accepted drafts and one more, if it chooses."""
+    logprobs: Sequence[Logprob] = ()
+    scores: Sequence[Logprob] = ()
+    failed: bool = False
+    """Whether a row had no token. `tokens` ends before it."""
+
+
 class ModelRunner:
-    def __init__(self, model: LoadedModel, device: Cpu, limits: Limits, *, verifies: bool) -> None:
-        self._session, self._head, self._device = model.session, model.head, device
-        spec = model.spec
-        self.packer = Packer(spec.vocab_size, verifies=verifies, pads=device.records)
+    def __init__(
+        self, session: Session, spec: StepSpec, device: Cpu, sequel: Sequel | None, **rows: int
+    ) -> None:
+        """`rows` has the number of blocks and of slots."""
+        self._session, self._spec, self._device, self._sequel = session, spec, device, sequel
+        self.writer = InputWriter(spec.vocab_size, verifies=spec.verifies, pads=device.queues)
         self.replays = 0
         """Steps that ran as a CUDA graph."""
-        self._widths = {
-            "settings": SETTINGS,
-            "options": OPTIONS,
-            "adjustments": 2,
-            "masks": -(-spec.vocab_size // 32),
-            "proposals": spec.vocab_size,
-            "logprobs": 1 + MOST_ALTERNATIVES,
-            "alternatives": MOST_ALTERNATIVES,
-        }
         self._plans: dict[tuple[int, ...], _Plan] = {}
-        self._reserve(1 << 16)
+        self._words = WordBuffer(device)
+        self._chosen: dict[Seat, int] = {}
+        """Where the last step leaves each token, counted back from the border."""
+        self._pools = PoolMemory(spec, device, **rows)
+        for each in (session, *(sequel.sessions if sequel else ())):
+            each.bind(self._pools.tensors)
 
-        self._pools = PoolMemory(spec, device, blocks=limits.blocks, slots=limits.slots + 1)
-        for session in (self._session, *(self._head.sessions if self._head else ())):
-            session.bind(self._pools.tensors)
-
-    def run(
-        self, copies: Sequence[Copy], pieces: Sequence[Piece], guesses: int = 0
-    ) -> list[list[int]]:
-        """For each piece, its accepted drafts and one more token, which is -1 if there is none.
-
-        A head leaves so many `guesses` at what follows in each piece's seat.
-        """
-        for copy in copies:
+    def launch(self, batch: Batch) -> Ticket:
+        for copy in batch.copies:
             self._pools.copy(*copy)
-        inputs, head = self.packer.pack(pieces), self._head
-        requests = len(inputs.words["table_starts"])
-        if head:
-            inputs.words = head.inputs(pieces, inputs, guesses) | inputs.words
-            if head.reserve(len(inputs.words["ids"]), self._device):
+        pieces, sequel = batch.pieces, self._sequel
+        inputs, guesses = self.writer.write(pieces), 0
+        if sequel:
+            inputs.words = sequel.inputs(pieces, inputs) | inputs.words
+            guesses = sequel.guess_count(len(inputs.words["table_starts"]))
+            if sequel.reserve(len(inputs.words["ids"]), self._device):
                 self._plans.clear()
-        self._plan = plan = self._plan_for(
-            inputs, requests * head.guess_count(guesses) if head else 0
-        )
-        self._first_rows, words = inputs.first_rows, self._words
-        for name, values in inputs.words.items():
+        plan = self._plan_for(inputs, guesses)
+        ticket = Ticket(pieces, inputs, plan, self._words.next_mailbox())
+        self._fill(ticket)
+        try:
+            self._words.upload(ticket.mailbox, plan.end)
+            self._run(plan, inputs)
+            self._words.download(ticket.mailbox, plan.start)
+        finally:
+            ticket.mailbox.arrived.set()
+        rows = len(inputs.words["rows"])
+        self._chosen = {p.seat: rows - r for p, r in zip(pieces, inputs.first_rows, strict=False)}
+        return ticket
+
+    def collect(self, ticket: Ticket) -> list[Outcome]:
+        """Wait for a step. Gives an outcome for each piece."""
+        pieces, inputs = ticket.pieces, ticket.inputs
+        ticket.mailbox.arrived.wait()
+        if self._sequel:
+            self._sequel.receive(pieces, ticket.read("guesses"), len(inputs.words["table_starts"]))
+        tokens = ticket.read("tokens").tolist()
+        rows = zip(pieces, inputs.first_rows, inputs.scored_rows, strict=False)
+        return [_outcome(ticket, tokens, *each) for each in rows]
+
+    def _fill(self, ticket: Ticket) -> None:
+        """The graph finds its tokens among the words: in `ids`, or in the last step's outputs."""
+        given, starts, words = ticket.inputs.words, ticket.plan.starts, ticket.mailbox.words
+        places = list(range(starts["ids"], starts["ids"] + len(given["ids"])))
+        for piece, offset in zip(ticket.pieces, given["cu_seqlens"], strict=False):
+            if piece.tokens[0] == UNSEEN:
+                places[offset] = self._words.border - self._chosen[piece.seat]
+        latest = [starts["nothing"] if index < 0 else places[index] for index in given["latest"]]
+        for name, values in (given | {"places": places, "latest": latest, "nothing": [-1]}).items():
             if size := len(values):
-                words[(start := plan.starts[name]) : start + size] = values
-        self._launch(plan, inputs)
-        self._device.wait()
+                words[(start := starts[name]) : start + size] = values
 
-        if head:
-            made = head.by_request(self._read("guesses"), requests)[:, :guesses].tolist()
-            for piece, own in zip(pieces, made, strict=False):
-                piece.seat.guesses = own if min(own, default=0) >= 0 else []
-        tokens = self._read("tokens").tolist()
-        chosen: list[list[int]] = []
-        for piece, first in zip(pieces, inputs.first_rows, strict=False):
-            row = first
-            for draft in piece.draft.tokens:
-                if tokens[row] != draft:
-                    break
-                row += 1
-            chosen.append(tokens[first : row + 1] if piece.chooses else [])
-        return chosen
-
-    def logprobs(self, piece: int, tokens: Sequence[int], wanted: int) -> list[Logprob]:
-        """Of the tokens that the last step chose for its `piece`-th piece."""
-        logprobs, alternatives = self._read("logprobs").view(np.float32), self._read("alternatives")
-        found = []
-        for row, token in enumerate(tokens, self._first_rows[piece]):
-            own, *others = logprobs[row, : 1 + wanted].tolist()
-            pairs = zip(alternatives[row, :wanted].tolist(), others, strict=True)
-            found.append(Logprob(token, own, [pair for pair in pairs if pair[0] >= 0]))
-        return found
-
-    def _read(self, output: str) -> Array:
-        start, shape = self._plan.starts[output], self._plan.tensors[output].shape
-        return self._words[start : start + math.prod(shape)].reshape(shape)
-
-    def _launch(self, plan: _Plan, inputs: StepInputs) -> None:
+    def _run(self, plan: _Plan, inputs: StepInputs) -> None:
         """A shape runs plainly once, which lets the runtime allocate, and is recorded next time."""
         plan.runs += 1
         work = functools.partial(self._queue, plan, inputs.max_length)
@@ -124,27 +157,20 @@ class ModelRunner:
         (plan.replay or work)()
 
     def _queue(self, plan: _Plan, max_length: int) -> None:
-        host, memory, border = self._host.address, self._memory.address, plan.inputs * _WORD
-        self._device.copy(memory + border, host + border, plan.size * _WORD - border)
         self._session.bind(plan.tensors)
-        if self._head:
-            self._session.bind(self._head.taps(plan.tensors["ids"].shape[0]))
+        if self._sequel:
+            self._session.bind(self._sequel.taps(plan.tensors["ids"].shape[0]))
         self._session.run(max_length)
-        if self._head:
-            self._head.queue(plan.tensors, max_length)
-        self._device.copy(host, memory, border)
+        if self._sequel:
+            self._sequel.queue(plan.tensors, max_length)
 
     def _plan_for(self, inputs: StepInputs, guesses: int) -> _Plan:
         sizes = {name: len(values) for name, values in inputs.words.items()}
-        sizes["block_table"] = _room(sizes["block_table"], 1 << 10)
-        if sizes["settings"]:
-            sizes["biases"] = _room(sizes["biases"], 1 << 10)
-            sizes["adjustments"] = 2 * sizes["biases"]
-            for name in ("masks", "proposals"):
-                sizes[name] = _room(sizes[name], self._widths[name])
+        sizes |= {name: _room(sizes[name], unit) for name, unit in _ROUNDED.items()}
+        sizes |= {n: _room(sizes[n], self._spec.words[n].width) for n in ("masks", "proposals")}
         key = (inputs.max_length, guesses, *sizes.values())
         if not (plan := self._plans.pop(key, None)):
-            plan = self._lay_out(sizes, guesses)
+            plan = self._lay_out(sizes | {"places": sizes["ids"], "nothing": 1}, guesses)
         if inputs.repeats:
             if len(self._plans) == _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
@@ -152,31 +178,60 @@ class ModelRunner:
         return plan
 
     def _lay_out(self, inputs: dict[str, int], guesses: int) -> _Plan:
-        described = inputs["settings"] // SETTINGS
+        forms, buffer = self._spec.words, self._words
+        described = inputs["positions"]
         outputs = {
             "guesses": guesses,
             "accepted": inputs.get("first_rows", 0),
-            **{name: described * self._widths[name] for name in ("logprobs", "alternatives")},
-            "tokens": inputs["rows"],  # last, so that a head's first input continues it
+            **{name: described * forms[name].width for name in ("logprobs", "alternatives")},
+            "tokens": inputs["rows"],  # last, so that a sequel's first input continues it
         }
-        sizes = outputs | inputs
-        *starts, total = itertools.accumulate(sizes.values(), initial=0)
-        if total > len(self._words):
-            self._reserve(2 * total)
-        tensors = {}
+        if buffer.reserve(sum(outputs.values()), sum(inputs.values())):
+            self._plans.clear()
+        sizes, first = outputs | inputs, buffer.border - sum(outputs.values())
+        *starts, end = itertools.accumulate(sizes.values(), initial=first)
+        tensors = {"words": Tensor(ir.DataType.INT32, (buffer.size,), buffer.address(0))}
         for (name, size), start in zip(sizes.items(), starts, strict=True):
-            kind = name.removeprefix("draft_")
-            dtype = ir.DataType.FLOAT if kind in _FLOATS else ir.DataType.INT32
-            shape = (size // width, width) if (width := self._widths.get(kind)) else (size,)
-            tensors[name] = Tensor(dtype, shape, self._memory.address + start * _WORD)
-        return _Plan(dict(zip(sizes, starts, strict=True)), tensors, starts[len(outputs)], total)
+            form = self._spec.form(name.removeprefix("draft_"))
+            tensors[name] = Tensor(form.dtype, form.shape_of(size), buffer.address(start))
+        return _Plan(dict(zip(sizes, starts, strict=True)), tensors, first, end)
 
-    def _reserve(self, words: int) -> None:
-        self._plans.clear()
-        memory = self._device.zeros(words * _WORD)
-        host = self._device.twin(memory, words * _WORD)
-        view = np.ctypeslib.as_array((ctypes.c_int32 * words).from_address(host.address))
-        self._memory, self._host, self._words = memory, host, view
+
+def _outcome(ticket: Ticket, tokens: list[int], piece: Piece, first: int, scored: int) -> Outcome:
+    request, end = piece.seat.request, first + piece.chooses
+    for draft in piece.draft.tokens:
+        if tokens[end - 1] != draft:
+            break
+        end += 1
+    chosen, wanted = tokens[first:end], request.sampling.logprobs
+    if failed := -1 in chosen:
+        chosen.pop()
+    logprobs = () if wanted is None else _logprobs(ticket, first, chosen, wanted)
+    if not piece.scored:
+        return Outcome(chosen, logprobs, (), failed)
+    forced = tokens[scored : scored + len(piece.scored)]
+    if -1 in forced:
+        return Outcome([], failed=True)
+    scores = [
+        # Only a token that the model rules out can fail to win.
+        each if each.token == token else Logprob(token, -math.inf, each.alternatives)
+        for each, token in zip(
+            _logprobs(ticket, scored, forced, request.prompt_alternatives or 0),
+            piece.scored,
+            strict=True,
+        )
+    ]
+    return Outcome(chosen, logprobs, scores, failed)
+
+
+def _logprobs(ticket: Ticket, first: int, tokens: Sequence[int], wanted: int) -> list[Logprob]:
+    rows = slice(first, first + len(tokens))
+    logprobs = ticket.read("logprobs")[rows, : 1 + wanted].view(np.float32).tolist()
+    alternatives = ticket.read("alternatives")[rows, :wanted].tolist()
+    return [
+        Logprob(token, own, [pair for pair in zip(others, theirs, strict=True) if pair[0] >= 0])
+        for token, (own, *theirs), others in zip(tokens, logprobs, alternatives, strict=True)
+    ]
 
 
 def _room(size: int, unit: int) -> int:

@@ -1,43 +1,47 @@
 """Checkpoints: the recurrent state after some tokens, with the KV blocks of those tokens.
 
 Keys without a state are useless, since rebuilding the state recomputes them. So the cache holds
-only checkpoints, no more than there are state slots, which is few enough to search in turn.
+only checkpoints, in a trie whose edges are runs of tokens.
 """
 
-from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
-
+from ortgdn.engine.keys import WORD, Key, shared_length
 from ortgdn.engine.scheduling.pools import Pool
 
-Key = bytes
-"""Tokens, in a form that compares quickly."""
-TOKEN_BYTES = 4
 
+@dataclass(frozen=True, eq=False, slots=True)
+class CachedState:
+    """A checkpoint."""
 
-def key_of(tokens: Sequence[int]) -> Key:
-    return array("i", tokens).tobytes()
-
-
-def shared_length(key: Key, others: Iterable[Key], least: int) -> int:
-    """The most leading tokens that `key` has in common with any other; 0 if under `least`."""
-    opening, tokens = key[: least * TOKEN_BYTES], np.frombuffer(key, np.int32)
-    longest = 0
-    for other in others if len(tokens) >= least else ():
-        if other.startswith(opening):
-            theirs = np.frombuffer(other, np.int32)[: len(tokens)]
-            equal = tokens[: len(theirs)] == theirs
-            longest = max(longest, len(equal) if equal.all() else int(equal.argmin()))
-    return longest
-
-
-@dataclass(frozen=True)
-class Checkpoint:
     length: int
     slot: int
-    blocks: list[int]
+    blocks: Sequence[int]
+
+
+class Match(NamedTuple):
+    states: list[CachedState]
+    """Those that a key starts with, shortest first."""
+    shared: int
+    """The most leading tokens that it has in common with any."""
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    parent: "_Node | None"
+    label: bytes
+    """Its key among its parent's children: its edge's first word, or at a root the salt."""
+    edge: Key = b""
+    children: dict[bytes, "_Node"] = field(default_factory=dict)
+    state: CachedState | None = None
+
+    def adopt(self, child: "_Node", edge: Key) -> "_Node":
+        child.parent, child.label, child.edge = self, edge[:WORD], edge
+        self.children[child.label] = child
+        return child
 
 
 class PrefixCache:
@@ -45,38 +49,68 @@ class PrefixCache:
 
     def __init__(self, blocks: Pool, slots: Pool) -> None:
         self._blocks, self._slots = blocks, slots
-        self.checkpoints: dict[Key, Checkpoint] = {}
+        self._roots: dict[bytes, _Node] = {}
+        self.states: OrderedDict[CachedState, _Node] = OrderedDict()
 
-    def find(self, key: Key) -> Checkpoint | None:
-        """The latest checkpoint before the last token of `key`, which has to run for its logits.
+    def match(self, salt: bytes, key: Key) -> Match:
+        if not (root := self._roots.get(salt)):
+            return Match([], 0)
+        node, at, states = _descend(root, key)
+        return Match(states, at // WORD + _shared_with_child(node, key, at))
 
-        The earliest counts as used too, since other conversations are likely to share it.
-        """
-        found = [
-            known for known in self.checkpoints if len(known) < len(key) and key.startswith(known)
-        ]
-        if not found:
-            return None
-        self.touch(min(found, key=len))
-        return self.touch(max(found, key=len))
+    def touch(self, state: CachedState) -> None:
+        self.states.move_to_end(state)
 
-    def touch(self, key: Key) -> Checkpoint | None:
-        if checkpoint := self.checkpoints.pop(key, None):
-            self.checkpoints[key] = checkpoint
-        return checkpoint
-
-    def add(self, key: Key, slot: int, blocks: list[int]) -> None:
+    def add(self, salt: bytes, key: Key, slot: int, blocks: Sequence[int]) -> CachedState:
+        """`key` must not have a checkpoint yet."""
+        node, at, _ = _descend(self._roots.setdefault(salt, _Node(None, salt)), key)
+        if shared := _shared_with_child(node, key, at) * WORD:
+            child = node.children[key[at : at + WORD]]
+            node, at = node.adopt(_Node(None, b""), child.edge[:shared]), at + shared
+            node.adopt(child, child.edge[shared:])
+        if at < len(key):
+            node = node.adopt(_Node(None, b""), key[at:])
         self._slots.share([slot])
         self._blocks.share(blocks)
-        self.checkpoints[key] = Checkpoint(len(key) // TOKEN_BYTES, slot, blocks)
+        node.state = state = CachedState(len(key) // WORD, slot, blocks)
+        self.states[state] = node
+        return state
 
     def make_room(self, pool: Pool, count: int) -> bool:
         """Evict until `pool` has so many free rows. False if that was not enough."""
-        while pool.free < count and self.checkpoints:
+        while pool.free < count and self.states:
             self.evict()
         return pool.free >= count
 
     def evict(self) -> None:
-        checkpoint = self.checkpoints.pop(next(iter(self.checkpoints)))
-        self._slots.release([checkpoint.slot])
-        self._blocks.release(checkpoint.blocks)
+        self.remove(next(iter(self.states)))
+
+    def remove(self, state: CachedState) -> None:
+        """Unless it has gone already."""
+        if not (node := self.states.pop(state, None)):
+            return
+        self._slots.release([state.slot])
+        self._blocks.release(state.blocks)
+        node.state = None
+        while node.parent and not node.state and len(node.children) < 2:
+            del node.parent.children[node.label]
+            for child in node.children.values():
+                node.parent.adopt(child, node.edge + child.edge)
+            node = node.parent
+        if not (node.parent or node.children):
+            del self._roots[node.label]
+
+
+def _descend(node: _Node, key: Key) -> tuple[_Node, int, list[CachedState]]:
+    """The deepest node that `key` starts with, its depth in bytes, and the states on the way."""
+    at, states = 0, []
+    while (child := node.children.get(key[at : at + WORD])) and key.startswith(child.edge, at):
+        node, at = child, at + len(child.edge)
+        if node.state:
+            states.append(node.state)
+    return node, at, states
+
+
+def _shared_with_child(node: _Node, key: Key, at: int) -> int:
+    child = node.children.get(key[at : at + WORD])
+    return shared_length(memoryview(key)[at:], child.edge) if child else 0

@@ -1,32 +1,28 @@
 """Which tokens of which requests run next. It never touches the model or a device."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import bisect
+import heapq
+import itertools
+from array import array
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
+from ortgdn.engine.keys import WORD, Key, shared_length
 from ortgdn.engine.request import Request
-from ortgdn.engine.scheduling.borders import Borders
-from ortgdn.engine.scheduling.pools import Pool
-from ortgdn.engine.scheduling.prefix_cache import (
-    TOKEN_BYTES,
-    Checkpoint,
-    Key,
-    PrefixCache,
-    key_of,
-    shared_length,
-)
-from ortgdn.engine.spec import PoolKind
+from ortgdn.engine.scheduling.batch import NO_DRAFT, UNSEEN, Batch, Copy, Piece, Seat
+from ortgdn.engine.scheduling.marks import LEAST_GAIN, mark, mark_prompt
+from ortgdn.engine.scheduling.pools import Holders, Pool
+from ortgdn.engine.scheduling.prefix_cache import CachedState, PrefixCache
+from ortgdn.engine.scheduling.queue import Queue
 from ortgdn.generate.sampling import Draft
 
 ZERO_SLOT = 0
 """Holds the state before any token, and is in no pool."""
-NO_DRAFT = Draft()
+MOST_SCORED = 256
+"""Prompt tokens that a step scores. Each needs a whole row of logits."""
 _SHORTEST_CHECKPOINT = 16
-_LEAST_GAIN = 64
-"""A checkpoint within a prompt costs a step, so it must spare a later request this many tokens."""
-_FORK_SLACK = 16
-"""Two prompts often share a few more tokens by chance than the next one will."""
+_MOST_BLOCKED = 4
+"""How many requests that do not fit yet a later one may pass."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,214 +34,237 @@ class Limits:
     block_size: int
     slots: int
     prefix_cache: bool = True
-    long_prompt: int = _LEAST_GAIN
+    long_prompt: int = LEAST_GAIN
     """From this length on, a further step is a small price for a checkpoint that a repeat hits."""
     lookahead: int = 0
     """Positions past a step's tokens that a drafter writes in a request's blocks."""
 
 
-class Copy(NamedTuple):
-    kind: PoolKind
-    source: int
-    target: int
-
-
-@dataclass(eq=False, slots=True)
-class Seat:
-    """What a running request holds."""
-
-    request: Request
-    lane: int
-    slot: int
-    blocks: list[int]
-    computed: int
-    """The tokens that its state and blocks cover."""
-    prompt: Key
-    marks: set[int] = field(default_factory=set)
-    """Where to save checkpoints."""
-    guesses: Sequence[int] = ()
-    """A head's, from the last step."""
-
-    @property
-    def decoding(self) -> bool:
-        return self.request.prompt_length <= self.computed == len(self.request.tokens) - 1
-
-    def mark(self, position: int) -> None:
-        """Ask for a checkpoint there, unless it gains too little on one before."""
-        if not any(
-            position - _LEAST_GAIN < mark <= position for mark in (self.computed, *self.marks)
-        ):
-            self.marks.add(position)
-
-
-class Piece(NamedTuple):
-    """A request's part in a step."""
-
-    seat: Seat
-    tokens: list[int]
-    """From `seat.computed` on, the drafts included."""
-    draft: Draft
-    chooses: bool
-    """Whether it reaches the request's end, and so gives new tokens."""
-
-
 class Scheduler:
-    """First come, first served. When blocks run out, checkpoints go first, and then the youngest
-    request returns to the head of the queue, to be computed again."""
+    """Requests start in the order in which they came. When blocks run out, checkpoints go first,
+    and then the youngest request returns to the head of the queue, to be computed again.
 
-    def __init__(self, limits: Limits, borders: Borders = Borders()) -> None:  # noqa: B008
-        self.limits, self._borders = limits, borders
+    It plans a step while the one before may still run, unless that one verifies drafts. A device
+    does its work in order, so memory can be handed on as soon as its last use is planned.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self.blocks, self.slots = Pool(limits.blocks), Pool(limits.slots, first=ZERO_SLOT + 1)
         self.cache = PrefixCache(self.blocks, self.slots)
-        self.waiting: deque[Request] = deque()
+        self.waiting = Queue()
         self.running: dict[Request, Seat] = {}
         self.preemptions = 0
+        self._seated_blocks = Holders(limits.blocks)
+        """Those that no eviction can free."""
+        self._free_lanes = list(range(min(limits.lanes, limits.slots)))
+        self._prefilling: dict[Seat, None] = {}
+        self._saved: dict[Request, list[CachedState]] = {}
         self._copies: list[Copy] = []
+        self._turn = 0
 
-    def schedule(self, drafts: Mapping[Request, Draft]) -> tuple[list[Copy], list[Piece]]:
-        """The next step, and the copies to make before it, in order."""
+    def schedule(self, drafts: Mapping[Request, Draft]) -> Batch:
+        """The next step, which from now on counts as launched."""
         preemptions = self.preemptions
         pieces = list(self._decode(drafts))
-        if self.waiting and self.preemptions == preemptions:
+        if self.waiting.changed and self.preemptions == preemptions:
             self._admit()
-        if len(pieces) < len(self.running):
-            pieces += self._prefill({piece.seat for piece in pieces})
-        copies, self._copies = self._copies, []
-        return copies, pieces
+        pieces += self._prefill()
+        if not pieces:
+            return Batch([], [])  # the copies wait for a step that runs
+        batch, self._copies = Batch(self._copies, pieces), []
+        for piece in pieces:
+            self._advance(piece)
+        return batch
 
-    def advance(self, seat: Seat, count: int) -> None:
-        """A step has taken the seat's state through `count` more tokens."""
-        seat.computed += count
+    def holds(self, seat: Seat) -> bool:
+        """False once its request has ended or been pre-empted: its steps' results are then void."""
+        return self.running.get(seat.request) is seat
+
+    def collected(self, piece: Piece, chosen: int) -> None:
+        """A piece has given so many tokens, and its request has taken what it wants of them."""
+        seat = piece.seat
+        if piece.chooses:
+            seat.unseen -= 1
+            seat.computed -= len(piece.draft.tokens) + 1 - chosen
         if seat.request.finish_reason:
             self.release(seat.request)
-        elif seat.computed in seat.marks and (key := self._unsaved(seat)):
-            seat.marks.remove(seat.computed)
-            if self.cache.make_room(self.slots, 1):
-                [slot] = self.slots.take(1)
-                self._copies.append(Copy("slots", seat.slot, slot))
-                self.cache.add(key, slot, seat.blocks[: self._blocks_for(seat.computed)])
-                self.slots.release([slot])
 
     def release(self, request: Request) -> None:
-        """Forget a request. The state that it reached stays as a checkpoint."""
-        if not (seat := self.running.pop(request, None)):
-            if request in self.waiting:
-                self.waiting.remove(request)
-            return
-        if key := self._unsaved(seat):
-            self.cache.add(key, seat.slot, seat.blocks[: self._blocks_for(seat.computed)])
-        self.slots.release([seat.slot])
-        self.blocks.release(seat.blocks)
+        """Forget a request. The state that it reached stays as a checkpoint, unless it failed."""
+        if not self._unseat(request):
+            self.waiting.remove(request)
+        saved = self._saved.pop(request, ())
+        for state in saved if request.error else ():
+            self.cache.remove(state)
 
     def preempt(self, request: Request) -> None:
-        self.release(request)
-        self.waiting.appendleft(request)
+        self._unseat(request)
+        self.waiting.prepend([request])
         self.preemptions += 1
 
     def _decode(self, drafts: Mapping[Request, Draft]) -> Iterator[Piece]:
         for request, seat in list(self.running.items()):
-            if not seat.decoding or request not in self.running:
+            if not seat.decoding or seat.length >= request.limit or not self.holds(seat):
                 continue
             draft = drafts.get(request, NO_DRAFT)
             if not self._grow(seat, len(draft.tokens)):
                 draft = NO_DRAFT
-                while request in self.running and not self._grow(seat, 0):
+                while self.holds(seat) and not self._grow(seat, 0):
                     self.preempt(next(reversed(self.running)))
-            if request in self.running:
-                yield Piece(seat, [request.tokens[-1], *draft.tokens], draft, True)
+                if not self.holds(seat):
+                    return
+            last = UNSEEN if seat.unseen else request.tokens[-1]
+            yield Piece(seat, seat.computed, [last, *draft.tokens], True, draft)
 
-    def _prefill(self, decoding: set[Seat]) -> Iterator[Piece]:
-        budget = self.limits.prefill_chunk
-        for request, seat in self.running.items():
-            if budget and seat not in decoding:
-                start, length = seat.computed, len(request.tokens)
-                end = min(start + budget, length, *(mark for mark in seat.marks if mark > start))
-                budget -= end - start
-                yield Piece(seat, request.tokens[start:end], NO_DRAFT, end == length)
+    def _prefill(self) -> Iterator[Piece]:
+        """The oldest prompt is sure of half the chunk. The rest goes to those nearest their end."""
+        if not (seats := list(self._prefilling)):
+            return
+        self._turn ^= 1  # who gets the odd token
+        counts, budget, rows = dict.fromkeys(seats, 0), self.limits.prefill_chunk, MOST_SCORED
+        nearest = sorted(seats, key=lambda seat: seat.length - seat.computed)
+        for place, seat in enumerate((seats[0], *nearest)):
+            end = min([seat.length, *seat.marks])
+            most = min(budget, rows) if seat.scores else budget
+            most = most if place else (most + self._turn) // 2
+            count = min(end - seat.computed - counts[seat], most)
+            counts[seat] += count
+            budget, rows = budget - count, rows - seat.scores * count
+        for seat, count in counts.items():
+            request, start, end = seat.request, seat.computed, seat.computed + count
+            chooses = end == seat.length < request.limit
+            scored = request.tokens[start + 1 : end + 1] if seat.scores else ()
+            if count:
+                yield Piece(seat, start, request.tokens[start:end], chooses, scored=scored)
+
+    def _advance(self, piece: Piece) -> None:
+        seat = piece.seat
+        seat.computed += len(piece.tokens)
+        seat.unseen += piece.chooses
+        if seat.decoding:
+            return
+        if seat.computed == len(seat.request.tokens):
+            seat.decoding = True
+            del self._prefilling[seat]
+            if seat.length == seat.request.limit:
+                return  # it is about to end, and its own slot then becomes the checkpoint
+        if seat.computed in seat.marks:
+            seat.marks.remove(seat.computed)
+            if (key := self._unsaved(seat)) and self.cache.make_room(self.slots, 1):
+                [slot] = self.slots.take(1)
+                self._copies.append(Copy("slots", seat.slot, slot))
+                self._save(seat, key, slot)
+                self.slots.release([slot])
+            self.waiting.reached(seat.request, seat.computed)
 
     def _admit(self) -> None:
-        lanes = min(self.limits.lanes, self.limits.slots)
-        followers: list[Request] = []
-        while self.waiting and len(self.running) + len(followers) < lanes:
-            key = key_of(self.waiting[0].tokens)
-            checkpoint = self.cache.find(key)
-            if self._follows(key, checkpoint.length if checkpoint else 0):
-                followers.append(self.waiting.popleft())
-            elif self._seat(self.waiting[0], key, checkpoint):
-                self.waiting.popleft()
+        """A request that does not fit yet may be overtaken, by as many as there are lanes."""
+        line, blocked = self.waiting.line, list[Request]()
+        while self._free_lanes and len(blocked) < min(len(line), _MOST_BLOCKED + 1):
+            request = next(itertools.islice(line, len(blocked), None))
+            if self._start(request):
+                for earlier in blocked:
+                    line[earlier] += 1
             else:
+                blocked.append(request)
+            if any(line[earlier] >= self.limits.lanes for earlier in blocked):
                 break
-        self.waiting.extendleft(reversed(followers))
+        self.waiting.changed = False
 
-    def _follows(self, key: Key, cached: int) -> bool:
-        """Whether to wait for a running request to compute the start of this prompt."""
-        for seat in self.running.values() if self.limits.prefix_cache else ():
-            if seat.decoding or len(self.running) + 2 > self.limits.slots:
-                continue
-            shared = shared_length(key[:-TOKEN_BYTES], [seat.prompt], cached + _LEAST_GAIN)
-            if shared > seat.computed:
-                seat.mark(shared)
-            least = max(seat.computed + 1, cached + _LEAST_GAIN)
-            if any(least <= mark <= shared for mark in seat.marks):
-                return True
-        return False
+    def _start(self, request: Request) -> bool:
+        """Seat a request, or have it follow another. False if it stays in line."""
+        if not self.limits.prefix_cache:
+            return self._seat(request, None) is not None
+        prompt, usable = request.prompt_key, request.skippable
+        states, shared = self.cache.match(prompt.salt, request.key(len(request.tokens)))
+        while states and states[-1].length > usable:
+            states.pop()
+        cached = states[-1].length if states else 0
+        opening = prompt.key[: (cached + LEAST_GAIN) * WORD]
+        for leader in self._prefilling:
+            theirs = leader.request.prompt_key
+            if theirs.salt == prompt.salt and theirs.key.startswith(opening):
+                common = shared_length(prompt.key, theirs.key)
+                shared = max(shared, common)
+                if self._follow(request, leader, cached, min(common, usable)):
+                    return True
+        self._touch(request, states)
+        if seat := self._seat(request, states[-1] if states else None):
+            mark_prompt(seat, shared, self.limits.long_prompt)
+        return seat is not None
 
-    def _seat(self, request: Request, key: Key, checkpoint: Checkpoint | None) -> bool:
-        """Start a request, if there are blocks for all its tokens."""
-        cached = checkpoint.length if checkpoint else 0
+    def _follow(self, request: Request, leader: Seat, cached: int, shared: int) -> bool:
+        """Wait for `leader` to compute the start of the prompt, if that gains enough."""
+        least = max(leader.computed + 1, cached + LEAST_GAIN)
+        if shared < least or len(self.running) + 2 > self.limits.slots:
+            return False
+        mark(leader, shared)
+        if useful := [position for position in leader.marks if least <= position <= shared]:
+            self.waiting.follow(request, leader.request, max(useful))
+        return bool(useful)
+
+    def _touch(self, request: Request, states: list[CachedState]) -> None:
+        """Besides the latest checkpoint, later prompts will need the earliest, which other
+        conversations share, and the one from which the next question starts."""
+        end = bisect.bisect(states, request.prompt_key.question_end, key=lambda s: s.length)
+        for state in (*states[-1:], *states[:1], *states[:end][-1:]):
+            self.cache.touch(state)
+
+    def _seat(self, request: Request, state: CachedState | None) -> Seat | None:
+        """Start a request from a checkpoint, if there are blocks for all its tokens."""
+        cached = state.length if state else 0
         whole, part = divmod(cached, self.limits.block_size)
-        shared = checkpoint.blocks[:whole] if checkpoint else []
+        blocks = array("i", state.blocks[:whole] if state else ())
         missing = self._blocks_for(len(request.tokens) + self.limits.lookahead) - whole
-        if self.blocks.free < missing:
-            held = set(shared).union(*(seat.blocks for seat in self.running.values()))
-            if self.blocks.size - len(held) < missing:
-                return False
-        lane = min(
-            set(range(len(self.running) + 1)) - {seat.lane for seat in self.running.values()}
-        )
-        seat = Seat(request, lane, ZERO_SLOT, shared, cached, key)
-        if self.limits.prefix_cache:
-            self._mark(seat)
+        self._seated_blocks.add(blocks)
+        if not self._has_room(missing):
+            self._seated_blocks.remove(blocks)
+            return None
         # Making room may evict the checkpoint, but nothing writes its rows before these copies.
-        self.blocks.share(shared)
-        self.cache.make_room(self.blocks, missing)
+        self.blocks.share(blocks)
+        blocks.extend(self._take_blocks(missing))
         self.cache.make_room(self.slots, 1)
-        seat.blocks += self.blocks.take(missing)
-        [seat.slot] = self.slots.take(1)
-        self._copies.append(Copy("slots", checkpoint.slot if checkpoint else ZERO_SLOT, seat.slot))
-        if checkpoint and part:
-            self._copies.append(Copy("blocks", checkpoint.blocks[whole], seat.blocks[whole]))
-        if len(request.tokens) == request.prompt_length:
+        [slot] = self.slots.take(1)
+        self._copies.append(Copy("slots", state.slot if state else ZERO_SLOT, slot))
+        if state and part:
+            self._copies.append(Copy("blocks", state.blocks[whole], blocks[whole]))
+        if len(request.tokens) == request.prompt_length and not request.prompt_logprobs:
             request.cached_tokens = cached
-        self.running[request] = seat
+        seat = Seat(request, heapq.heappop(self._free_lanes), slot, blocks, cached, request.scoring)
+        del self.waiting.line[request]
+        self.running[request], self._prefilling[seat] = seat, None
+        return seat
+
+    def _unseat(self, request: Request) -> bool:
+        if not (seat := self.running.pop(request, None)):
+            return False
+        if key := self._unsaved(seat):
+            self._save(seat, key, seat.slot)
+        self._prefilling.pop(seat, None)
+        heapq.heappush(self._free_lanes, seat.lane)
+        self.slots.release([seat.slot])
+        self.blocks.release(seat.blocks)
+        self._seated_blocks.remove(seat.blocks)
+        self.waiting.left(request)
         return True
 
-    def _mark(self, seat: Seat) -> None:
-        """A state is valid only where it was saved, so guess where later prompts will part."""
-        key, length, cached = seat.prompt, len(seat.request.tokens), seat.computed
-        seat.mark(self._borders.first_message(key))
-        if (reply := self._borders.reply(key)) >= _LEAST_GAIN:
-            seat.marks.add(reply)
-        others = [*self.cache.checkpoints, *(other.prompt for other in self.running.values())]
-        if fork := min(shared_length(key, others, cached + _LEAST_GAIN), length - 1):
-            marks = len(seat.marks)
-            seat.mark(fork)
-            if len(seat.marks) > marks and fork - cached >= 4 * _LEAST_GAIN:
-                seat.marks.add(fork - _FORK_SLACK)
-        if length - cached >= self.limits.long_prompt:
-            seat.mark(length - 1)
-        if all(mark < length - _FORK_SLACK for mark in seat.marks):
-            seat.marks.add(length)
-        seat.marks = {mark for mark in seat.marks if mark > cached}
-
     def _grow(self, seat: Seat, drafts: int) -> bool:
-        missing = self._blocks_for(seat.computed + 1 + drafts + self.limits.lookahead) - len(
-            seat.blocks
-        )
-        if missing > 0 and self.cache.make_room(self.blocks, missing):
-            seat.blocks += self.blocks.take(missing)
+        end = seat.computed + 1 + drafts + self.limits.lookahead
+        missing = self._blocks_for(end) - len(seat.blocks)
+        if missing > 0 and self._has_room(missing):
+            seat.blocks.extend(self._take_blocks(missing))
             return True
         return missing <= 0
+
+    def _has_room(self, blocks: int) -> bool:
+        return self._seated_blocks.held + blocks <= self.blocks.size
+
+    def _take_blocks(self, count: int) -> list[int]:
+        self.cache.make_room(self.blocks, count)
+        blocks = self.blocks.take(count)
+        self._seated_blocks.add(blocks)
+        return blocks
 
     def _unsaved(self, seat: Seat) -> Key | None:
         """The key of the seat's state, if that is worth a checkpoint and has none."""
@@ -253,9 +272,18 @@ class Scheduler:
         if not self.limits.prefix_cache or request.error:
             return None
         if not _SHORTEST_CHECKPOINT <= seat.computed <= len(request.tokens):
-            return None  # accepted drafts may run past a stop
-        key = key_of(request.tokens[: seat.computed])
-        return None if self.cache.touch(key) else key
+            return None  # it was fed tokens that the request has not taken, such as drafts
+        key = request.key(seat.computed)
+        states = self.cache.match(request.prompt_key.salt, key).states
+        if states and states[-1].length == seat.computed:
+            self.cache.touch(states[-1])
+            return None
+        return key
+
+    def _save(self, seat: Seat, key: Key, slot: int) -> None:
+        blocks = seat.blocks[: self._blocks_for(seat.computed)]
+        state = self.cache.add(seat.request.prompt_key.salt, key, slot, blocks)
+        self._saved.setdefault(seat.request, []).append(state)
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.limits.block_size)

@@ -1,0 +1,124 @@
+"""Holding a node of the library against what its schema declares of tokens and states."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.packing.layout import MIXES, Layout, Tokens
+from ortgdn.fusions.packing.stock_ops import Outputs, Site
+from ortgdn.graph.flow import static_dims
+from ortgdn.schemas import Op, onnx_shapes
+from ortgdn.schemas.step import State, Step
+
+_HINTS = frozenset({"capture_count", "max_length"})
+"""Inputs that change neither the results nor the states."""
+_FLOATS = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A node that keeps to its declaration."""
+
+    node: ir.Node
+    op: Op
+    step: Step
+    types: dict[str, ir.DataType]
+    """What its type variables stand for, where tokens or the schema say so."""
+    positions: int | None
+    rows: dict[str, Layout]
+    """Of each state: one slot or block."""
+
+
+def read(site: Site, op: Op, step: Step, block_size: int) -> tuple[Declared, Outputs]:
+    node = site.node
+    inputs = {port.name: x for port, x in zip(op.inputs, node.inputs, strict=False) if x}
+    outputs = {port.name: x for port, x in zip(op.outputs, node.outputs, strict=False)}
+    attributes = {each.name: site.attribute(each.name, each.default) for each in op.attributes}
+    attributes |= step.attributes
+    for name, required in step.requires.items():
+        if attributes[name] != required:
+            raise DeclinedError(f"has {name}={attributes[name]}")
+
+    layouts: dict[str, Layout] = {}
+    counted = {*step.takes, *step.drops, *(step.undo.takes if step.undo else ())}
+    for name, value in inputs.items():
+        if name in counted:
+            _require_plain(site, name, value)
+        elif name not in step.states:
+            layouts[name] = site.layout_of(value)
+    site.weights(layout for name, layout in layouts.items() if name not in step.tokens)
+    tokens = {name: layouts[name] for name in step.tokens if name in layouts}
+    first = next(iter(tokens.values()))
+    if not first.tokens or len({layout.resized(-1).dims for layout in tokens.values()}) > 1:
+        raise DeclinedError(MIXES)
+    if step.states and not (first.is_row and first.tokens == Tokens()):
+        raise DeclinedError("does not get all tokens, a row each")
+
+    shapes: dict[str, Any] = {name: [*layout.pattern] for name, layout in layouts.items()}
+    dtypes = {"float": ir.DataType.FLOAT} | {name: x.dtype for name, x in layouts.items()}
+    for name, state in step.states.items():
+        _require_carried(name, inputs.get(name), outputs.get(state.output))
+        shapes[name] = static_dims(inputs[name])
+        dtypes[name] = inputs[name].dtype or ir.DataType.UNDEFINED
+    names = {**attributes, **shapes, "block_size": block_size}
+    rows = {name: _row(name, state, names, dtypes) for name, state in step.states.items()}
+
+    shapes |= {name: [None, *row.dims] for name, row in rows.items()}
+    shapes |= {name: [None] for name in step.takes}
+    found = onnx_shapes.RULES[op.name](shapes, attributes)
+    of_states = {name for each in step.states.values() for name in (each.output, each.update)}
+    widths = [None if name in of_states else found[name][-1] for name in outputs]
+    results = [first.resized(-1, width) if isinstance(width, int) else None for width in widths]
+    types = {name: ir.DataType.FLOAT for name, kinds in op.types.items() if kinds == ["float"]}
+    types |= {port.type: dtypes[port.name] for port in op.inputs if port.name in tokens}
+    positions = layouts[step.positions].size(0) if step.positions in layouts else None
+    return Declared(node, op, step, types, positions, rows), results
+
+
+def _row(name: str, state: State, names: dict[str, Any], dtypes: dict[str, ir.DataType]) -> Layout:
+    dims = eval(state.row, {"__builtins__": {}}, names)  # the text is the schema's, not a model's
+    if not (all(isinstance(dim, int) for dim in dims) and dtypes[state.type] in _FLOATS):
+        raise DeclinedError(f"has a {name} whose shape or type is not declared")
+    return Layout(dtypes[state.type], tuple(dims))
+
+
+def _require_plain(site: Site, role: str, value: ir.Value) -> None:
+    """The engine gives its own lengths and positions, so the decoder's must mean the same."""
+    if role in _HINTS:
+        return
+    for call, given in zip(site.books.calls, site.books.values(value), strict=True):
+        if not any(np.array_equal(given.ravel(), right) for right in call.plain(role)):
+            raise DeclinedError(f"gets other {role} than a request's own, from {value.name}")
+
+
+def _require_carried(name: str, past: ir.Value | None, present: ir.Value | None) -> None:
+    """A state must come from an input and go to that input's output, at most in another float."""
+    source = _past_identities(past)
+    if source and (cast := source.producer()) and cast.op_type == "Cast":
+        source = _past_identities(cast.inputs[0])
+    if not (source and source.is_graph_input() and source.dtype in _FLOATS):
+        through = f", but from the {n.op_type} node {n.name}" if (n := _maker(source)) else ""
+        raise DeclinedError(f"does not get its {name} from an input of the model{through}")
+    assert source.graph is not None
+    suffix = str(source.name).partition(".")[2]  # past.0.conv goes with present.0.conv
+    named = (x for x in source.graph.outputs if x.name == f"present.{suffix}")
+    if not (result := _past_identities(next(named, None))):
+        raise DeclinedError(f"takes {source.name}, but the model has no present.{suffix}")
+    if (cast := result.producer()) and cast.op_type == "Cast":
+        result = _past_identities(cast.inputs[0])
+    if result is not present:
+        through = f" but by the {n.op_type} node {n.name}" if (n := _maker(result)) else ""
+        raise DeclinedError(f"takes {source.name}, and present.{suffix} is not made by it{through}")
+
+
+def _past_identities(value: ir.Value | None) -> ir.Value | None:
+    while (node := _maker(value)) and node.op_type == "Identity":
+        value = node.inputs[0]
+    return value
+
+
+def _maker(value: ir.Value | None) -> ir.Node | None:
+    return value.producer() if value else None

@@ -1,0 +1,69 @@
+"""How an op treats tokens, and what it keeps: the `[step]` table of its schema.
+
+The packing pass knows the library's ops only by this. An op without it cannot run in the engine.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+PoolKind = Literal["blocks", "slots"]
+
+
+@dataclass(frozen=True)
+class State:
+    """An input that an output carries on to the next step. In a step, the two are one pool."""
+
+    kept_by: PoolKind
+    """A slot is a request's one row. A block has rows for a run of its tokens, so that rejected
+    drafts are simply written over."""
+    output: str
+    row: str
+    """The shape of one slot or block: a Python tuple in terms of `block_size`, the attributes, and
+    the inputs, which stand for their shapes."""
+    type: str
+    """`float`, or the input whose element type the pool has."""
+    update: str | None = None
+    """The output that captures each token's change to a slot, for the op's `Undo`."""
+
+
+@dataclass(frozen=True)
+class Undo:
+    """How an op with slots survives rejected drafts. It leaves the states of a `frozen` request as
+    they were, and `op` applies the updates of the tokens that stand.
+
+    That takes `accepted`, `state_slots`, and for each of some alike nodes its states and then its
+    updates. It gives the states.
+    """
+
+    op: str
+    capacity: str
+    """The attribute that says how many tokens an update holds."""
+    takes: list[str]
+    """As `Step.takes`, in a step that verifies drafts."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """Without `states`, each token is treated alone. Any input not named here is a weight."""
+
+    tokens: list[str]
+    """The inputs that are `[tokens..., width]`. So are all outputs that belong to no state."""
+    takes: list[str] = field(default_factory=list)
+    """Inputs that get the step's input of the same name, such as `cu_seqlens`."""
+    drops: list[str] = field(default_factory=list)
+    """Inputs that only a padded batch has."""
+    attributes: Mapping[str, int | str] = field(default_factory=dict)
+    """Those that a step sets, because they say how the states are stored."""
+    requires: Mapping[str, int | str] = field(default_factory=dict)
+    """Attributes with the only value at which a prompt gives the same in chunks as whole."""
+    positions: str = ""
+    """An input with a row for each rotary position, which therefore limits the context."""
+    states: Mapping[str, State] = field(default_factory=dict)
+    undo: Undo | None = None
+
+    @classmethod
+    def read(cls, table: dict[str, Any]) -> "Step":
+        states = {name: State(**fields) for name, fields in table.pop("states", {}).items()}
+        undo = Undo(**table.pop("undo")) if "undo" in table else None
+        return cls(**table, states=states, undo=undo)
