@@ -7,7 +7,8 @@ nothing else than the lengths and positions that the engine gives.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,14 +21,15 @@ from ortgdn.reference.elementwise import Array
 _LONGEST_CALL = 2**20
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     past: int
     count: int
 
     @property
     def positions(self) -> Array:
         """`[3, count]`. The first axis has the cache rows, and the others differ from it."""
-        return np.arange(self.past, self.past + self.count) // np.array([[1], [2], [3]])
+        return np.stack([np.arange(self.past, self.past + self.count) // n for n in (1, 2, 3)])
 
     def plain(self, role: str) -> list[Array]:
         """What an input of this name may be, flattened, in a call without padding."""
@@ -98,7 +100,7 @@ class Bookkeeping:
     def _shapes(self, value: ir.Value) -> list[Sequence[int]]:
         if layout := self._layouts.get(value):
             return [layout.shape(call.count) for call in self.calls]
-        if value.is_graph_input() and len(dims := static_dims(value) or ()) == 4:  # a state
+        if value.is_graph_input() and len(dims := static_dims(value) or []) == 4:  # a state
             sizes = [dim if isinstance(dim, int) else 1 for dim in dims]
             grows = not isinstance(dims[2], int)
             return [[*sizes[:2], c.past if grows else sizes[2], sizes[3]] for c in self.calls]

@@ -125,8 +125,9 @@ class StepWriter(Builder):
         names = [p.name for p in op.outputs if self._verify_tokens or p.name not in updates]
         node = self._call(op, inputs, attributes, len(names))
         outputs = dict(zip(names, node.outputs, strict=True))
-        for port in (port for port in op.outputs if port.name in outputs):
-            outputs[port.name].dtype = declared.types.get(port.type)
+        for port in op.outputs:
+            if port.name in outputs and port.type in declared.types:
+                outputs[port.name].dtype = declared.types[port.type]
         for name, state in step.states.items():
             self._succeed(inputs[name], outputs[state.output])
         for port, value in zip(op.outputs, old.outputs, strict=False):
