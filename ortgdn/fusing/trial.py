@@ -19,21 +19,31 @@ class _Outcome(NamedTuple):
     problem: str = ""
 
 
-def require_no_worse(new: Path, old: Path, device: Device) -> None:
+def require_no_worse(new: Path, old: Path, wanted: Device) -> None:
     """Refuse unless `new` gets as far as `old`, which may need another device or other inputs."""
-    device = "cuda" if device == "cuda" and not cuda_problem() else "cpu"
-    ours = _try(new, device, library=True)
-    if ours.problem and any(_try(old, device, each).stages > ours.stages for each in (False, True)):
-        raise OrtgdnError(
-            f"{old} works, but the fused model {ours.problem}\n"
-            "Nothing was changed. Please report this; a new name as the target gives the file."
-        )
+    device: Device = "cuda" if wanted == "cuda" and not cuda_problem() else "cpu"
+    # A file for CUDA may use attributes that the stock CPU kernels refuse.
+    for library in (True, False) if wanted == device else (True,):
+        ours = _try(new, device, library)
+        # What runs on stock kernels must also run on the library's.
+        rivals = (_try(old, device, each) for each in {False, library})
+        if ours.problem and any(theirs.stages > ours.stages for theirs in rivals):
+            raise OrtgdnError(
+                f"{old} works, but {'with' if library else 'without'} the library, the fused model "
+                f"{ours.problem}\nNothing was changed. Please report this; a new name as the "
+                "target gives the file."
+            )
 
 
 def _try(model: Path, device: Device, library: bool) -> _Outcome:
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.add_session_config_entry("session.disable_prepacking", "1")  # weights stay on disk
+    # Both keep the weights on disk. Only the fallbacks have constants of their size to fold.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    if not library:
+        options.add_session_config_entry(
+            "optimization.disable_specified_optimizers", "ConstantFolding"
+        )
     stages = 0
     try:
         decoder = PlainDecoder(model, device, library=library, options=options)

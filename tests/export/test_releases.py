@@ -192,6 +192,7 @@ def test_mxfp8_as_transformers_names_it(dense, tmp_path):
 def test_the_scales_of_quantised_attention_are_ignored(checkpoint):
     tensors, stem = load_file(checkpoint / "model.safetensors"), "model.layers.3.self_attn"
     extra = {f"{stem}.{x}_{end}": np.ones(1, "f") for x in "qkv" for end in ("scale", "zero_point")}
+    extra[f"{stem}.k_proj.k_bias"] = np.ones(1, "f")  # ModelOpt's zero point
     save_file(tensors | extra, checkpoint / "model.safetensors")
     assert "ignored the release's activation and KV cache scales" in export(checkpoint).notes
 
@@ -224,6 +225,7 @@ REFUSED = {
         {"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"u": {}}}},
         "no rotations",
     ),
+    "modelopt int8": ({"quant_method": "modelopt", "quant_algo": "W8A16"}, "W8A16"),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
 }
 

@@ -181,7 +181,7 @@ def test_weights_that_were_replaced_since_loading_are_not_saved(export, tmp_path
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("fault", ["load", "run"])
+@pytest.mark.parametrize("fault", ["load", "run", "fall back"])
 def test_fuse_keeps_a_working_model_from_a_faulty_pass(fault, export, tmp_path, monkeypatch):
     folder, fuse = export(tmp_path / "in", ops="contrib").folder, fusing.fuse_in_place
 
@@ -190,6 +190,8 @@ def test_fuse_keeps_a_working_model_from_a_faulty_pass(fault, export, tmp_path, 
         node = next(node for node in model.graph if node.op_type == "GatedDeltaMixer")
         if fault == "load":
             node.op_type = "NoSuchOp"
+        elif fault == "fall back":
+            model.functions.clear()
         else:
             [conv] = [x for x in node.inputs if x and x.is_graph_input() and "conv" in x.name]
             conv.shape = ir.Shape([conv.shape[0], 5, 3])
@@ -197,6 +199,7 @@ def test_fuse_keeps_a_working_model_from_a_faulty_pass(fault, export, tmp_path, 
 
     monkeypatch.setattr(fusing, "fuse_in_place", faulty)
     before = contents(tmp_path)
-    with pytest.raises(OrtgdnError, match=f"works, but the fused model does not {fault}"):
+    problem = "without the library" if fault == "fall back" else f"with the.* does not {fault}"
+    with pytest.raises(OrtgdnError, match=f"works, but {problem}"):
         ortgdn.fuse(folder, folder)
     assert contents(tmp_path) == before

@@ -11,7 +11,9 @@ from ortgdn.export.checkpoint.quantization import read_quantization
 from ortgdn.export.checkpoint.shards import FP8_TYPES, SINGLE_FILE, overshadowed_shard, read_shards
 from ortgdn.export.matrix import Array, Matrix
 
-_ACTIVATION_SCALES = r".*[._](input|output|activation|[qkv])_(global_)?(scale|zero_point)$"
+_ACTIVATION_SCALES = (
+    r".*([._](input|output|activation|[qkv])_(global_)?(scale|zero_point)|_proj\.[kv]_bias)$"
+)
 _BOOKKEEPING = r".*\.(weight_shape|inv_freq)$"
 
 

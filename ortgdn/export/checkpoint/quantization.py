@@ -1,5 +1,6 @@
 """Which quantised format a checkpoint is in. Sizes come from its tensors, layer by layer."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def read_quantization(folder: Path) -> Quantization:
     blocks = [_block(settings, "weight_block_size")]
     if method == "compressed-tensors":
         blocks = [*_compressed_blocks(settings), *blocks]
-    elif method == "modelopt" and "AWQ" in settings.text("quant_algo", ""):
+    elif method == "modelopt" and re.search("AWQ|INT|W8A", settings.text("quant_algo", "")):
         raise settings.invalid("quant_algo", "one of ModelOpt's FP8 or NVFP4 formats without AWQ")
     return Quantization(method, _packing(settings, method), tuple(blocks))
 
