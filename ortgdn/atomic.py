@@ -6,12 +6,13 @@ whose last rename is missing is undone: by its own run after an error, and else 
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -61,18 +62,20 @@ def publish(
     names: Sequence[Path],
     *,
     remove: Iterable[Path] = (),
-    rename: Mapping[Path, Path] | None = None,
-) -> None:
+    back_up: Iterable[Path] = (),
+) -> list[str]:
     """Move the staged files `names` into `folder`, where they keep the permissions that were there.
 
     The model comes last in `names`. The old one leaves first, so that at no moment does a model
-    stand beside another's data. Other files of `folder` are removed or renamed in the same change.
+    stand beside another's data. In the same change, files of `folder` may be removed, or kept
+    under a backup's name. Returns a note for each of the latter.
     """
-    folder, hidden, rename = folder.resolve(), staging.parent, rename or {}
+    folder, hidden = folder.resolve(), staging.parent
+    rename = {name: _backup_name(folder, name) for name in back_up}
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         staging.rename(folder)
-        return
+        return []
     for name in names:
         if (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder")
@@ -92,6 +95,9 @@ def publish(
     for source, target in pairs:
         target.parent.mkdir(parents=True, exist_ok=True)
         source.replace(target)
+    return [
+        f"kept the earlier {a} as {b}, since it may hold your changes" for a, b in rename.items()
+    ]
 
 
 def mend(folder: Path) -> None:
@@ -124,6 +130,11 @@ def restrict(file: Path, originals: Iterable[Path]) -> None:
 def sync(stream: IO[Any]) -> None:
     stream.flush()
     os.fsync(stream.fileno())
+
+
+def _backup_name(folder: Path, name: Path) -> Path:
+    names = (Path(f"{name}.{number}.bak") for number in itertools.count(1))
+    return next(free for free in names if not os.path.lexists(folder / free))
 
 
 def _keep_permissions(old: Path, new: Path) -> None:

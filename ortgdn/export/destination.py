@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import itertools
-import os
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -79,7 +78,7 @@ def _replace(staging: Path, folder: Path, in_place: bool, notes: list[str]) -> N
     write_json(staging / MANIFEST, Settings.read(staging / MANIFEST).whole() | {_DIGESTS: new})
 
     written = Settings.read(folder / MANIFEST, optional=True).section(_DIGESTS).values
-    remove, rename = list(_stale_heads(staging, folder)), {}
+    remove, backups = list(_stale_heads(staging, folder)), []
     for name in _SETTINGS_FILES:
         if name in checkpoints or not (folder / name).is_file():
             continue
@@ -88,11 +87,10 @@ def _replace(staging: Path, folder: Path, in_place: bool, notes: list[str]) -> N
         elif written and name not in written and name not in new:
             notes.append(f"kept {name}, which no export wrote: it applies to the new model too")
         else:
-            rename[Path(name)] = kept = _free_name(folder, name)
-            notes.append(f"kept the earlier {name} as {kept}, since it may hold your changes")
+            backups.append(Path(name))
     names = [file.relative_to(staging) for file in sorted(staging.rglob("*")) if file.is_file()]
     names.sort(key=Path(MODEL_FILE).__eq__)
-    publish(staging, folder, names, remove=remove, rename=rename)
+    notes += publish(staging, folder, names, remove=remove, back_up=backups)
 
 
 def _stale_heads(staging: Path, folder: Path) -> Iterator[Path]:
@@ -113,8 +111,3 @@ def _is_ours(model: Path) -> bool:
 def _digest(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _free_name(folder: Path, name: str) -> Path:
-    names = (Path(f"{name}.{number}.bak") for number in itertools.count(1))
-    return next(free for free in names if not os.path.lexists(folder / free))

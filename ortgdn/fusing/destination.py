@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ortgdn import modelfile
 from ortgdn.atomic import mend, publish, restrict, staging_for
 from ortgdn.errors import OrtgdnError
-from ortgdn.folder import MANIFEST
+from ortgdn.folder import GENAI_CONFIG, MANIFEST
 from ortgdn.fusing import sidecars
 from ortgdn.fusing.trial import require_no_worse
 from ortgdn.fusions.folders import files_of, named_decoder
@@ -22,7 +22,8 @@ _OF_A_MODEL = ("*.safetensors", "*config.json", "tokenizer*", "chat_template*", 
 
 def _model_files(folder: Path) -> set[Path]:
     """The files that tell which model a folder holds."""
-    return {file for pattern in _OF_A_MODEL for file in folder.glob(pattern)}
+    files = (file for pattern in _OF_A_MODEL for file in folder.glob(pattern))
+    return {file for file in files if file.suffix != ".bak"}
 
 
 class Destination:
@@ -97,11 +98,17 @@ class Destination:
                 names += [place / file.name for file in files]
                 if self.model_file.is_file():
                     require_no_worse(staging / names[-1], self.model_file, device)
-                publish(staging, folder, names)
+                notes += publish(staging, folder, names, back_up=self._edited(staging))
         except OSError as error:
             problem = f"cannot write {self.model_file} ({error}); nothing was changed"
             raise OrtgdnError(problem) from error
         return notes
+
+    def _edited(self, staging: Path) -> list[Path]:
+        """The target's own configuration, if another is about to replace it."""
+        old, new = self._folder / GENAI_CONFIG, staging / GENAI_CONFIG
+        replaced = self._home != self._folder and old.is_file() and new.is_file()
+        return [Path(GENAI_CONFIG)] if replaced and old.read_bytes() != new.read_bytes() else []
 
     def _copy(self, name: Path, staging: Path) -> None:
         file = self._source / name

@@ -29,7 +29,7 @@ def version_of(file: Path) -> Version:
 
 def require_version(file: Path, version: Version) -> None:
     if not file.exists() or version_of(file) != version:
-        raise OrtgdnError(f"{file} has changed since the model was opened: load the model again")
+        raise OrtgdnError(f"{file} has changed since it was opened: start again")
 
 
 def require_weights_as_loaded(model: ir.Model) -> None:

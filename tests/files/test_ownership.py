@@ -129,6 +129,26 @@ def test_a_users_settings_outlast_an_export(checkpoint, export, tmp_path):
     assert "kept generation_config.json" in notes
 
 
+def test_an_edited_config_outlasts_fusing_again(export, tmp_path):
+    source, out = export(tmp_path / "in", ops="contrib").folder, tmp_path / "out"
+    ortgdn.fuse(source, out)
+    edit_json(out / "genai_config.json", search={"top_k": 3})
+    edited = (out / "genai_config.json").read_bytes()
+    with pytest.warns(UserWarning, match="kept the earlier genai_config"):
+        ortgdn.fuse(source, out)
+    assert [file.read_bytes() for file in out.glob("*.bak")] == [edited]
+
+
+def test_a_checkpoint_that_is_saved_again_meanwhile_is_not_mixed(checkpoint, export, tmp_path):
+    def save_again(*_):
+        shutil.copy(checkpoint / "model.safetensors", tmp_path / "newer")
+        (tmp_path / "newer").replace(checkpoint / "model.safetensors")
+
+    with pytest.raises(OrtgdnError, match=r"model\.safetensors has changed since"):
+        export(tmp_path / "out", progress=save_again)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_manifest_without_digests_proves_nothing(checkpoint, export, tmp_path):
     folder = export(tmp_path / "out").folder
     edit_json(folder / "ortgdn.json", sha256=None)

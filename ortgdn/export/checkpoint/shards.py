@@ -16,6 +16,7 @@ import safetensors
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.matrix import Array, Matrix, computed
 from ortgdn.jsonfile import Settings
+from ortgdn.modelfile.origin import Version, require_version, version_of
 from ortgdn.untrusted import IS_GGUF, belongs_to, refuse_lfs_pointer
 
 CONFIG_FILE = "config.json"
@@ -56,11 +57,14 @@ class Stored:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    version: Version
+    """Of the file. A training run may save over it while it is exported."""
 
     def table(self) -> Array:
         """The tensor on disk, with its leading axes merged."""
         # A mapping for each read, because mapped pages count as this process's memory.
         shape = (math.prod(self.shape[:-1]), *(self.shape[-1:] or [1]))
+        require_version(self.file, self.version)
         return np.asarray(np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, shape))
 
     def matrix(self) -> Matrix:
@@ -176,6 +180,7 @@ def member(folder: Path, name: str) -> Path:
 
 def read_header(file: Path) -> Iterator[Stored]:
     """The library validates the file, but tells no offsets and reads no FP8 without torch."""
+    version = version_of(file)
     try:
         with safetensors.safe_open(file, "numpy"), file.open("rb") as stream:
             header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
@@ -187,7 +192,7 @@ def read_header(file: Path) -> Iterator[Stored]:
         raise mlx_refusal(file)
     for name, entry in header.items():
         offset = start + entry["data_offsets"][0]
-        yield Stored(name, file, offset, entry["dtype"], tuple(entry["shape"]))
+        yield Stored(name, file, offset, entry["dtype"], tuple(entry["shape"]), version)
 
 
 def _is_in_mlx_layout(item: tuple[str, dict[str, list[int]]]) -> bool:
