@@ -8,8 +8,6 @@ from typing import Unpack
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.library import require_runtime_for_model
 
-__all__ = ["ExportReport", "export"]
-
 
 def export(
     source: str | os.PathLike[str],

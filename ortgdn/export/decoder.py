@@ -7,7 +7,7 @@ from ortgdn.export.blocks.mixing import Mixing
 from ortgdn.export.blocks.vocabulary import Vocabulary
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters.build import Drafters
-from ortgdn.export.families import Family
+from ortgdn.export.families.family import Family
 from ortgdn.export.graph import BATCH, SEQUENCE, TOTAL, Graph
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.recipe import MOST_BITS_A_WEIGHT, Recipe

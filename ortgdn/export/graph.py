@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.export.config import ModelConfig
-from ortgdn.export.matrix import Array, Integers, Matrix, TransposedTensor, stack
+from ortgdn.export.matrix import Array, Integers, LazyMatrix, TransposedTensor, stack
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.packing import QuantisedMatrix
 from ortgdn.export.quantize.recipe import Recipe, Role
@@ -87,7 +87,7 @@ class Graph(Builder):
         return self.initializer(name, ir.tensor(array.astype((dtype or self.dtype).numpy())))
 
     def streamed(
-        self, name: str, matrix: Matrix, dtype: ir.DataType, shape: Sequence[int] = ()
+        self, name: str, matrix: LazyMatrix, dtype: ir.DataType, shape: Sequence[int] = ()
     ) -> ir.Value:
         shape = shape or (matrix.rows, matrix.columns)
         tensor = StreamedTensor(lambda: matrix.blocks(dtype.numpy()), dtype, shape)
@@ -100,7 +100,7 @@ class Graph(Builder):
             for name, function in zip(names, (np.cos, np.sin), strict=True)
         ]
 
-    def dense(self, name: str, matrix: Matrix, shape: Sequence[int] = ()) -> ir.Value:
+    def dense(self, name: str, matrix: LazyMatrix, shape: Sequence[int] = ()) -> ir.Value:
         """A matrix in the type that was asked for: in `shape`, or else as `product` takes it."""
         size = matrix.rows * matrix.columns
         self.weight_count += size
@@ -117,7 +117,7 @@ class Graph(Builder):
         assert source is not None
         return self.cast(x, source, self.dtype)
 
-    def rounded(self, name: str, matrix: Matrix, scheme: Scheme, experts: int = 0) -> Quantised:
+    def rounded(self, name: str, matrix: LazyMatrix, scheme: Scheme, experts: int = 0) -> Quantised:
         return self._stored(
             name, QuantisedMatrix.rounded(matrix, scheme, self.stored_type), experts
         )
@@ -137,14 +137,14 @@ class Graph(Builder):
         values = {part: self.initializer(f"{name}.{part}", tensors[part]) for part in tensors}
         return Quantised(weights.scheme, **values | {"scales": self.widened(values["scales"])})
 
-    def matrix(self, name: str, matrix: Matrix, role: Role) -> ir.Value | Quantised:
+    def matrix(self, name: str, matrix: LazyMatrix, role: Role) -> ir.Value | Quantised:
         """Store a matrix as the recipe has it for this role."""
         if scheme := self.recipe.scheme(name, role, (matrix.rows, matrix.columns)):
             return self.rounded(name, matrix, scheme)
         shape = (matrix.rows, matrix.columns) if role == "embedding" else ()
         return self.dense(f"{name}.weight", matrix, shape)
 
-    def linear(self, x: ir.Value, name: str, role: Role, *parts: Matrix) -> ir.Value:
+    def linear(self, x: ir.Value, name: str, role: Role, *parts: LazyMatrix) -> ir.Value:
         """`x` times the transpose of the stacked `parts`."""
         matrix = stack(parts)
         if integers := matrix.integers:

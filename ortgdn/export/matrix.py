@@ -23,7 +23,7 @@ _TRANSPOSED_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class Matrix:
+class LazyMatrix:
     """A matrix with one row for each output channel, as checkpoints store it."""
 
     rows: int
@@ -33,13 +33,13 @@ class Matrix:
     integers: "Integers | None" = None
     """The same weights as a quantised release holds them."""
 
-    def take(self, indices: Array) -> "Matrix":
+    def take(self, indices: Array) -> "LazyMatrix":
         """The rows at `indices`, flattened."""
         order = indices.ravel()
         integers = self.integers and self.integers.with_parts(
             [part.take(order) for part in self.integers.parts]
         )
-        return Matrix(
+        return LazyMatrix(
             len(order), self.columns, lambda rows, dtype: self.read(order[rows], dtype), integers
         )
 
@@ -65,7 +65,7 @@ class Matrix:
     def whole(self) -> Array:
         return self.read(np.arange(self.rows), np.float32)
 
-    def equals(self, other: "Matrix") -> bool:
+    def equals(self, other: "LazyMatrix") -> bool:
         def same(rows: Array) -> bool:
             return np.array_equal(self.read(rows, np.float32), other.read(rows, np.float32))
 
@@ -77,10 +77,10 @@ class Integers:
     """Weights as `(code - zero point) * scale`, with a scale for each block of a row."""
 
     bits: int
-    codes: Matrix
+    codes: LazyMatrix
     """Unsigned, and unpacked."""
-    scales: Matrix
-    zero_points: Matrix
+    scales: LazyMatrix
+    zero_points: LazyMatrix
     scale_type: ir.DataType
     symmetric: bool
     """Whether all zero points are `2 ** (bits - 1)`."""
@@ -92,10 +92,10 @@ class Integers:
         return self.codes.columns // self.scales.columns
 
     @property
-    def parts(self) -> tuple[Matrix, Matrix, Matrix]:
+    def parts(self) -> tuple[LazyMatrix, LazyMatrix, LazyMatrix]:
         return self.codes, self.scales, self.zero_points
 
-    def with_parts(self, parts: Sequence[Matrix]) -> "Integers":
+    def with_parts(self, parts: Sequence[LazyMatrix]) -> "Integers":
         return dataclasses.replace(self, codes=parts[0], scales=parts[1], zero_points=parts[2])
 
     def in_blocks_of(self, block: int) -> "Integers":
@@ -106,22 +106,24 @@ class Integers:
         return self.with_parts([self.codes, *(columns_of(p, owners) for p in self.parts[1:])])
 
 
-def computed(rows: int, columns: int, compute: Callable[[Array], Array]) -> Matrix:
+def computed(rows: int, columns: int, compute: Callable[[Array], Array]) -> LazyMatrix:
     """The matrix whose rows at some indices `compute` gives."""
-    return Matrix(rows, columns, lambda indices, dtype: compute(indices).astype(dtype, copy=False))
+    return LazyMatrix(
+        rows, columns, lambda indices, dtype: compute(indices).astype(dtype, copy=False)
+    )
 
 
-def filled(rows: int, columns: int, value: int = 0) -> Matrix:
-    return Matrix(rows, columns, lambda i, dtype: np.full((len(i), columns), value, dtype))
+def filled(rows: int, columns: int, value: int = 0) -> LazyMatrix:
+    return LazyMatrix(rows, columns, lambda i, dtype: np.full((len(i), columns), value, dtype))
 
 
-def columns_of(matrix: Matrix, indices: Array) -> Matrix:
-    return Matrix(
+def columns_of(matrix: LazyMatrix, indices: Array) -> LazyMatrix:
+    return LazyMatrix(
         matrix.rows, len(indices), lambda rows, dtype: matrix.read(rows, dtype).take(indices, 1)
     )
 
 
-def stack(parts: Sequence[Matrix]) -> Matrix:
+def stack(parts: Sequence[LazyMatrix]) -> LazyMatrix:
     """The rows of all `parts`, in order. It keeps their integers if these have one layout."""
     starts = np.cumsum([0, *(part.rows for part in parts)])
 
@@ -135,10 +137,10 @@ def stack(parts: Sequence[Matrix]) -> Matrix:
             block[own] = parts[owner].read(rows[own] - starts[owner], dtype)
         return block
 
-    return Matrix(int(starts[-1]), parts[0].columns, read, _stacked_integers(parts))
+    return LazyMatrix(int(starts[-1]), parts[0].columns, read, _stacked_integers(parts))
 
 
-def _stacked_integers(matrices: Sequence[Matrix]) -> Integers | None:
+def _stacked_integers(matrices: Sequence[LazyMatrix]) -> Integers | None:
     parts = [matrix.integers for matrix in matrices if matrix.integers]
     layouts = {(p.bits, p.scale_type, p.order is None or p.order.tobytes()) for p in parts}
     if len(parts) < len(matrices) or len(layouts) != 1:
@@ -152,7 +154,7 @@ def _stacked_integers(matrices: Sequence[Matrix]) -> Integers | None:
 class TransposedTensor(ir.LazyTensor):
     """A matrix with one column for each output channel, as `MatMul` takes it."""
 
-    def __init__(self, matrix: Matrix, dtype: ir.DataType) -> None:
+    def __init__(self, matrix: LazyMatrix, dtype: ir.DataType) -> None:
         def whole() -> ir.Tensor[Array]:
             return ir.Tensor(np.ascontiguousarray(matrix.whole().T, dtype.numpy()), dtype)
 

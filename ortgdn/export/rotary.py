@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ortgdn.export.matrix import Array, Matrix
+from ortgdn.export.matrix import Array, LazyMatrix
 from ortgdn.folder import SPARE_POSITIONS
 from ortgdn.fusions.attention.layer import MOST_IN_A_SECTION, Sections
 from ortgdn.jsonfile import Settings
@@ -40,11 +40,11 @@ class Rotary:
         )
         return np.concatenate([first, spare, second, rest])
 
-    def table(self, function: Callable[[Array], Array]) -> Matrix:
+    def table(self, function: Callable[[Array], Array]) -> LazyMatrix:
         """The cosines or sines at each position, from float32 angles as in transformers."""
         frequencies = np.pad(self.frequencies, (0, self._extra_pairs))
         gains = np.where(np.arange(len(frequencies)) < len(self.frequencies), self.gain, 1)
-        return Matrix(
+        return LazyMatrix(
             self.context_length + SPARE_POSITIONS,
             len(frequencies),
             lambda positions, dtype: (

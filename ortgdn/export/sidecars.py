@@ -8,7 +8,7 @@ from typing import Any
 from ortgdn import generation_settings
 from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.config import ModelConfig
-from ortgdn.export.families import Family
+from ortgdn.export.families.family import Family
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, Source
 from ortgdn.export.stopping import pad_token, stop_tokens

@@ -25,7 +25,8 @@ from ortgdn.export.checkpoint.shards import (
     shard_names,
 )
 from ortgdn.export.drafters.dflash_config import read_settings
-from ortgdn.export.families import Family, read_family
+from ortgdn.export.families import read_family
+from ortgdn.export.families.family import Family
 from ortgdn.folder import GENERATION_CONFIG
 from ortgdn.tokenizer import files, template
 from ortgdn.untrusted import refuse_gguf

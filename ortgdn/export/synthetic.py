@@ -12,7 +12,8 @@ import safetensors.numpy
 import tokenizers
 
 from ortgdn.export.checkpoint.shards import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
-from ortgdn.export.families import Family, read_family
+from ortgdn.export.families import read_family
+from ortgdn.export.families.family import Family
 from ortgdn.export.matrix import Array
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE
 

@@ -10,7 +10,8 @@ from ortgdn.export.blocks.feed_forward import swiglu
 from ortgdn.export.blocks.linear_attention import DeltaWeights
 from ortgdn.export.blocks.norm import Norm, normalised
 from ortgdn.export.config import ModelConfig
-from ortgdn.export.families import FAMILIES, Family
+from ortgdn.export.families import FAMILIES
+from ortgdn.export.families.family import Family
 from ortgdn.export.rotary import read_rotary
 from ortgdn.fusions.layer import Geometry
 from support.checkpoints import random_ids, transformers_logits

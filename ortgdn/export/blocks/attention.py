@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ortgdn.export.blocks.norm import Norm, rms_norm
 from ortgdn.export.blocks.padding import Tokens
 from ortgdn.export.graph import BATCH, TOTAL, Graph
-from ortgdn.export.matrix import Matrix
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
 from ortgdn.fusions.attention.stock import group_query_attention
 from ortgdn.graph.builder import typed
@@ -23,10 +23,10 @@ Attend = Callable[[ir.Value, Sequence[Norm], ir.Value], ir.Value]
 
 @dataclass(frozen=True)
 class AttentionWeights:
-    query: Matrix
-    key: Matrix
-    value: Matrix
-    gate: Matrix
+    query: LazyMatrix
+    key: LazyMatrix
+    value: LazyMatrix
+    gate: LazyMatrix
     head_norms: Sequence[Norm]
 
 

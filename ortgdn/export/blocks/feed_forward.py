@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.graph import FLOAT, Graph, Quantised
-from ortgdn.export.matrix import Matrix
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.quantize.recipe import Shapes
 from ortgdn.export.quantize.rounding import Scheme
 
@@ -16,17 +16,17 @@ _CUDA_EXPERT_MULTIPLE = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    router: Matrix
+    router: LazyMatrix
     """One row for each expert."""
-    gate_up: Matrix
+    gate_up: LazyMatrix
     """The first expert's gate rows and up rows, then the second's, and so on."""
-    down: Matrix
+    down: LazyMatrix
     active: int
     normalise: bool
 
 
 def swiglu(
-    graph: Graph, name: str, x: ir.Value, gate: Matrix, up: Matrix, down: Matrix
+    graph: Graph, name: str, x: ir.Value, gate: LazyMatrix, up: LazyMatrix, down: LazyMatrix
 ) -> ir.Value:
     if graph.options.device == "cuda":
         x = graph.contrib("SwiGLU", graph.linear(x, f"{name}.gate_up_proj", "input", gate, up))
@@ -80,7 +80,9 @@ def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
     return graph.op("Mul", mixed, graph.op("ReduceSum", chosen, graph.constant([-1])))
 
 
-def _quantised(graph: Graph, name: str, matrices: dict[str, Matrix], count: int) -> list[Quantised]:
+def _quantised(
+    graph: Graph, name: str, matrices: dict[str, LazyMatrix], count: int
+) -> list[Quantised]:
     """The two matrices in one scheme, or none if they stay dense."""
     shapes = [(matrix.rows, matrix.columns) for matrix in matrices.values()]
     released = {part: matrix.integers for part, matrix in matrices.items() if matrix.integers}

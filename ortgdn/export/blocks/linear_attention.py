@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.graph import BATCH, FLOAT, SEQUENCE, Graph
-from ortgdn.export.matrix import Array, Matrix, filled
+from ortgdn.export.matrix import Array, LazyMatrix, filled
 from ortgdn.export.quantize.recipe import Role
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, UPDATE_NAMES
 from ortgdn.fusions.layer import Layer, LayerOutputs
@@ -21,9 +21,9 @@ LayerWriter = Callable[[Graph, Layer], LayerOutputs]
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaWeights:
-    qkvz: Sequence[Matrix]
+    qkvz: Sequence[LazyMatrix]
     """Together, the rows of all queries, then keys, values and output gates."""
-    ba: Sequence[Matrix]
+    ba: Sequence[LazyMatrix]
     conv: Array
     """`[channels, 1, width]`"""
     a_log: Array
@@ -83,7 +83,7 @@ def _project(
 ) -> tuple[ir.Value, ir.Value | None]:
     """One product for q, k, v, z, b and a; if quantised, a second and exact one for b and a."""
 
-    def project(part: str, role: Role, *matrices: Matrix) -> ir.Value:
+    def project(part: str, role: Role, *matrices: LazyMatrix) -> ir.Value:
         product = graph.linear(x, f"{name}.{part}", role, *matrices)
         return typed(product, graph.dtype, [BATCH, SEQUENCE, sum(m.rows for m in matrices)])
 

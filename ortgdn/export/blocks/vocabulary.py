@@ -3,11 +3,11 @@
 import onnx_ir as ir
 
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import Matrix
+from ortgdn.export.matrix import LazyMatrix
 
 
 class Vocabulary:
-    def __init__(self, graph: Graph, embedding: Matrix, head: Matrix | None) -> None:
+    def __init__(self, graph: Graph, embedding: LazyMatrix, head: LazyMatrix | None) -> None:
         """Without a `head`, the embedding is that too."""
         self._graph, self._head = graph, head
         self._table = graph.matrix("embed_tokens", embedding, "embedding" if head else "tied head")

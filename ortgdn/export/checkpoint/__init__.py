@@ -9,7 +9,7 @@ from ortgdn.export.checkpoint import floats, integers
 from ortgdn.export.checkpoint.lora import Adapter
 from ortgdn.export.checkpoint.quantization import read_quantization
 from ortgdn.export.checkpoint.shards import FP8_TYPES, SINGLE_FILE, overshadowed_shard, read_shards
-from ortgdn.export.matrix import Array, Matrix
+from ortgdn.export.matrix import Array, LazyMatrix
 
 _ACTIVATION_SCALES = (
     r".*([._](input|output|activation|[qkv])_(global_)?(scale|zero_point)|_proj\.[kv]_bias)$"
@@ -25,7 +25,7 @@ class Checkpoint:
         self._tensors = read_shards(folder)
         self._unread_shard = overshadowed_shard(folder)
         self._adapter = Adapter(adapter) if adapter else None
-        self._stored: dict[tuple[str, tuple[int, ...]], Matrix] = {}
+        self._stored: dict[tuple[str, tuple[int, ...]], LazyMatrix] = {}
         self._dequantised: set[str] = set()
         self.integer_count = 0
         """How many of the weights that were read are a release's integers."""
@@ -41,7 +41,7 @@ class Checkpoint:
             return math.prod(self._adapter.tensors[saved].shape[:1])
         return math.prod(self._tensors[name].shape[:1]) if name in self._tensors else None
 
-    def matrix(self, name: str, *shape: int, tied_to: str | None = None) -> Matrix:
+    def matrix(self, name: str, *shape: int, tied_to: str | None = None) -> LazyMatrix:
         """The tensor of that name and shape, with its leading axes merged.
 
         If the checkpoint lacks it, the tensor `tied_to` stands in, as it was before any adapter.
@@ -56,7 +56,7 @@ class Checkpoint:
             base = self._stored[key] = self._stored.get(key) or self._read(*key)
         return adapter.merged(name, base) if adapter else base
 
-    def experts(self, name: str, count: int, base: Matrix) -> Matrix:
+    def experts(self, name: str, count: int, base: LazyMatrix) -> LazyMatrix:
         """`base`, which has the rows of all experts, with an adapter's update of `name`."""
         return self._adapter.merged_experts(name, base, count) if self._adapter else base
 
@@ -102,7 +102,7 @@ class Checkpoint:
         names = (name, f"{name}_packed", f"{name.removesuffix('.weight')}.qweight")
         return next(filter(self._tensors.__contains__, names), None)
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Matrix:
+    def _read(self, name: str, shape: tuple[int, ...]) -> LazyMatrix:
         tensors, module = self._tensors, name.removesuffix(".weight")
         if (wrapped := f"{module}.base_layer.weight") in tensors:
             raise _unmerged_lora(tensors[wrapped].name)
@@ -121,7 +121,7 @@ class Checkpoint:
                 return integers.read_compressed(tensors, name, *shape)
         return tensors.use(self._spelling(name) or name, shape).matrix()
 
-    def _read_qweight(self, module: str, rows: int, columns: int) -> Matrix:
+    def _read_qweight(self, module: str, rows: int, columns: int) -> LazyMatrix:
         tensors, packing = self._tensors, self._quantization.packing
         if packing is None:
             raise tensors.mismatch(

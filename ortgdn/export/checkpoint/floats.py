@@ -8,7 +8,7 @@ import numpy as np
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.quantization import Quantization
 from ortgdn.export.checkpoint.shards import FLOAT_TYPES, FP8_TYPES, Stored, Tensors
-from ortgdn.export.matrix import Array, Matrix, computed
+from ortgdn.export.matrix import Array, LazyMatrix, computed
 
 _SCALE_TYPES = (*FLOAT_TYPES, *FP8_TYPES, "F8_E8M0", "U8")
 _FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
@@ -18,7 +18,7 @@ _FP4_PAIRS = np.stack([np.tile(_FP4, 16), _FP4.repeat(16)], axis=1)
 
 def read_fp8(
     tensors: Tensors, name: str, shape: tuple[int, ...], quantization: Quantization
-) -> Matrix:
+) -> LazyMatrix:
     """With a scale for the tensor, for each row, for groups within a row, or for tiles."""
     stored = tensors.use(name, shape, FP8_TYPES)
     names = [name + end for end in ("_scale_inv", "_scale", "_weight_scale", "_weight_scale_inv")]
@@ -33,7 +33,7 @@ def read_fp8(
     return _scaled(codes, shape, scales, quantization.fp8_blocks, np.float32(1))
 
 
-def read_fp4(tensors: Tensors, name: str, shape: tuple[int, ...]) -> Matrix:
+def read_fp4(tensors: Tensors, name: str, shape: tuple[int, ...]) -> LazyMatrix:
     """NVFP4 as ModelOpt or compressed-tensors saves it, and MXFP4."""
     packed = name if name in tensors else f"{name}_packed"
     stored = tensors.use(packed, (*shape[:-1], shape[-1] // 2), ["U8"])
@@ -53,12 +53,12 @@ def read_fp4(tensors: Tensors, name: str, shape: tuple[int, ...]) -> Matrix:
 
 
 def _scaled(
-    codes: Matrix,
+    codes: LazyMatrix,
     shape: tuple[int, ...],
     scales: Stored,
     tiles: tuple[tuple[int, int], ...],
     overall: np.float32,
-) -> Matrix:
+) -> LazyMatrix:
     *experts, height, width = (1, *shape) if len(shape) == 1 else shape
     sizes = scales.shape
     if not experts and len(sizes) == 4:  # ModelOpt keeps the axes within a tile

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import Stored, Tensors
-from ortgdn.export.matrix import Array, Integers, Matrix, columns_of, computed, filled
+from ortgdn.export.matrix import Array, Integers, LazyMatrix, columns_of, computed, filled
 
 _SCALE_TYPES = {"F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16, "F32": ir.DataType.FLOAT}
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
@@ -18,7 +18,7 @@ _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
 
 
-def read_gptq(tensors: Tensors, module: str, rows: int, columns: int, packing: str) -> Matrix:
+def read_gptq(tensors: Tensors, module: str, rows: int, columns: int, packing: str) -> LazyMatrix:
     """`qweight` packs the inputs of one output channel into each word."""
     weight = tensors.use(f"{module}.qweight", types=["I32"])
     bits = _bits(weight, weight.shape[0] if weight.shape[1:] == (rows,) else 0, columns)
@@ -42,10 +42,10 @@ def read_gptq(tensors: Tensors, module: str, rows: int, columns: int, packing: s
     )
 
 
-def read_awq(tensors: Tensors, module: str, rows: int, columns: int) -> Matrix:
+def read_awq(tensors: Tensors, module: str, rows: int, columns: int) -> LazyMatrix:
     """`qweight` and `qzeros` pack eight output channels into each word."""
 
-    def nibbles(name: str, count: int) -> Matrix:
+    def nibbles(name: str, count: int) -> LazyMatrix:
         stored = tensors.use(name, (count, rows // 8), ["I32"])
         return computed(
             rows, count, lambda i: _fields(stored.table()[:, i // 8], _AWQ_PLACES[i % 8], 4).T
@@ -57,7 +57,7 @@ def read_awq(tensors: Tensors, module: str, rows: int, columns: int) -> Matrix:
     return _weights(4, codes, scales, _transposed(scales), zeros, None)
 
 
-def read_compressed(tensors: Tensors, name: str, rows: int, columns: int) -> Matrix:
+def read_compressed(tensors: Tensors, name: str, rows: int, columns: int) -> LazyMatrix:
     """Signed codes, one to a byte in `weight` or offset and packed in `weight_packed`."""
     if name in tensors:
         bits, weight = 8, tensors.use(name, (rows, columns), ["I8"])
@@ -109,7 +109,7 @@ def _fields(words: Array, places: Array, bits: int) -> Array:
     return fields & np.uint8(2**bits - 1)
 
 
-def _transposed(stored: Stored) -> Matrix:
+def _transposed(stored: Stored) -> LazyMatrix:
     return computed(stored.shape[1], stored.shape[0], lambda rows: stored.table()[:, rows].T)
 
 
@@ -139,12 +139,12 @@ def _grouping(groups: bytes) -> _Grouping:
 
 def _weights(
     bits: int,
-    codes: Matrix,
+    codes: LazyMatrix,
     stored_scales: Stored,
-    scales: Matrix,
-    zero_points: Matrix,
+    scales: LazyMatrix,
+    zero_points: LazyMatrix,
     groups: Array | None,
-) -> Matrix:
+) -> LazyMatrix:
     """The dequantised matrix, which carries the integers if its groups divide into blocks."""
     columns, count = codes.columns, scales.columns
     if groups is None and count and columns % count == 0:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import Stored, Tensors, member, read_header
-from ortgdn.export.matrix import Array, Matrix, computed
+from ortgdn.export.matrix import Array, LazyMatrix, computed
 from ortgdn.jsonfile import Settings
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -67,7 +67,7 @@ class Adapter:
         names = (name, f"{module}.modules_to_save.{leaf}", f"{module}.base_layer.{leaf}")
         return next(filter(self.tensors.__contains__, names), None)
 
-    def merged(self, name: str, base: Matrix) -> Matrix:
+    def merged(self, name: str, base: LazyMatrix) -> LazyMatrix:
         """`base` with the update of the linear layer or embedding whose weight is `name`."""
         module, use = name.removesuffix(".weight"), self.tensors.use
         if f"{module}.lora_A.weight" in self.tensors:
@@ -95,7 +95,7 @@ class Adapter:
             return _with_row_lengths(total, use(lengths, (base.rows,)))
         return total
 
-    def merged_experts(self, name: str, base: Matrix, count: int) -> Matrix:
+    def merged_experts(self, name: str, base: LazyMatrix, count: int) -> LazyMatrix:
         """`base`, the rows of `count` experts, with the update that `target_parameters` trains.
 
         PEFT names an update after its parameter's module, so the shapes tell whose it is.
@@ -167,7 +167,7 @@ def _product(left: Array, right: Array) -> Array:
     return product
 
 
-def _with_row_lengths(matrix: Matrix, lengths: Stored) -> Matrix:
+def _with_row_lengths(matrix: LazyMatrix, lengths: Stored) -> LazyMatrix:
     """DoRA learns each row's length apart from its direction."""
 
     def rescaled(rows: Array) -> Array:

@@ -14,7 +14,7 @@ import numpy.typing as npt
 import safetensors
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.matrix import Array, Matrix, computed
+from ortgdn.export.matrix import Array, LazyMatrix, computed
 from ortgdn.jsonfile import Settings
 from ortgdn.modelfile.origin import Version, require_version, version_of
 from ortgdn.untrusted import IS_GGUF, belongs_to, refuse_lfs_pointer
@@ -67,7 +67,7 @@ class Stored:
         require_version(self.file, self.version)
         return np.asarray(np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, shape))
 
-    def matrix(self) -> Matrix:
+    def matrix(self) -> LazyMatrix:
         columns = self.shape[-1] if self.shape else 1
         return computed(math.prod(self.shape[:-1]), columns, lambda rows: self.table()[rows])
 

@@ -10,10 +10,10 @@ from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters import dflash_config, mtp
 from ortgdn.export.drafters.dflash import DFlash
 from ortgdn.export.drafters.packed import PackedGraph
-from ortgdn.export.families import Family
+from ortgdn.export.families.family import Family
 from ortgdn.export.families.qwen import Qwen
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import Matrix
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.folder import HEAD_FILES
 
 
@@ -28,7 +28,7 @@ class Drafters:
         target: Graph,
         family: Family,
         checkpoint: Checkpoint,
-        tables: tuple[Matrix, Matrix | None],
+        tables: tuple[LazyMatrix, LazyMatrix | None],
     ) -> None:
         """`tables` are the embedding and the head."""
         if self._keep_mtp and isinstance(family, Qwen) and mtp.has_head(checkpoint):

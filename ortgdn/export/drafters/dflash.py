@@ -13,7 +13,7 @@ from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters.dflash_config import DFlashConfig
 from ortgdn.export.drafters.packed import INT32, PackedGraph
 from ortgdn.export.graph import FLOAT
-from ortgdn.export.matrix import Matrix
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.folder import BLOCK_TOKENS, MOST_DRAFT_TOKENS
 from ortgdn.fusions.attention.layer import Heads, Rotation
 from ortgdn.graph.builder import typed
@@ -245,7 +245,7 @@ class DFlash:
     def _scaled(self, graph: PackedGraph, x: ir.Value, factor: float) -> ir.Value:
         return x if factor == 1 else graph.op("Mul", x, graph.constant(factor, graph.dtype))
 
-    def _matrix(self, name: str, rows: int, columns: int = 0) -> Matrix:
+    def _matrix(self, name: str, rows: int, columns: int = 0) -> LazyMatrix:
         return self._checkpoint.matrix(f"{name}.weight", rows, columns or self._size)
 
     def _norm(self, name: str, size: int = 0) -> Norm:

@@ -8,8 +8,6 @@ from ortgdn.export.families import qwen3_5, qwen3_next
 from ortgdn.export.families.family import Family
 from ortgdn.jsonfile import Settings
 
-__all__ = ["FAMILIES", "Family", "read_family"]
-
 FAMILIES: dict[str, type[Family]] = {
     model_type: family
     for family in (qwen3_5.Dense, qwen3_5.Moe, qwen3_next.Next)

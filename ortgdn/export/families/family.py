@@ -12,7 +12,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.blocks.mixing import Mixing
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import ModelConfig
-from ortgdn.export.matrix import Matrix
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.jsonfile import Settings
 
 _WRAPPER_KEYS = re.compile(
@@ -65,7 +65,7 @@ class Family(abc.ABC):
             if self.text.values.get(key, value) != value
         ]
 
-    def vocabulary(self, checkpoint: Checkpoint) -> tuple[Matrix, Matrix | None]:
+    def vocabulary(self, checkpoint: Checkpoint) -> tuple[LazyMatrix, LazyMatrix | None]:
         """The embedding, and the head unless it is the same matrix. Their rows set `vocab_size`."""
         names, tied = (self.embedding_name, self.head_name), self.config.tied
         sizes = [size for size in map(checkpoint.rows, names) if size] or [self.config.vocab_size]

@@ -18,12 +18,12 @@ from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import Matrix, stack
+from ortgdn.export.matrix import LazyMatrix, stack
 from ortgdn.export.rotary import read_rotary
 from ortgdn.folder import LAYER_OUTPUT
 from ortgdn.fusions.layer import Geometry
 
-WeightReader = Callable[[str, int], Matrix]
+WeightReader = Callable[[str, int], LazyMatrix]
 """Gives a linear-attention layer's input projection, by its name and its number of rows."""
 
 DEFAULTS = {
@@ -59,7 +59,7 @@ class Qwen(Family):
     """The default, in a family whose positions have three axes."""
 
     @abc.abstractmethod
-    def projections(self, read: WeightReader) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
+    def projections(self, read: WeightReader) -> tuple[Sequence[LazyMatrix], Sequence[LazyMatrix]]:
         """A linear-attention layer's input weights: the rows of q, k, v and z, and of b and a."""
 
     def routing(self, index: int) -> Routing | None:
@@ -223,7 +223,7 @@ class Qwen(Family):
         routed = mixture(graph, name, x, self._experts(checkpoint, name, routing))
         return graph.op("Add", routed, shared)
 
-    def _mlp(self, checkpoint: Checkpoint, name: str, size: int) -> list[Matrix]:
+    def _mlp(self, checkpoint: Checkpoint, name: str, size: int) -> list[LazyMatrix]:
         hidden = self.config.hidden_size
         shapes = {"gate": (size, hidden), "up": (size, hidden), "down": (hidden, size)}
         return [checkpoint.matrix(f"{name}.{part}_proj.weight", *shapes[part]) for part in shapes]

@@ -2,7 +2,7 @@
 
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.qwen import DEFAULTS, Qwen, Routing, WeightReader
-from ortgdn.export.matrix import Matrix
+from ortgdn.export.matrix import LazyMatrix
 
 
 class Dense(Qwen):
@@ -16,7 +16,7 @@ class Dense(Qwen):
         "vocab_size": 248320,
     }
 
-    def projections(self, read: WeightReader) -> tuple[list[Matrix], list[Matrix]]:
+    def projections(self, read: WeightReader) -> tuple[list[LazyMatrix], list[LazyMatrix]]:
         geometry = self.config.geometry
         qkv = read("in_proj_qkv", geometry.conv_channels)
         z = read("in_proj_z", geometry.value_channels)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ortgdn.export.families.qwen import DEFAULTS, Qwen, Routing, WeightReader
-from ortgdn.export.matrix import Matrix
+from ortgdn.export.matrix import LazyMatrix
 
 
 class Next(Qwen):
@@ -21,10 +21,10 @@ class Next(Qwen):
         "vocab_size": 151936,
     }
 
-    def projections(self, read: WeightReader) -> tuple[list[Matrix], list[Matrix]]:
+    def projections(self, read: WeightReader) -> tuple[list[LazyMatrix], list[LazyMatrix]]:
         geometry = self.config.geometry
 
-        def ungrouped(name: str, *sizes: int) -> Matrix:
+        def ungrouped(name: str, *sizes: int) -> LazyMatrix:
             """Every key head's first part, then every key head's second, and so on."""
             rows = np.arange(geometry.key_heads * sum(sizes)).reshape(geometry.key_heads, -1)
             parts = np.split(rows, np.cumsum(sizes[:-1]), axis=1)

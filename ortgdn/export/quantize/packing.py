@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.export.matrix import Array, Integers, Matrix
+from ortgdn.export.matrix import Array, Integers, LazyMatrix
 from ortgdn.export.quantize.rounding import Scheme, quantise
 from ortgdn.graph.streamed import StreamedTensor
 
@@ -16,7 +16,7 @@ class QuantisedMatrix:
 
     def __init__(
         self,
-        matrix: Matrix,
+        matrix: LazyMatrix,
         scheme: Scheme,
         scale_type: ir.DataType,
         parts: Callable[[Array], list[Array]],
@@ -25,7 +25,9 @@ class QuantisedMatrix:
         self._kept: dict[int, list[Array]] = {}
 
     @classmethod
-    def rounded(cls, matrix: Matrix, scheme: Scheme, scale_type: ir.DataType) -> "QuantisedMatrix":
+    def rounded(
+        cls, matrix: LazyMatrix, scheme: Scheme, scale_type: ir.DataType
+    ) -> "QuantisedMatrix":
         def parts(rows: Array) -> list[Array]:
             return quantise(matrix.read(rows, np.float32), scheme, scale_type.numpy())
 
