@@ -1,3 +1,4 @@
+import importlib
 import tempfile
 
 import pytest
@@ -11,8 +12,10 @@ LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_atte
 @pytest.fixture(autouse=True)
 def library_that_is_quick_to_copy(tmp_path_factory, monkeypatch):
     (library := tmp_path_factory.getbasetemp() / "libortgdn.so").write_bytes(b"never loaded")
-    for name in ("ortgdn.export.sidecars.library_path", "ortgdn.fusing.sidecars.library_path"):
-        monkeypatch.setattr(name, lambda: str(library))
+    for module in map(
+        importlib.import_module, ("ortgdn.export.sidecars", "ortgdn.fusing.sidecars")
+    ):
+        monkeypatch.setattr(module, "library_path", lambda: str(library))
 
 
 @pytest.fixture(scope="session")
