@@ -9,7 +9,7 @@ from ortgdn.fusions.attention.layer import ATTENTION, Attention, Heads
 from ortgdn.fusions.attention.reading import PAGED, Site, is_stock_attention, read_attention
 from ortgdn.fusions.attention.stock import fallback
 from ortgdn.fusions.attention.tensors import PACKED, PADDED, Tensors
-from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
+from ortgdn.fusions.base import DeclinedError, Finding, FusionPass, Status
 from ortgdn.fusions.products.fused import op_name
 from ortgdn.fusions.products.matching import FLOAT
 from ortgdn.graph.builder import Builder
@@ -77,8 +77,8 @@ class AttentionPass(FusionPass):
         return site
 
 
-def _finding(output: ir.Value, **outcome: str) -> Finding:
-    return Finding(rewrite=ATTENTION, subject=output.name or "", **outcome)  # type: ignore[arg-type]
+def _finding(output: ir.Value, status: Status = "fused", reason: str | None = None) -> Finding:
+    return Finding(rewrite=ATTENTION, subject=output.name or "", status=status, reason=reason)
 
 
 def _write(site: Site, old: ir.Node, model: ir.Model) -> ir.Node:

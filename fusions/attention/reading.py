@@ -153,7 +153,10 @@ class _Reader:
         else:
             path = self._start(operand(node), self.cache_type, sum(counts))
             path = replace(path, columns=path.columns[sum(counts[:index]) :][: counts[index]])
-        if index < 2 and node.attributes.get_int("do_rotary", 0):
+        rotates = node.attributes.get_int("do_rotary", 0)
+        if rotates not in (0, 1):
+            raise DeclinedError(f"its {node.op_type} node has do_rotary={rotates}")
+        if index < 2 and rotates:
             cos, sin = filter(None, self.tables)
             turn = self.rotations.of_tables(cos, sin, Sections.noted_on(node))
             path = replace(path, rotation=turn)

@@ -95,21 +95,21 @@ class _Writer:
 
     def write(self) -> list[ir.Value]:
         build, layer, dialect, turn = self.build, self.layer, self.dialect, self.layer.rotation
-        attributes = {"num_heads": layer.heads, "kv_num_heads": layer.kv_heads}
         inputs = [*self._operands(), *(self.given[name] for name in _STATE)]
-        inside: dict[str, Any] = {"scale": layer.scale} if layer.scale else {}
+        options: dict[str, Any] = {"num_heads": layer.heads, "kv_num_heads": layer.kv_heads}
+        options |= {"scale": layer.scale} if layer.scale else {}
         if turn and not turn.position_ids:
             inputs += self._tables(turn, dialect.cache_type)
-            inside["do_rotary"] = 1
+            options["do_rotary"] = 1
         if dialect.norms_inside:
-            inside["gains"] = [self._gain(name) for name in ("query", "key")]
-            inside["qk_norm_epsilon"] = layer.epsilon
+            options["gains"] = [self._gain(name) for name in ("query", "key")]
+            options["qk_norm_epsilon"] = layer.epsilon
 
         if dialect.continues_batches and dialect.cache_type == FLOAT:
-            node = _whole_or_by_row(build, inputs, attributes | inside)
+            node = _whole_or_by_row(build, inputs, options)
         else:
             widths = _widths(build, self.given["query"]) if dialect.continues_batches else None
-            node = group_query_attention(build, inputs, widths=widths, **attributes, **inside)
+            node = group_query_attention(build, inputs, widths=widths, **options)
         for each in nested([node]):
             if turn and not turn.position_ids and each.op_type == GROUP_QUERY:
                 turn.sections.note_on(each)
@@ -187,10 +187,8 @@ class _Writer:
 
 
 def _widths(build: Builder, query: ir.Value) -> ir.Value:
-    """Summed on the model's device: a copy from the host would rule out CUDA graphs."""
-    tokens = build.slice(build.op("Shape", query), 0, 2)
-    ones = build.op("ConstantOfShape", tokens, value=ir.Tensor(np.ones(1, np.int32)))
-    return build.op("ReduceSum", ones, build.constant([1]), keepdims=0)
+    width = build.op("Cast", build.dim(query, 1), to=int(ir.DataType.INT32))
+    return build.op("Expand", width, build.dim(query, 0))
 
 
 def _whole_or_by_row(body: Builder, inputs: Inputs, attributes: dict[str, Any]) -> ir.Node:

@@ -84,7 +84,8 @@ class Tensors(dict[ir.Value, Tensor]):
     def _stored(self, value: ir.Value) -> Tensor | None:
         if (tensor := literal(value)) is not None:
             few = tensor.dtype.is_integer() and tensor.size <= _MOST_NUMBERS
-            return Tensor(tensor.dtype, tensor.shape.numpy(), None, tensor.numpy() if few else None)
+            numbers = tensor.numpy() if few else None
+            return Tensor(tensor.dtype, tuple(tensor.shape.numpy()), None, numbers)
         dims = static_dims(value)
         if value.name in ("input_ids", "position_ids") and value.dtype and dims:
             axes = {len(self.tokens): (), len(self.tokens) + 1: (3,)}[len(dims)]

@@ -13,10 +13,6 @@ def counts_every_column(widths: ir.Value, tensors: Tensors) -> bool:
         return list(map(tensors.numbers, node.inputs)) == [[x] for x in reversed(tensors.tokens)]
     if not (node := made_by(widths, "ReduceSum")) or tensors.numbers(input_at(node, 1)) != [1]:
         return False
-    if filled := made_by(operand(node), "ConstantOfShape"):
-        fill = filled.attributes.get_tensor("value")
-        is_ones = fill is not None and fill.numpy().tolist() == [1]
-        return is_ones and tensors.numbers(operand(filled)) == [*tensors.tokens]
     return any(
         scalar(one) == 1 and _is_of_the_mask(columns, tensors)
         for columns, one in either_order(made_by(operand(node), "Max"))

@@ -61,6 +61,17 @@ def test_half_precision(rotary):
     assert fuse_and_compare(layer, 4e-3) == {"MatMul", "Cast", "GatedAttention"}
 
 
+@pytest.mark.parametrize("rotary", ["mrope", "inside"])
+def test_real_tokens_get_the_stock_kernel_s_results_on_each_device(device, rotary):
+    layer = Layer(rotary, dtype=FLOAT16, size=256)
+    expected = run(layer, model := layer.model(), Runner(device, library=False))
+    passes.AttentionPass()(model)
+    actual = run(layer, model, Runner(device))
+    for ours, theirs in zip(actual[::3], expected[::3], strict=True):
+        assert_close(ours[0], theirs[0], 4e-3, "a full row")
+        assert_close(ours[1, :3], theirs[1, :3], 4e-3, "a padded row")
+
+
 def test_defaults_may_be_written_out():
     defaults = {"causal": 1, "local_window_size": -1, "softcap": 0.0, "k_quant_type": "NONE"}
     layer = Layer(attention=defaults, turn={"scale": 1.0, "interleaved": 0})
