@@ -59,6 +59,8 @@ class Tracer:
 
         With `turns` it may pass a norm and then a rotation, and with `gates` a sigmoid.
         """
+        if self.tensors.shape(path.source) not in (None, (*self.tensors.tokens, path.width)):
+            return
         while (node := path.source.producer()) and (step := self._step(path, node, turns, gates)):
             known = self.tensors.get(step.source)
             if known is None or known.dtype not in self.rotations.harmless:

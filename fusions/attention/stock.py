@@ -74,9 +74,9 @@ def take_rows_at_once(function: ir.Function) -> None:
             if whole.op_type == GROUP_QUERY and (query := whole.inputs[0]):
                 build = Builder("at_once")
                 attributes = {name: given.value for name, given in whole.attributes.items()}
-                stock = group_query_attention(
-                    build, whole.inputs, widths=_widths(build, query), **attributes
-                )
+                inputs, gains = whole.inputs[:FIRST_GAIN], whole.inputs[FIRST_GAIN:]
+                widths = _widths(build, query)
+                stock = group_query_attention(build, inputs, gains, widths, **attributes)
                 stock.metadata_props.update(whole.metadata_props)
                 choice.prepend(build.nodes)
                 for old, new in zip(choice.outputs, stock.outputs, strict=True):

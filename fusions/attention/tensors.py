@@ -88,8 +88,9 @@ class Tensors(dict[ir.Value, Tensor]):
             return Tensor(tensor.dtype, tuple(tensor.shape.numpy()), None, numbers)
         dims = static_dims(value)
         if value.name in ("input_ids", "position_ids") and value.dtype and dims:
-            axes = {len(self.tokens): (), len(self.tokens) + 1: (3,)}[len(dims)]
-            return Tensor(value.dtype, (*axes, *self.tokens))
+            for axes in ((), (3,)):
+                if dims[: len(axes)] == [*axes] and len(dims) == len(axes) + len(self.tokens):
+                    return Tensor(value.dtype, (*axes, *self.tokens))
         return None
 
     def _product(self, value: ir.Value) -> Tensor | None:

@@ -146,6 +146,14 @@ def test_what_the_op_cannot_do_stays_around_it(name):
     assert kept in fuse_and_compare(Layer(edits=edits), tolerance)
 
 
+def test_a_reshape_that_regroups_tokens_stays():
+    def one_row(build, x):
+        return build.reshape(x, [1, -1, KV_HEADS * build.size])
+
+    model = passes.AttentionPass()(Layer(edits={"value": one_row}).model()).model
+    assert fused_node(model).inputs[2].producer().op_type == "Reshape"
+
+
 def sink(build, _):
     return [None, None, build.stored(np.ones(HEADS))]
 
