@@ -153,7 +153,11 @@ def _absorb_neighbours(model: ir.Model) -> None:
 
     nodes = list(nested(model.graph))
     shapes = Shapes(nodes)
-    sums = [absorb_residual(node, shapes) for node in nodes if signature_of(node)]
+    ours = list(filter(signature_of, nodes))
+    sums = [absorb_residual(node, shapes) for node in ours]
+    # The runtime infers no shapes through the library's ops, and some ops after them need a rank.
+    for output in (output for node in ours for output in node.outputs):
+        shapes.declare(output)
     sweep(model, filter(None, sums), nodes)
 
 

@@ -55,6 +55,13 @@ class Shapes:
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         self._dims[new] = self[old]
 
+    def declare(self, value: ir.Value) -> None:
+        """Write the rank and the fixed width of `value` into the graph, if they are known."""
+        dims = self[value]
+        if value.shape is None and dims and _has_rank(dims):
+            width = dims[-1] if isinstance(dims[-1], int) else None
+            value.shape = ir.Shape([*[None] * (len(dims) - 1), width])
+
     def have_the_same_tokens(self, a: ir.Value, b: ir.Value) -> bool:
         """Whether the two certainly agree in all axes before the last."""
         declared = _completed(a, None), _completed(b, None)

@@ -297,6 +297,13 @@ def test_a_product_may_read_a_skip_norms_sum(sum_first):
     assert sorted(steps(model)) == ["Projection(1 add)", "Projection(1)", "Projection(norm 1)"]
 
 
+def test_an_op_that_is_expanded_by_its_inputs_shape_still_loads():
+    s = Source(opset=27)
+    channels = s.op("Transpose", s.linear(s.x, 8), perm=[0, 2, 1])
+    conv = s.node("CausalConvWithState", channels, s.random(8, 1, 4), outputs=2)
+    check(s, *conv.outputs)
+
+
 def test_a_malformed_neighbour_gives_a_message():
     s = Source()
     with pytest.raises(ortgdn.OrtgdnError, match=r"not valid \(Mul has no input 1"):
