@@ -111,6 +111,7 @@ void ReadPadded(AttentionParams& p, const Call& call, const Shape& tokens, const
   const int length = *total.As<int32_t>(), positions = p.most_rows;
   p.batch = call.UniformBatch(tokens[0], tokens[1]);
   p.last_rows = last.As<int32_t>();
+  p.skips_padding = !call.OnHost();  // as the stock kernels do
   p.old_block_size = p.block_size;
   p.block_size = Extent(std::max(p.block_size, length), total.name.c_str());
   p.most_rows = std::min(positions, p.block_size);

@@ -72,6 +72,7 @@ struct AttentionParams {
 
   // With a uniform batch, whose request i has block i.
   const int32_t* last_rows;
+  bool skips_padding;  // rather than cache it and let it see the real tokens
   bool fresh;  // the caches are unwritten: each request's past is copied in, and the rest zeroed
   const void *old_keys, *old_values;  // [blocks, kv_heads, old_block_size, size]
   int old_block_size;
@@ -96,7 +97,8 @@ struct AttentionParams {
     if (last_rows) {
       const int last = last_rows[i], past = last < r.length ? 0 : last - r.length + 1;
       const bool valid = last >= 0 && past <= old_block_size && past <= most_rows - r.length;
-      return valid ? Context{r.start, r.length, past, last + 1, static_cast<int>(i)} : none;
+      const int length = skips_padding && last < r.length ? last + 1 : r.length;
+      return valid ? Context{r.start, length, past, last + 1, static_cast<int>(i)} : none;
     }
     const int past = past_lengths[i], first = table_starts[i];
     const int64_t end = int64_t{past} + r.length;

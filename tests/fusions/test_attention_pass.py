@@ -67,9 +67,9 @@ def test_real_tokens_get_the_stock_kernel_s_results_on_each_device(device, rotar
     expected = run(layer, model := layer.model(), Runner(device, library=False))
     passes.AttentionPass()(model)
     actual = run(layer, model, Runner(device))
-    for ours, theirs in zip(actual[::3], expected[::3], strict=True):
-        assert_close(ours[0], theirs[0], 4e-3, "a full row")
-        assert_close(ours[1, :3], theirs[1, :3], 4e-3, "a padded row")
+    for ours, theirs in zip(actual[3::3], expected[3::3], strict=True):
+        assert_close(ours, theirs, 4e-3, "a decode step")
+    assert_close(actual[0][:, :3], expected[0][:, :3], 4e-3, "the prompt's real tokens")
 
 
 def test_defaults_may_be_written_out():

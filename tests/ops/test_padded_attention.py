@@ -5,7 +5,7 @@ import pytest
 
 from support.op_case import BF16, F16, F32, TOLERANCE, Case, assert_close
 from support.op_runner import CPU, REFUSAL
-from support.op_steps import check_attention, padded_case, with_positions
+from support.op_steps import check_attention, expected_attention, padded_case, with_positions
 
 # Where each row's real tokens end, the new tokens, the cache's length and the total length.
 STEPS = {
@@ -33,7 +33,7 @@ def test_caches_of_their_own(each_path, step, dtype, heads):
 def test_shared_buffers_keep_their_later_rows(each_path, step, dtype, heads):
     case = with_positions(padded_case(dtype, *STEPS[step], heads), dtype=np.int64, mrope_width=1)
     outputs = each_path.run(case, in_place=True)
-    for name, expected in case.expected.items():
+    for name, expected in expected_attention(each_path, case).items():
         later = ~expected.any(axis=-1)
         assert (outputs[name][later] > 9000).all()
         assert_close(outputs[name][~later], expected[~later], TOLERANCE[dtype], name)

@@ -86,11 +86,21 @@ def with_positions(case, axes=(3,), dtype=np.int32, **attributes):
     return case.with_inputs(position_ids=ids).with_attributes(**attributes)
 
 
+def expected_attention(runner, case):
+    """The reference treats padding as the CPU does. CUDA neither caches it nor attends from it."""
+    expected = {name: x.copy() for name, x in case.expected.items()}
+    for row, last in enumerate(case.inputs.get("seqlens_k", ()) if runner.device == "cuda" else ()):
+        expected["output"][row, last + 1 :] = 0
+        for name in ("present_key", "present_value"):
+            expected[name][row, :, last + 1 :] = 0
+    return expected
+
+
 def check_attention(runner, case, **options):
     """Keys are rounded to the cache's type, and the huge unused rows must stay as they are."""
     outputs = runner.run(case, **options)
     tolerance = TOLERANCE[case.inputs["past_key"].dtype]
-    for name, expected in case.expected.items():
+    for name, expected in expected_attention(runner, case).items():
         unused = expected > 9000
         assert (outputs[name][unused] == expected[unused]).all()
         assert_close(outputs[name][~unused], expected[~unused], tolerance, f"{name} of {case}")

@@ -1,6 +1,9 @@
 // Attention on tensor cores, for prefill, verify and decode alike (see plan.cuh). A team of four
 // warps holds 64 rows. Blocks of keys and of values come by turns through a ring in shared memory.
+// On Hopper a second team runs one step behind the first, so that one's softmax overlaps the
+// other's products.
 #include <algorithm>
+#include <cstddef>
 
 #include "cuda/attention/plan.cuh"
 #include "cuda/attention/routes.h"
@@ -19,9 +22,13 @@ constexpr float kLowest = -1e30f;  // an exponent that stays finite while a row 
 // One team's block fits a multiprocessor twice, or beside the next kernel.
 template <int kHalves, int kTeams>
 struct Shared {
+  // Steps in use or on their way. A team that lags holds one more, in the ring's last stage.
   static constexpr int kStages = 1 + kTeams;
+  static constexpr size_t Bytes(bool staggered) {
+    return sizeof(TokenTile) * kHalves * (kTeams + kStages + staggered);
+  }
 
-  TokenTile rows[kTeams][kHalves], ring[kStages][kHalves];
+  TokenTile rows[kTeams][kHalves], ring[kStages + 1][kHalves];
 };
 
 template <DType T>
@@ -40,7 +47,7 @@ ORTGDN_DEVICE void StoreGated(const AttentionParams& p, int64_t at, const Quad<T
 }
 
 // A head has kHalves times 128 channels.
-template <DType T, int kHalves, int kTeams, typename Products>
+template <DType T, int kHalves, int kTeams, typename Products, bool kStaggered>
 class Block {
  public:
   ORTGDN_DEVICE Block(const AttentionParams& p, const Work& work, int kv_head,
@@ -62,6 +69,8 @@ class Block {
     asm volatile("cp.async.wait_all;" ::: "memory");
 
     const int all_see_from = p_.First(Position(work_.rows - 1)), all_see_to = Last(0);
+    const int lag = kStaggered ? team_ : 0;
+    if (lag) Arrived(0);
     for (int n = 0; n < count_; ++n) {
       float scores[32];
       const TokenTile* keys = Arrived(2 * n);
@@ -71,9 +80,10 @@ class Block {
         Products::Across(scores, m_.rows[team_][k / 8], keys[k / 8], k % 8, k > 0);
       }
       Products::Commit();
-      if (n > 0) Fetch(2 * n + kStages - 1);
+      if (n + lag > 0) Fetch(2 * n + lag + kStages - 1);
       Products::template Await<0>(scores);
 
+      const TokenTile* values = kStaggered ? Arrived(2 * n + 1) : nullptr;
       const int key = (first_ + n) * kKeys;
       if (key < all_see_from || key + kKeys - 1 > all_see_to) Mask(scores, key);
       Weigh(scores);
@@ -81,7 +91,7 @@ class Block {
 #pragma unroll
       for (int k = 0; k < 4; ++k) weights[k] = PackBlock<T>(scores + 8 * k);
 
-      const TokenTile* values = Arrived(2 * n + 1);
+      if (!kStaggered) values = Arrived(2 * n + 1);
       Products::Begin();
 #pragma unroll
       for (int i = 0; i < 4 * kParts; ++i) {
@@ -89,10 +99,11 @@ class Block {
         Products::Along(sums_[part], weights[k], values[part / 2], k, part % 2, true, true);
       }
       Products::Commit();
-      Fetch(2 * n + kStages);
+      Fetch(2 * n + lag + kStages);
 #pragma unroll
       for (auto& sum : sums_) Products::template Await<0>(sum);
     }
+    if (kStaggered && !lag) __syncthreads();  // the other team's last step
 #pragma unroll
     for (float& total : total_) total = LaneSum<4>(total);
     if (work_.splits > 1) return StorePartial(plan);
@@ -102,6 +113,7 @@ class Block {
 
  private:
   static constexpr int kStages = Shared<kHalves, kTeams>::kStages, kThreads = 128 * kTeams;
+  static constexpr int kRing = kStages + kStaggered;
   static constexpr int kSize = 128 * kHalves, kParts = 2 * kHalves;
   static constexpr int kPieces = kSize / 8, kRowsAtOnce = kThreads / kPieces;
 
@@ -124,7 +136,7 @@ class Block {
       const int real = row < 0 ? 0 : work_.context.past + work_.context.length - key;
       const void* from =
           Advance(step % 2 ? p_.values : p_.keys, T, max(row, int64_t{0}) + 8 * threadIdx.x);
-      TokenTile* tiles = m_.ring[step % kStages];
+      TokenTile* tiles = m_.ring[step % kRing];
 #pragma unroll
       for (int i = 0; i < kKeys; i += kRowsAtOnce) {
         const int t = i + threadIdx.x / kPieces;
@@ -145,12 +157,12 @@ class Block {
     }
   }
 
-  // After this, the step before is no longer in use.
+  // After this, the block's leading team has its step, and each team is done with its last.
   ORTGDN_DEVICE const TokenTile* Arrived(int step) const {
     asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
     Products::Publish();
     __syncthreads();
-    return m_.ring[step % kStages];
+    return m_.ring[step % kRing];
   }
 
   ORTGDN_DEVICE void Mask(float (&scores)[32], int first_key) const {
@@ -261,11 +273,11 @@ __global__ void __launch_bounds__(128 * kTeams)
   if (!Uniform(work.rows)) return OutlastPredecessor();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (wgmma) {
-    return Block<T, kHalves, kTeams, WarpgroupProducts<T>>(p, work, kv_head, shared)
+    return Block<T, kHalves, kTeams, WarpgroupProducts<T>, (kTeams > 1)>(p, work, kv_head, shared)
         .Run(plan, queries);
   }
 #endif
-  Block<T, kHalves, kTeams, WarpProducts<T>>(p, work, kv_head, shared).Run(plan, queries);
+  Block<T, kHalves, kTeams, WarpProducts<T>, false>(p, work, kv_head, shared).Run(plan, queries);
 }
 
 // The blocks of a tile's splits each merge a share of its quads. A few lanes take each quad.
@@ -332,10 +344,11 @@ void RunTeams(const AttentionParams& p, const void* queries, const Queue& queue)
   const int64_t tiles =
       std::min(batch.requests * CeilDiv(batch.MostRows() * p.Group(), plan.tile_rows),
                batch.requests + batch.tokens * p.Group() / plan.tile_rows);
+  const size_t bytes = Shared<kHalves, kTeams>::Bytes(queue.wgmma && kTeams > 1);
   WithHalfType(p.cache_type, [&](auto type) {
     Launch(FlashKernel<type(), kHalves, kTeams>,
-           {(tiles + plan.budget - 1) * p.kv_heads, 128 * kTeams, sizeof(Shared<kHalves, kTeams>)},
-           queue, p, plan, queries, queue.wgmma);
+           {(tiles + plan.budget - 1) * p.kv_heads, 128 * kTeams, bytes}, queue, p, plan, queries,
+           queue.wgmma);
   });
   WithType(p.type, [&](auto type) {
     Launch(MergeKernel<type()>, {plan.budget * p.kv_heads, kMergeThreads}, queue, p, plan);
@@ -345,7 +358,8 @@ void RunTeams(const AttentionParams& p, const void* queries, const Queue& queue)
 template <int kHalves>
 void RunHalves(const AttentionParams& p, const void* queries, const Queue& queue) {
   const bool wide =
-      p.batch.MostRows() * p.Group() > kTeamRows && sizeof(Shared<kHalves, 2>) <= SharedRoom(queue);
+      p.batch.MostRows() * p.Group() > kTeamRows &&
+      Shared<kHalves, 2>::Bytes(queue.wgmma) <= static_cast<size_t>(SharedRoom(queue));
   (wide ? RunTeams<kHalves, 2> : RunTeams<kHalves, 1>)(p, queries, queue);
 }
 

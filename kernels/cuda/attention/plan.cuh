@@ -10,6 +10,8 @@
 namespace ortgdn::cuda {
 
 inline constexpr int kMostSplits = 256, kKeys = TokenTile::kTokens;
+// Merging so many rows takes as long as one block of keys, so a few blocks are not worth splitting.
+inline constexpr int kRowsMergedPerBlock = 8;
 
 struct Plan {
   int tile_rows;
@@ -38,14 +40,16 @@ struct Work {
 ORTGDN_DEVICE Work FindWork(const AttentionParams& p, const Plan& plan, int index,
                             bool only_split) {
   const auto sizes = [&](int i) {
-    if (i >= p.batch.requests) return int2{0, 0};
+    if (i >= p.batch.requests) return int3{0, 0, 0};
     const Context c = p[i];
-    return int2{(c.length * p.Group() + plan.tile_rows - 1) / plan.tile_rows,
-                (c.past + c.length + kKeys - 1) / kKeys - p.First(c.past) / kKeys};
+    const int rows = c.length * p.Group();
+    return int3{(rows + plan.tile_rows - 1) / plan.tile_rows,
+                (c.past + c.length + kKeys - 1) / kKeys - p.First(c.past) / kKeys,
+                min(rows, plan.tile_rows)};
   };
   uint64_t total = 0;
   for (int i = Lane(); i < p.batch.requests; i += 32) {
-    const auto [tiles, blocks] = sizes(i);
+    const auto [tiles, blocks, rows] = sizes(i);
     total += uint64_t(tiles) * blocks;
   }
 #pragma unroll
@@ -53,9 +57,9 @@ ORTGDN_DEVICE Work FindWork(const AttentionParams& p, const Plan& plan, int inde
   if (total == 0) return {};
 
   for (int first = 0, partials = 0; first < p.batch.requests; first += 32) {
-    const auto [tiles, blocks] = sizes(first + Lane());
-    const int splits =
-        max(min(static_cast<int>(uint64_t(blocks) * plan.budget / total), blocks), 1);
+    const auto [tiles, blocks, rows] = sizes(first + Lane());
+    const int share = min(static_cast<int>(uint64_t(blocks) * plan.budget / total), blocks);
+    const int splits = int64_t{blocks} * (share - 1) * kRowsMergedPerBlock > rows ? share : 1;
     const int own_partials = splits > 1 ? tiles * splits : 0;
     const int items = only_split ? own_partials : tiles * splits;
     const int items_end = SumThroughLane(items), partials_end = SumThroughLane(own_partials);
