@@ -92,25 +92,23 @@ struct AttentionParams {
 
   // Safe for any array contents. The entries of `table` still need CacheRow's check.
   ORTGDN_ANYWHERE Context operator[](int64_t i) const {
-    const Request r = batch[i];
-    const Context none{r.start, 0, 0, 0, 0};
-    if (last_rows) {
-      const int last = last_rows[i], past = last < r.length ? 0 : last - r.length + 1;
-      const bool valid = last >= 0 && past <= old_block_size && past <= most_rows - r.length;
-      const int length = skips_padding && last < r.length ? last + 1 : r.length;
-      return valid ? Context{r.start, length, past, last + 1, static_cast<int>(i)} : none;
-    }
-    const int past = past_lengths[i], first = table_starts[i];
+    // The loads come first, so that none waits for another.
+    const int given = (last_rows ? last_rows : past_lengths)[i];
+    const int first = last_rows ? static_cast<int>(i) : table_starts[i];
+    const Request r = batch.Uncut(i);
+    const int past = !last_rows ? given : given < r.length ? 0 : given - r.length + 1;
     const int64_t end = int64_t{past} + r.length;
-    const bool valid = first >= 0 && past >= 0 && end <= most_rows &&
-                       end <= (int64_t{table_size} - first) * block_size;
-    return valid ? Context{r.start, r.length, past, static_cast<int>(end), first} : none;
+    const bool fits =
+        last_rows ? past <= old_block_size : end <= (int64_t{table_size} - first) * block_size;
+    if (!(fits && first >= 0 && given >= 0 && end <= most_rows)) return {r.start, 0, 0, 0, 0};
+    const int seen = last_rows ? given + 1 : static_cast<int>(end);
+    return {r.start, skips_padding ? seen - past : r.length, past, seen, first};
   }
 
   // Where a position's key or value starts in its cache, or -1 if the block does not exist.
   ORTGDN_ANYWHERE int64_t CacheRow(const Context& context, int position, int kv_head) const {
-    const int block =
-        last_rows ? context.first_block : table[context.first_block + position / block_size];
+    const int index = context.first_block + position / block_size;
+    const int block = last_rows ? index : table[index];
     if (block < 0 || block >= blocks) return -1;
     return ((int64_t{block} * kv_heads + kv_head) * block_size + position % block_size) * size;
   }

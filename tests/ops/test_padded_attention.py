@@ -34,7 +34,7 @@ def test_shared_buffers_keep_their_later_rows(each_path, step, dtype, heads):
     case = with_positions(padded_case(dtype, *STEPS[step], heads), dtype=np.int64, mrope_width=1)
     outputs = each_path.run(case, in_place=True)
     for name, expected in expected_attention(each_path, case).items():
-        later = ~expected.any(axis=-1)
+        later = ~expected.any(axis=-1) & (name != "output")
         assert (outputs[name][later] > 9000).all()
         assert_close(outputs[name][~later], expected[~later], TOLERANCE[dtype], name)
 

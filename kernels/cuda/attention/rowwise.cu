@@ -42,26 +42,45 @@ ORTGDN_DEVICE void LoadRow(const void* data, DType type, int64_t at, int size, f
   for (int i = 0; i < kEach; ++i) x[i] = Decode(bits[i], type);
 }
 
-// Lane i holds the angles of the pairs i, i + 32, ..., each at the position of its own axis.
-ORTGDN_DEVICE void LoadAngles(const Rotary& r, const int (&positions)[Rotary::kAxes],
-                              float (&cos)[kEach / 2], float (&sin)[kEach / 2]) {
-  uint32_t bits[kEach / 2][2];
-  SwitchType(r.type, [&](auto tag) {
-    constexpr DType T = decltype(tag)::kType;
+// Lane i holds the angles of the pairs i, i + 32, ..., each at the position of its own axis. Most
+// models have no more than 32 pairs, and a long prompt's kernel is bound by its instructions.
+class Angles {
+ public:
+  ORTGDN_DEVICE Angles(const Rotary& r, int token) : r_(r) {
+    if (r.ids) ForEachPair([&](int i, int c) { positions_[i] = r.Id(token, r.Axis(c)); });
+  }
+
+  ORTGDN_DEVICE void Load(int cache_row) {
+    ForEachPair([&](int i, int c) {
+      const int position = r_.ids ? max(min(positions_[i], r_.positions - 1), 0) : cache_row;
+      const int64_t at = int64_t{position} * r_.pairs + c;
+      cos_[i] = LoadBits(r_.cos, r_.type, at), sin_[i] = LoadBits(r_.sin, r_.type, at);
+    });
+  }
+
+  ORTGDN_DEVICE void Rotate(float* row) const {
+    ForEachPair([&](int i, int c) {
+      const float cos = Decode(cos_[i], r_.type), sin = Decode(sin_[i], r_.type);
+      const float a = row[c], b = row[c + r_.pairs];
+      row[c] = a * cos - b * sin, row[c + r_.pairs] = b * cos + a * sin;
+    });
+  }
+
+ private:
+  template <typename Visit>
+  ORTGDN_DEVICE void ForEachPair(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kEach / 2; ++i) {
-      const int c = Lane() + 32 * i, axis = r.Axis(c);
-      const int position = axis == 0 ? positions[0] : axis == 1 ? positions[1] : positions[2];
-      const int64_t at = int64_t{max(min(position, r.positions - 1), 0)} * r.pairs + c;
-      bits[i][0] = LoadBitsIf<T>(c < r.pairs, static_cast<const Bits<T>*>(r.cos) + at);
-      bits[i][1] = LoadBitsIf<T>(c < r.pairs, static_cast<const Bits<T>*>(r.sin) + at);
+      const int c = Lane() + 32 * i;
+      if (c >= r_.pairs) break;
+      visit(i, c);
     }
-  });
-#pragma unroll
-  for (int i = 0; i < kEach / 2; ++i) {
-    cos[i] = Decode(bits[i][0], r.type), sin[i] = Decode(bits[i][1], r.type);
   }
-}
+
+  const Rotary& r_;
+  int positions_[kEach / 2] = {};
+  uint32_t cos_[kEach / 2] = {}, sin_[kEach / 2] = {};
+};
 
 ORTGDN_DEVICE void StoreRow(void* data, DType type, int64_t at, int size, const float (&x)[kEach]) {
 #pragma unroll
@@ -81,15 +100,12 @@ __global__ void __launch_bounds__(32 * kWarps)
   TakeTurn();
   if (token >= p.batch.tokens) return;
 
-  float x[kEach], gain[kEach], cos[kEach / 2], sin[kEach / 2];
+  float x[kEach], gain[kEach] = {1, 1, 1, 1, 1, 1, 1, 1};
   const HeadRows& from = is_query ? p.query : is_value ? p.value : p.key;
   LoadRow(from.rows.data, T, from.At(token, head), p.size, x);
   const float* gains = is_query ? p.query_gain : p.key_gain;
-  LoadRow(gains, DType::kFloat32, 0, gains ? p.size : 0, gain);
-  const Rotary& r = p.rotary;
-  int positions[Rotary::kAxes];
-#pragma unroll
-  for (int axis = 0; axis < Rotary::kAxes; ++axis) positions[axis] = r.ids ? r.Id(token, axis) : 0;
+  if (gains) LoadRow(gains, DType::kFloat32, 0, p.size, gain);
+  Angles angles(p.rotary, token);
   const Place place(p, token);
   int64_t to = (int64_t{token} * p.heads + head) * p.size;
   if (place.position < 0) {
@@ -98,23 +114,16 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
   if (!is_query) to = p.CacheRow(place.context, place.position, head);
   if (!is_value) {
-    if (!r.ids) positions[0] = positions[1] = positions[2] = place.position;
-    LoadAngles(r, positions, cos, sin);
+    angles.Load(place.position);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) squares += x[i] * x[i];
-    const float inverse = rsqrtf(LaneSum(squares) / p.size + p.epsilon);
+    const float inverse = gains ? rsqrtf(LaneSum(squares) / p.size + p.epsilon) : 1;
     float* row = rows[Warp()];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) row[Lane() + 32 * i] = gains ? x[i] * inverse * gain[i] : x[i];
+    for (int i = 0; i < kEach; ++i) row[Lane() + 32 * i] = x[i] * inverse * gain[i];
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kEach / 2; ++i) {
-      const int c = Lane() + 32 * i;
-      if (c >= r.pairs) break;
-      const float a = row[c], b = row[c + r.pairs];
-      row[c] = a * cos[i] - b * sin[i], row[c + r.pairs] = b * cos[i] + a * sin[i];
-    }
+    angles.Rotate(row);
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kEach; ++i) x[i] = row[Lane() + 32 * i];
