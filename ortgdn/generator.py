@@ -1,22 +1,29 @@
 """`Generator`: whole completions from the engine, for one caller or several threads."""
 
 import contextlib
+import functools
 import os
+import secrets
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Generator as Generating
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
 from ortgdn.arguments import require_integer, require_type
+from ortgdn.chat.arguments import whole_arguments
+from ortgdn.chat.assistant import Assistant, Chat
+from ortgdn.chat.parser import Delta
+from ortgdn.chat.tools import Tool, Toolbox
 from ortgdn.engine.drafting.rounds import DraftSource
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import FinishReason, Logprob, Request, Update
 from ortgdn.errors import OrtgdnError
 from ortgdn.runtime import Device
+from ortgdn.tokenizer import Messages
 
 Prompt = str | Sequence[int]
 
@@ -48,6 +55,42 @@ class Generation:
     """All new tokens over `seconds`, which includes prefill."""
     mean_accepted_length: float
     """New tokens for each lane and step after prefill; 1 without a drafter."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The assistant's turn."""
+
+    content: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    """Without one that was cut short."""
+    finish_reason: str
+    """`stop`, `tool_calls` or `length`."""
+    tokens: list[int]
+    cached_tokens: int
+    logprobs: list[Logprob]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to the messages."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        message = {
+            "role": "assistant",
+            "content": self.content,
+            "reasoning_content": self.reasoning,
+        }
+        return message | ({"tool_calls": calls} if calls else {})
 
 
 class Generator:
@@ -102,7 +145,7 @@ class Generator:
         on_text: Callable[[int, str], None] | None = None,
         **options: Any,
     ) -> Generation:
-        """Continue each prompt, text or token ids; `tokenizer.render` makes one from chat messages.
+        """Continue each prompt, text or token ids, as it is. For messages, there is `chat`.
 
         `stop_tokens` replaces the model's own. `on_text` gets a prompt's index and each new piece
         of its text as soon as that is known. The other `options` are those of `Engine.add`.
@@ -146,6 +189,66 @@ class Generator:
             tokens_per_second=tokens / seconds,
             mean_accepted_length=(tokens - len(results)) / rounds if rounds else 1.0,
         )
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        schema: dict[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        thinking_budget: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        on_delta: Callable[[Delta], None] | None = None,
+        **options: Any,
+    ) -> Answer:
+        """Answer a conversation as the server's Chat Completions does, with the same defaults.
+
+        With a JSON `schema`, the content follows it. `on_delta` gets each new piece, as
+        `reasoning`, `content` and `calls`. The other `options` are those of `Engine.add`.
+        """
+        require_type("messages", messages, list | tuple, "a list of messages")
+        toolbox = Toolbox.chosen([*map(Tool.of, tools)], tool_choice, parallel=parallel_tool_calls)
+        chat = Chat(
+            messages, toolbox, schema, chat_template_kwargs or {}, reasoning_effort, thinking_budget
+        )
+        [reply] = self._assistant.replies(chat, **options)
+        request = reply.request
+        with (
+            self._alone,
+            contextlib.closing(self._run([request])) as updates,
+            contextlib.closing(reply),
+        ):
+            for update in updates:
+                delta = reply.add([update])
+                if on_delta and delta.parts:
+                    on_delta(delta)
+                if reply.stop_string:
+                    self.engine.abort(request)
+        if reply.error:
+            raise OrtgdnError(reply.error)
+        whole = reply.whole()
+        calls = [
+            ToolCall(f"call_{secrets.token_hex(12)}", str(call.name), arguments)
+            for call in whole.calls
+            if (arguments := whole_arguments(call.arguments)) is not None
+        ]
+        tokens, logprobs = request.new_tokens[: reply.length], request.logprobs[: reply.length]
+        return Answer(
+            whole.content,
+            whole.reasoning,
+            calls,
+            str(reply.finish_reason),
+            tokens,
+            request.cached_tokens,
+            logprobs,
+        )
+
+    @functools.cached_property
+    def _assistant(self) -> Assistant:
+        return Assistant(self.engine)
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:

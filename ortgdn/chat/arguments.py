@@ -4,24 +4,20 @@ The models write a string bare and any other value as JSON, so `5` may be either
 schema can tell.
 """
 
+import ast
+import contextlib
+import functools
 import json
-from typing import Any, NoReturn
+import re
+from collections.abc import Mapping
+from typing import Any
 
-Schema = dict[str, Any]
+from ortgdn.chat.schemas import Schema, alternatives, listed_values, type_of, types_of
 
-_TYPES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-"""Qwen3.5's template shows earlier calls with these."""
-_ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$comment"})
-_MOST_BRANCHES = 256
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WORDS = {"true": True, "false": False, "null": None, "None": None}
+_LONGEST_PYTHON = 2**16
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 class Parameters:
@@ -29,82 +25,115 @@ class Parameters:
 
     def __init__(self, root: Schema) -> None:
         self.root = root
-        self.schema = self._resolved(root)
-        properties = self.schema.get("properties")
-        self.properties: Schema = properties if isinstance(properties, dict) else {}
 
-    def of(self, name: str) -> Any:
-        return self.properties.get(name, self.schema.get("additionalProperties", True))
+    @functools.cached_property
+    def variants(self) -> list[Schema]:
+        """The objects of which the arguments must be one."""
+        return [each for each in alternatives(self.root, self.root) if "object" in types_of(each)]
+
+    @property
+    def is_union(self) -> bool:
+        return len(self.variants) > 1
+
+    def has(self, name: str) -> bool:
+        """Whether it lists that parameter, or lists none."""
+        listed = [properties_of(variant) for variant in self.variants]
+        return not any(listed) or any(name in properties for properties in listed)
+
+    def narrowed(self, texts: Mapping[str, str]) -> "Parameters":
+        """With only the variants that best fit the arguments that the model wrote as `texts`."""
+        misfits = [self._misfits(variant, texts) for variant in self.variants]
+        narrow, least = Parameters(self.root), min(misfits)
+        narrow.variants = [v for v, n in zip(self.variants, misfits, strict=True) if n == least]
+        return narrow
 
     def types(self, name: str) -> set[str]:
-        """The JSON types that an argument may have, with integers as numbers."""
-        branches = self._branches(name, "anyOf", "oneOf", "allOf")
-        return {kind for branch in branches for kind in _types(branch)} or {*_TYPES.values()}
+        return _types(self._schemas(name))
 
-    def bare_strings(self, name: str) -> list[Schema] | None:
-        """The argument's string schemas, if a grammar can spell each without quotes, and nothing
-        else but null is allowed."""
-        if not self.types(name) <= {"string", "null"}:
-            return None
-        strings = []
-        for branch in self._branches(name, "anyOf"):
-            keys = branch.keys() - _ANNOTATIONS - {"type"}
-            types, values = _types(branch), _values(branch)
-            if types and keys <= {"minLength", "maxLength"}:
-                strings += [branch] * ("string" in types)
-            elif types and len(keys) == 1 and values:
-                strings += [{"const": v} for v in values if _TYPES[type(v)] in types - {"null"}]
-            elif keys != {"anyOf"} or "type" in branch:
-                return None
-        return strings or None
+    def as_json(self, name: str, text: str) -> str | None:
+        """The argument that the model wrote as `text`. None if that leaves it out."""
+        schemas = self._schemas(name)
+        types = _types(schemas)
+        if not text.strip() and "string" not in types:
+            return "null" if "null" in types else None
+        return to_json(_read(text, schemas))
 
-    def _branches(self, name: str, *keywords: str) -> list[Schema]:
-        branches = [self._resolved(self.of(name))]
-        for branch in branches:
-            for keyword in keywords:
-                if isinstance(branch.get(keyword), list) and len(branches) < _MOST_BRANCHES:
-                    branches += map(self._resolved, branch[keyword])
-        return branches
+    def _schemas(self, name: str) -> list[Schema]:
+        listing = [variant for variant in self.variants if name in properties_of(variant)]
+        schemas = [schema_of(variant, name) for variant in listing or self.variants]
+        return [each for schema in schemas for each in alternatives(schema, self.root)] or [{}]
 
-    def _resolved(self, schema: Any) -> Schema:
-        """With a reference into the same document replaced by its target."""
-        if not isinstance(schema, dict):
-            return {}
-        reference, target = schema.get("$ref"), self.root
-        if not isinstance(reference, str) or not reference.startswith("#/"):
-            return schema
-        for key in reference.split("/")[1:]:
-            if not isinstance(target := target.get(key), dict):  # type: ignore[assignment]
-                return schema
-        rest = {key: value for key, value in schema.items() if key != "$ref"}
-        return schema if (rest.keys() & target.keys()) - _ANNOTATIONS else target | rest
+    def _misfits(self, variant: Schema, texts: Mapping[str, str]) -> int:
+        count = sum(name not in texts for name in required_of(variant))
+        for name, text in texts.items():
+            schemas = alternatives(schema_of(variant, name), self.root)
+            count += name not in properties_of(variant) or not _fits(_read(text, schemas), schemas)
+        return count
 
 
-def _values(schema: Schema) -> list[Any]:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else []
+def properties_of(variant: Schema) -> Schema:
+    properties = variant.get("properties")
+    return properties if isinstance(properties, dict) else {}
 
 
-def _types(schema: Schema) -> set[str]:
-    """Those that both its `type` and its list of values allow. Empty if it has neither."""
-    given = schema.get("type", [])
-    named = {str(kind) for kind in (given if isinstance(given, list) else [given])}
-    named = {"number" if kind == "integer" else kind for kind in named}
-    listed = {_TYPES[type(value)] for value in _values(schema)}
-    return named & listed if named and listed else named | listed
+def required_of(variant: Schema) -> list[str]:
+    names = variant.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
-def as_json(text: str, types: set[str]) -> str:
-    """The JSON for an argument that the model wrote as `text`."""
-    literal = _PYTHON_WORDS.get(text.strip(), text.strip())
+def schema_of(variant: Schema, name: str | None) -> Any:
+    """For None, that of any parameter that it does not list."""
+    if name is not None and name in (properties := properties_of(variant)):
+        return properties[name]
+    patterns = variant.get("patternProperties")
+    if isinstance(patterns, dict) and patterns:
+        return {"anyOf": [*patterns.values(), variant.get("additionalProperties", False)]}
+    return variant.get("additionalProperties", True)
+
+
+def to_json(value: Any) -> str:
+    """Half a surrogate pair, which JSON can spell and UTF-8 cannot, is replaced."""
+    return _SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False, allow_nan=False))
+
+
+def whole_arguments(text: str) -> dict[str, Any] | None:
+    """Of a call that the parser read. None if it was cut short."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return dict(json.loads(text))
+    return None
+
+
+def _types(schemas: list[Schema]) -> set[str]:
+    return set().union(*map(types_of, schemas))
+
+
+def _fits(value: Any, schemas: list[Schema]) -> bool:
+    return any(
+        type_of(value) in types_of(schema)
+        and ((values := listed_values(schema)) is None or value in values)
+        for schema in schemas
+    )
+
+
+def _read(text: str, schemas: list[Schema]) -> Any:
+    """The value that `text` spells, unless a string fits the schemas better."""
+    with contextlib.suppress(*_UNREADABLE):
+        value = json.loads(to_json(_literal(text.strip())))
+        if "string" not in _types(schemas) or (
+            not isinstance(value, str) and _fits(value, schemas)
+        ):
+            return value
+    return text
+
+
+def _literal(text: str) -> Any:
+    """JSON, or else Python's spelling, in which Qwen3.5's template shows earlier calls."""
+    for word in (text, text.lower()):
+        if word in _WORDS:
+            return _WORDS[word]
     try:
-        kind = _TYPES[type(json.loads(literal, parse_constant=_refuse))]
-    except (ValueError, RecursionError):
-        kind = None
-    if kind and ("string" not in types or kind in types - {"string"}):
-        return literal
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
+        return json.loads(text, strict=False)
+    except ValueError:
+        if not text.startswith(("[", "{")) or len(text) > _LONGEST_PYTHON:
+            raise
+    return ast.literal_eval(text)

@@ -14,16 +14,14 @@ The result never depends on where the text was cut into pieces.
 """
 
 import json
-import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Literal
 
-from ortgdn.chat.arguments import Parameters, as_json
-
-_T = TypeVar("_T")
-_Reading = Generator[None, None, _T]
-"""Yields when it needs more text."""
+from ortgdn.chat.arguments import Parameters, to_json
+from ortgdn.chat.markdown import Markdown
+from ortgdn.chat.scanner import SPACE, Ahead, Reading, Scanner
+from ortgdn.chat.values import CALL_ENDS, read_exact_value, read_value
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,16 @@ class ReplyFormat:
     """Whether the reply starts inside its reasoning."""
     tools: Mapping[str, Parameters] = field(default_factory=dict)
     parallel_calls: bool = True
-    constrained: bool = False
-    """Whether a grammar spells the reply, so that nothing in it is a slip."""
+    spelled: Set[str] = frozenset()
+    """The tools whose calls a grammar spells, so that nothing in them is a slip."""
     json_content: bool = False
     """Whether the reply is either calls or JSON, in which tags mean nothing."""
+
+
+@dataclass(slots=True)
+class Text:
+    kind: Literal["reasoning", "content"]
+    text: str
 
 
 @dataclass(slots=True)
@@ -46,190 +50,245 @@ class CallDelta:
     arguments: str = ""
 
 
+Part = Text | CallDelta
+
+
 @dataclass(slots=True)
 class Delta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+    """A stretch of a reply, in the order in which it was written."""
 
+    parts: list[Part] = field(default_factory=list)
 
-@dataclass(frozen=True)
-class _Marker:
-    whole: re.Pattern[str]
-    begun: re.Pattern[str]
-    """Matches the end of a text that may yet become the marker."""
+    @property
+    def reasoning(self) -> str:
+        return "".join([p.text for p in self.parts if type(p) is Text and p.kind == "reasoning"])
 
-    @classmethod
-    def of(cls, tag: str, before: str = "") -> "_Marker":
-        return cls(re.compile(before + tag), re.compile(rf"{before}{_starts(tag)}\Z"))
+    @property
+    def content(self) -> str:
+        return "".join([p.text for p in self.parts if type(p) is Text and p.kind == "content"])
 
-
-def _starts(*tags: str) -> str:
-    starts = sorted({tag[:end] for tag in tags for end in range(len(tag))})
-    return f"(?:{'|'.join(map(re.escape, starts))})"
-
-
-_AFTER_VALUE = ("<parameter=", "</function>", "</tool_call>")
-_THINK_END = _Marker.of("</think>", r"(?<!\n)\n*")
-_CALL = _Marker.of("<tool_call>", r"(?<!\s)\s*")
-_CALL_END = _Marker.of("</tool_call>")
-_NAME_END = _Marker.of(">")
-_NEXT_TAG = _Marker(re.compile("|".join(_AFTER_VALUE)), re.compile(rf"{_starts(*_AFTER_VALUE)}\Z"))
-_EXACT_VALUE_END = _Marker.of("\n</parameter>")
-_VALUE_END = _Marker(  # a value may itself hold the closing tag, so look at what follows
-    re.compile(rf"\n?</parameter>\s*(?={'|'.join(_AFTER_VALUE)})"),
-    re.compile(rf"\n?(?:{_starts('</parameter>')}|</parameter>\s*{_starts(*_AFTER_VALUE)})\Z"),
-)
-_NEVER = _Marker(re.compile("(?!)"), re.compile(r"\Z"))
+    @property
+    def calls(self) -> list[CallDelta]:
+        return [part for part in self.parts if type(part) is CallDelta]
 
 
 class ReplyParser:
     def __init__(self, form: ReplyFormat) -> None:
-        self.calls = 0
-        """How many have begun."""
-        self._form = form
-        self._text = ""
-        """Received, and not yet accounted for."""
-        self._finish: str | None = None
-        self._delta = Delta()
+        self._form, self._spelled = form, form.spelled
+        self._scanner, self._markdown = Scanner(), Markdown()
+        self._parts: list[Part] = []
+        self._calls = 0
+        self._after_call = self._in_wrapper = self._has_content = False
         self._reading = self._reply()
 
     def feed(self, text: str, finish_reason: str | None = None) -> Delta:
         """What is certain, given more text. With a `finish_reason`, all that is left."""
-        self._text += text
-        self._finish, self._delta = finish_reason, Delta()
+        self._scanner.text += text
+        self._scanner.finish, self._parts = finish_reason, []
         next(self._reading, None)
-        return self._delta
+        return Delta(self._parts)
 
     def close(self) -> None:
         """Free the reading, which refers back to this parser."""
         self._reading.close()
 
-    def _reply(self) -> _Reading[None]:
-        form = self._form
-        if form.reasoning or (not form.constrained and (yield from self._take("<think>"))):
-            yield from self._skip("\n")
-            yield from self._until(_THINK_END, self._add_reasoning)
-            yield from self._skip("\n")
-        calls = bool(form.tools)
-        if calls and form.json_content:
-            calls = yield from self._sees("<")
-        while opening := (yield from self._until(_CALL if calls else _NEVER, self._add_content)):
-            yield from self._call(opening)
+    def _reply(self) -> Reading[None]:
+        form, scanner = self._form, self._scanner
+        if form.reasoning or (yield from scanner.take("<think>")):
+            yield from self._reasoning()
+            self._markdown = Markdown()
+        if form.tools and (
+            not form.json_content or (yield from scanner.peek()).tag.startswith("<")
+        ):
+            yield from self._content_and_calls()
+        yield from scanner.rest(self._add_content)
 
-    def _call(self, opening: str) -> _Reading[None]:
-        """What turns out to be no call is content."""
-        opening += yield from self._skip()
-        parts: list[str] = []
-        if (yield from self._take("<function=")):
-            if not (yield from self._until(_NAME_END, parts.append)):
-                return self._add_content(f"{opening}<function={''.join(parts)}")
-            yield from self._tagged_call("".join(parts).strip())
-        elif (yield from self._sees("{")):
-            while True:
-                closing = yield from self._until(_CALL_END, parts.append)
-                if (closing or self._finish == "stop") and self._json_call("".join(parts)):
-                    break
-                if not closing:
-                    return self._add_content(opening + "".join(parts))
-                parts.append(closing)  # it may lie in a string
-        else:
-            return self._add_content(opening)
-        yield from self._skip()
-        return None
+    def _reasoning(self) -> Reading[None]:
+        """A call in it is a draft if the reasoning is closed later, and real if the turn ends."""
+        scanner = self._scanner
+        yield from scanner.skip_newlines()
+        while (ahead := (yield from scanner.until_tag(self._add_reasoning))).tag not in (
+            "</think>",
+            "",
+        ):
+            if not (yield from self._opens_call(ahead)):
+                self._add_reasoning(scanner.cut(ahead.end))
+                continue
+            held: list[str] = []
+            if (
+                not (yield from scanner.until(held.append, "</think>")).tag
+                and scanner.finish == "stop"
+            ):
+                scanner.put_back("".join(held))
+                self._spelled = frozenset()  # a grammar leaves reasoning free
+                return
+            self._add_reasoning("".join(held))
+        self._add_reasoning(ahead.space.rstrip("\n"))
+        scanner.cut(ahead.end)
+        yield from scanner.skip_newlines()
 
-    def _json_call(self, text: str) -> bool:
-        try:
-            call = json.loads(text)
-            arguments = call.get("arguments", {})
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        except (ValueError, RecursionError):
+    def _content_and_calls(self) -> Reading[None]:
+        scanner = self._scanner
+        while (ahead := (yield from scanner.until_tag(self._add_content))).tag:
+            if (yield from self._opens_call(ahead)) and (yield from self._call(ahead)):
+                continue
+            wrapper_ends = self._in_wrapper and ahead.tag == "</tool_call>"
+            if wrapper_ends or (self._after_call and ahead.tag.startswith("</")):
+                self._in_wrapper &= not wrapper_ends
+                scanner.cut(ahead.end)
+            elif ahead.tag == "<tool_call>":  # what it wraps is no call either
+                after = yield from scanner.peek(ahead.end)
+                self._add_content(scanner.cut((after if after.name("function") else ahead).end))
+            else:
+                self._add_content(scanner.cut(ahead.end))
+
+    def _opens_call(self, ahead: Ahead) -> Reading[bool]:
+        if ahead.tag == "<tool_call>":
+            after = yield from self._scanner.peek(ahead.end)
+            opens = bool(self._form.tools) and (after.tag == "{" or bool(after.name("function")))
+        else:  # the model has left out the wrapper
+            starts_line = ahead.starts_line or self._after_call or self._markdown.at_line_start
+            opens = starts_line and ahead.name("function") in self._form.tools
+        return opens and (self._after_call or not self._markdown.in_code(ahead.space))
+
+    def _call(self, opening: Ahead) -> Reading[bool]:
+        """False, with nothing taken, if it turns out to be none."""
+        wrapped = opening.tag == "<tool_call>"
+        function = (yield from self._scanner.peek(opening.end)) if wrapped else opening
+        if name := function.name("function"):
+            self._scanner.cut(function.end)
+            yield from self._tagged_call(name.strip(), exact=wrapped and name in self._spelled)
+        elif not (yield from self._json_call(self._scanner.cut(function.end - 1))):
             return False
-        if not isinstance(call.get("name"), str):
-            return False
-        self._begin_call(call["name"])
-        self._add_arguments(arguments)
+        self._in_wrapper |= wrapped
         return True
 
-    def _tagged_call(self, name: str) -> _Reading[None]:
+    def _json_call(self, opening: str) -> Reading[bool]:
+        scanner, parts = self._scanner, list[str]()
+        while True:  # a tag may lie in a string
+            ahead = yield from scanner.until(parts.append, "</tool_call>", "<tool_call>")
+            text = "".join(parts)
+            if (ahead.tag or scanner.finish == "stop") and (call := _read_json_call(text)):
+                name, arguments, length = call
+                scanner.put_back(text[length:])
+                self._begin_call(name, arguments)
+                return True
+            if not ahead.tag:
+                scanner.put_back(opening + text)
+                return False
+            parts.append(scanner.cut(ahead.end))
+
+    def _tagged_call(self, name: str, *, exact: bool) -> Reading[None]:
         """A call that is cut short keeps its JSON open, so that nobody takes it for whole."""
-        self._begin_call(name)
-        self._add_arguments("{")
-        parameters, separator = self._form.tools.get(name) or Parameters({}), ""
-        while (tag := (yield from self._until(_NEXT_TAG, lambda _: None))) == "<parameter=":
-            parts: list[str] = []
-            yield from self._until(_NAME_END, parts.append)
-            key = "".join(parts)
-            self._add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            if not (yield from self._value(parameters, key)):
-                return
-            separator = ", "
-        if tag or self._finish == "stop":
+        scanner, parameters = self._scanner, self._form.tools.get(name) or Parameters({})
+        self._begin_call(name, "{")
+        texts: dict[str, str] = {}
+        told: set[str] = set()
+        words: list[str] = []
+        while True:
+            ahead = yield from scanner.until_tag(words.append)
+            words.append(ahead.space)
+            if (key := ahead.name("parameter")) is not None:
+                scanner.cut(ahead.end)
+                key = key if exact else key.strip()
+                if not (yield from self._argument(parameters, key, texts, told, exact=exact)):
+                    return
+            elif ahead.tag == "</function>":
+                scanner.cut(ahead.end)
+                if (yield from scanner.peek()).name("parameter") is None:
+                    break
+            elif ahead.tag in CALL_ENDS or ahead.name("function"):
+                break
+            else:
+                scanner.cut(ahead.end)
+                words.append("" if ahead.tag.startswith("</") else ahead.tag)
+        if ahead.tag or scanner.finish == "stop":
+            if parameters.is_union:
+                chosen = parameters.narrowed(texts)
+                for key, text in texts.items():
+                    self._add_argument(key, chosen.as_json(key, text), told)
             self._add_arguments("}")
-        yield from self._skip()
-        yield from self._take("</tool_call>")
+            self._add_content("".join(words).strip(SPACE))
 
-    def _value(self, parameters: Parameters, name: str) -> _Reading[bool]:
-        types, end = parameters.types(name), _VALUE_END
-        if self._form.constrained:
-            types, end = types if parameters.bare_strings(name) else set(), _EXACT_VALUE_END
-        yield from self._take("\n")
-        if types == {"string"}:  # it may be a whole file, so it streams
-            self._add_arguments('"')
-            closed = yield from self._until(end, self._add_string)
-            self._add_arguments('"' if closed else "")
+    def _argument(
+        self,
+        parameters: Parameters,
+        key: str,
+        texts: dict[str, str],
+        told: set[str],
+        *,
+        exact: bool,
+    ) -> Reading[bool]:
+        """In a union of parameters, a later argument may decide this one's type, so it waits."""
+        parts: list[str] = []
+        streams = not parameters.is_union and parameters.types(key) == {"string"}
+        emit = self._add_string if streams else parts.append
+        yield from self._scanner.take("\n")
+        if streams:  # it may be a whole file
+            self._add_argument(key, '"', told)
+        if exact:
+            whole = yield from read_exact_value(self._scanner, emit)
         else:
-            parts: list[str] = []
-            closed = yield from self._until(end, parts.append)
-            self._add_arguments(as_json("".join(parts), types) if closed else "")
-        return bool(closed)
-
-    def _until(self, marker: _Marker, emit: Callable[[str], None]) -> _Reading[str]:
-        """Pass on the text before the marker. Gives the marker, or "" if the reply ends first."""
-        while not (found := marker.whole.search(self._text)):
-            if self._finish:
-                emit(self._cut(len(self._text)))
-                return ""
-            if begun := marker.begun.search(self._text):
-                emit(self._cut(begun.start()))
-            yield
-        emit(self._cut(found.start()))
-        return self._cut(len(found[0]))
-
-    def _sees(self, tag: str) -> _Reading[bool]:
-        while not self._finish and len(self._text) < len(tag) and tag.startswith(self._text):
-            yield
-        return self._text.startswith(tag)
-
-    def _take(self, tag: str) -> _Reading[bool]:
-        return (yield from self._sees(tag)) and bool(self._cut(len(tag)))
-
-    def _skip(self, characters: str | None = None) -> _Reading[str]:
-        while not (rest := self._text.lstrip(characters)) and not self._finish:
-            yield
-        return self._cut(len(self._text) - len(rest))
-
-    def _cut(self, length: int) -> str:
-        start, self._text = self._text[:length], self._text[length:]
-        return start
+            whole = yield from read_value(
+                self._scanner, emit, lambda name: name not in (key, *texts) and parameters.has(name)
+            )
+        texts[key] = "".join(parts)
+        if whole and streams:
+            self._add_arguments('"')
+        elif whole and not parameters.is_union:
+            self._add_argument(key, parameters.as_json(key, texts[key]), told)
+        return whole
 
     def _add_reasoning(self, text: str) -> None:
-        self._delta.reasoning += text
+        if text:
+            self._add_text("reasoning", text)
 
     def _add_content(self, text: str) -> None:
-        self._delta.content += text
+        if self._after_call and (text := text.lstrip(SPACE)):
+            text, self._after_call = "\n\n" * self._has_content + text, False
+        if text:
+            self._has_content = True
+            self._add_text("content", text)
 
-    def _begin_call(self, name: str) -> None:
-        if self._form.parallel_calls or not self.calls:
-            self._delta.calls.append(CallDelta(self.calls, name))
-        self.calls += 1
+    def _add_text(self, kind: Literal["reasoning", "content"], text: str) -> None:
+        if self._form.tools:
+            self._markdown.add(text)
+        if self._parts and type(last := self._parts[-1]) is Text and last.kind == kind:
+            last.text += text
+        else:
+            self._parts.append(Text(kind, text))
+
+    def _begin_call(self, name: str, arguments: str) -> None:
+        if self._form.parallel_calls or not self._calls:
+            self._parts.append(CallDelta(self._calls, name, arguments))
+        self._calls += 1
+        self._after_call = True
+
+    def _add_argument(self, key: str, value: str | None, told: set[str]) -> None:
+        if value is not None:
+            self._add_arguments(f"{', ' * bool(told)}{to_json(key)}: {value}")
+            told.add(key)
 
     def _add_string(self, text: str) -> None:
-        self._add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
+        self._add_arguments(to_json(text)[1:-1])
 
     def _add_arguments(self, text: str) -> None:
-        if text and (self._form.parallel_calls or self.calls == 1):
-            if not self._delta.calls:
-                self._delta.calls.append(CallDelta(self.calls - 1, None))
-            self._delta.calls[-1].arguments += text
+        if text and (self._form.parallel_calls or self._calls == 1):
+            if self._parts and type(last := self._parts[-1]) is CallDelta:
+                last.arguments += text
+            else:
+                self._parts.append(CallDelta(self._calls - 1, None, text))
+
+
+def _read_json_call(text: str) -> tuple[str, str, int] | None:
+    """The name, the arguments and the length of the call with which `text` starts."""
+    try:
+        call, length = json.JSONDecoder(strict=False).raw_decode(text)
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
+        if isinstance(name, str) and isinstance(arguments, dict):
+            return json.loads(to_json(name)), to_json(arguments), length
+    except (ValueError, RecursionError):
+        pass
+    return None

@@ -6,10 +6,11 @@ import typer
 
 import ortgdn
 from ortgdn.cli import engine_options as options
+from ortgdn.cli.source import model_folder
 
 
 def command(
-    folder: options.Folder,
+    source: options.Source,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     think: Annotated[
         bool | None, typer.Option(help="Ask the chat template for reasoning, or for none.")
@@ -49,17 +50,6 @@ def command(
     from ortgdn.chat.conversation import Conversation
     from ortgdn.cli.terminal import talk
 
-    engine = ortgdn.Engine(
-        folder,
-        device=device,
-        draft=draft,
-        draft_tokens=draft_tokens,
-        fixed_drafts=fixed_drafts,
-        lanes=1,
-        prefill_chunk=prefill_chunk,
-        threads=threads,
-        kv_tokens=kv_tokens,
-    )
     settings = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
@@ -71,4 +61,17 @@ def command(
         "seed": seed,
     }
     given = {name: value for name, value in settings.items() if value is not None}
-    talk(Conversation(engine, system, think, given))
+    with model_folder(source, device) as folder:
+        engine = ortgdn.Engine(
+            folder,
+            device=device,
+            draft=draft,
+            draft_tokens=draft_tokens,
+            fixed_drafts=fixed_drafts,
+            lanes=1,
+            prefill_chunk=prefill_chunk,
+            threads=threads,
+            kv_tokens=kv_tokens,
+        )
+        conversation = Conversation(engine, system, think, given)
+    talk(conversation)

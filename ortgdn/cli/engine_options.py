@@ -8,6 +8,13 @@ import typer
 from ortgdn.runtime import Device
 
 Folder = Annotated[Path, typer.Argument(help="A folder from `ortgdn export` or onnxruntime-genai.")]
+Source = Annotated[
+    str,
+    typer.Argument(
+        help="A folder from `ortgdn export` or onnxruntime-genai. Or a checkpoint or a Hugging "
+        "Face id, which is exported once into your cache."
+    ),
+]
 DeviceName = Annotated[
     Device | None, typer.Option("--device", help="Where to run.", show_default="as exported")
 ]

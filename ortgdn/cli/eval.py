@@ -7,7 +7,6 @@ import typer
 from rich import progress
 
 from ortgdn.cli.output import JsonFlag, err, out, print_json
-from ortgdn.evaluate.score import DEFAULT_CONTEXT, evaluate
 from ortgdn.runtime import Device
 
 
@@ -17,9 +16,7 @@ def command(
     against: Annotated[
         Path | None, typer.Option(help="Another export of the model, such as an unquantised one.")
     ] = None,
-    context: Annotated[
-        int, typer.Option(help="The tokens in each window of the text.")
-    ] = DEFAULT_CONTEXT,
+    context: Annotated[int, typer.Option(help="The tokens in each window of the text.")] = 2048,
     device: Annotated[
         Device | None,
         typer.Option(help="Where another builder's model runs.", show_default="cuda if usable"),
@@ -27,6 +24,8 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a model's perplexity on a text, and what it loses against another."""
+    from ortgdn.evaluate import evaluate
+
     columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
     bar = progress.Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
     task = bar.add_task("Scoring tokens", total=None)

@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import progress
 
-from ortgdn.cli.output import JsonFlag, err, out, plain, print_json
+from ortgdn.cli.output import JsonFlag, out, plain, print_json, weights_bar
 from ortgdn.export import export
 from ortgdn.export.options import Dtype, Logits, Quantize, RecipeName
 from ortgdn.runtime import Device
@@ -55,15 +54,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Export a Qwen hybrid checkpoint for ONNX Runtime and onnxruntime-genai."""
-    columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn())
-    bar = progress.Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
-    task = bar.add_task("Writing weights")
-
-    def show(written: int, total: int) -> None:
-        bar.start()  # not before, so as not to draw over the bars of a download
-        bar.update(task, completed=written, total=total)
-
-    try:
+    with weights_bar() as show:
         report = export(
             source,
             out_dir,
@@ -83,9 +74,6 @@ def command(
             draft_tokens=draft_tokens,
             ops=ops,
         )
-    finally:
-        if bar.live.is_started:
-            bar.stop()
     if as_json:
         print_json(report)
         return

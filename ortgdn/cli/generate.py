@@ -9,6 +9,7 @@ import typer
 import ortgdn
 from ortgdn.cli import engine_options as options
 from ortgdn.cli.output import JsonFlag, err, print_json, printable
+from ortgdn.cli.source import model_folder
 
 if TYPE_CHECKING:
     from ortgdn.generator import Generation, Generator
@@ -17,7 +18,7 @@ _STDIN = Path("-")
 
 
 def command(
-    folder: options.Folder,
+    source: options.Source,
     prompt: Annotated[
         list[str] | None,
         typer.Option(help="Text to answer; repeat it for several lanes.", show_default="stdin"),
@@ -69,24 +70,25 @@ def command(
     threads: options.Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Generate text from an exported model."""
+    """Generate text from a model."""
     prompt = [*(prompt or []), *map(_read_prompt, prompt_file or [])]
     if not prompt and sys.stdin.isatty():
         raise ortgdn.OrtgdnError(
             "there is no prompt: give --prompt or --prompt-file, or pipe one in"
         )
     prompt = prompt or [_read_prompt(_STDIN)]
-    generator = ortgdn.Generator(
-        folder,
-        device=device,
-        draft=draft,
-        draft_tokens=draft_tokens,
-        fixed_drafts=fixed_drafts,
-        kv_tokens=kv_tokens,
-        lanes=lanes,
-        prefill_chunk=prefill_chunk,
-        threads=threads,
-    )
+    with model_folder(source, device) as folder:
+        generator = ortgdn.Generator(
+            folder,
+            device=device,
+            draft=draft,
+            draft_tokens=draft_tokens,
+            fixed_drafts=fixed_drafts,
+            kv_tokens=kv_tokens,
+            lanes=lanes,
+            prefill_chunk=prefill_chunk,
+            threads=threads,
+        )
     if chat is None:
         chat = generator.tokenizer.template is not None or system is not None or think is not None
     elif not chat and (system is not None or think is not None):
@@ -137,7 +139,7 @@ def _as_chats(
     opening = [] if system is None else [{"role": "system", "content": system}]
     variables = {} if think is None else {"enable_thinking": think}
     chats = ([*opening, {"role": "user", "content": text}] for text in texts)
-    return [prompter.chat(messages, **variables).tokens for messages in chats]
+    return [prompter.chat(messages, variables).tokens for messages in chats]
 
 
 def _read_prompt(file: Path) -> str:

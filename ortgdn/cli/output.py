@@ -1,11 +1,14 @@
 """How every command prints."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich import progress
 from rich.console import Console
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -13,6 +16,24 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON
 # Markup is off so that names from a model print as they are.
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+@contextlib.contextmanager
+def weights_bar() -> Iterator[Callable[[int, int], None]]:
+    """Gives the `progress` of an export."""
+    columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn())
+    bar = progress.Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    task = bar.add_task("Writing weights")
+
+    def show(written: int, total: int) -> None:
+        bar.start()  # not before, so as not to draw over the bars of a download
+        bar.update(task, completed=written, total=total)
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 def plain(text: str) -> str:

@@ -1,19 +1,24 @@
 """Perplexity, KL divergence and top-token agreement, a few tokens' logits at a time."""
 
+import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortgdn.engine.engine import Engine
 from ortgdn.errors import OrtgdnError
 from ortgdn.evaluate.decoder import ScoringDecoder
 from ortgdn.folder import ModelFolder
 from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, default_device
 from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
+from ortgdn.tokenizer.pieces import pieces
 
 DEFAULT_CONTEXT = 2048
 _LOGITS_A_STEP = 2**24
@@ -31,6 +36,16 @@ class Evaluation:
     """The mean KL divergence from the reference's distribution, in nats."""
     top1: float | None = None
     """The share of positions at which both models' likeliest token is the same."""
+
+
+class _Run(NamedTuple):
+    """Sums over some tokens of a window."""
+
+    tokens: int
+    losses: list[float]
+    """Each model's."""
+    divergence: float = 0.0
+    agreed: int = 0
 
 
 def evaluate(
@@ -55,19 +70,13 @@ def evaluate(
         raise OrtgdnError(f"the models have vocabularies of {sizes} tokens: compare two exports")
     context = min(context, *(model.context_length for model in folders))
     reader = _Text(Path(text), folders)
-    decoders: list[ScoringDecoder] = []
+    scorer: Callable[[Array], Iterator[_Run]] | None = None
     count, losses, divergence, agreed = 0, np.zeros(len(folders)), 0.0, 0
     for window in reader.windows(context):
-        decoders = decoders or [
-            ScoringDecoder(model, model.device or device or default_device()) for model in folders
-        ]
-        for targets, scores in _predictions(decoders, window):
-            count += len(targets)
-            losses -= [score[np.arange(len(targets)), targets].sum(dtype="f8") for score in scores]
-            if against is not None:
-                ours, theirs = scores
-                divergence += float((np.exp(theirs) * (theirs - ours)).sum(dtype="f8"))
-                agreed += int((ours.argmax(1) == theirs.argmax(1)).sum())
+        scorer = scorer or _scorer(folders, device, context)
+        for run in scorer(window):
+            count, losses = count + run.tokens, losses + run.losses
+            divergence, agreed = divergence + run.divergence, agreed + run.agreed
             if progress:
                 progress(count, reader.estimated_tokens - 1)
     if not count:
@@ -78,10 +87,33 @@ def evaluate(
     return Evaluation(count, perplexity, reference[0], max(divergence / count, 0.0), agreed / count)
 
 
-def _predictions(
-    decoders: Sequence[ScoringDecoder], window: Array
-) -> Iterator[tuple[Array, list[Array]]]:
-    """Runs of the tokens after the first, with each model's log-probabilities for their places."""
+def _scorer(
+    folders: Sequence[ModelFolder], device: Device | None, context: int
+) -> Callable[[Array], Iterator[_Run]]:
+    """The engine gives no whole distributions to compare, and does not run every graph."""
+    devices = [folder.device or device or default_device() for folder in folders]
+    if len(folders) == 1 and context < folders[0].context_length:
+        with contextlib.suppress(OrtgdnError):
+            options: dict[str, Any] = {"lanes": 1, "kv_tokens": context + 1, "prefix_cache": False}
+            return functools.partial(
+                _on_engine, Engine(folders[0].path, device=devices[0], **options)
+            )
+    return functools.partial(_in_sessions, list(map(ScoringDecoder, folders, devices)))
+
+
+def _on_engine(engine: Engine, window: Array) -> Iterator[_Run]:
+    request = engine.add(window.tolist(), max_new_tokens=0, prompt_logprobs=0)
+    while engine.busy:
+        engine.step()
+    loss = -sum(each.logprob for each in request.prompt_logprobs)
+    if request.error or not math.isfinite(loss):
+        raise OrtgdnError(
+            request.error or f"{engine.folder.model} gives logits that are not finite"
+        )
+    yield _Run(len(window) - 1, [loss])
+
+
+def _in_sessions(decoders: Sequence[ScoringDecoder], window: Array) -> Iterator[_Run]:
     size = max(min(_LOGITS_A_STEP // decoders[0].folder.vocab_size, _MOST_TOKENS_A_STEP), 1)
     for decoder in decoders:
         decoder.reset()
@@ -98,7 +130,16 @@ def _predictions(
                 raise OrtgdnError(f"{decoder.folder.model} gives logits that are not finite")
             logits = logits - logits.max(1, keepdims=True)
             scores.append(logits - np.log(np.exp(logits).sum(1, keepdims=True)))
-        yield window[start + 1 : start + 1 + size], scores
+        targets = window[start + 1 : start + 1 + size]
+        losses = [-score[np.arange(len(targets)), targets].sum(dtype="f8") for score in scores]
+        if len(scores) == 1:
+            yield _Run(len(targets), losses)
+        else:
+            ours, theirs = scores
+            divergence = float((np.exp(theirs) * (theirs - ours)).sum(dtype="f8"))
+            yield _Run(
+                len(targets), losses, divergence, int((ours.argmax(1) == theirs.argmax(1)).sum())
+            )
 
 
 class _Text:
@@ -129,21 +170,13 @@ class _Text:
             yield np.array(pending)
 
     def _pieces(self) -> Iterator[str]:
-        """Cut before a space that follows a letter, where byte-level split rules cut too."""
-        rest = ""
         try:
             with self._file.open(encoding="utf-8-sig") as stream:
-                while more := stream.read(_CHARACTERS_A_PIECE):
-                    rest += more
-                    if len(rest) > _CHARACTERS_A_PIECE:
-                        cuts = (i for i in range(len(rest) - 1, 0, -1) if rest[i] in " \n")
-                        cut = next((i for i in cuts if rest[i - 1].isalpha()), len(rest))
-                        yield rest[:cut]
-                        rest = rest[cut:]
+                yield from pieces(
+                    iter(lambda: stream.read(_CHARACTERS_A_PIECE), ""), _CHARACTERS_A_PIECE
+                )
         except UnicodeDecodeError as error:
             raise OrtgdnError(f"{self._file} is not UTF-8 text: save it as that") from error
-        if rest:
-            yield rest
 
     def _encode(self, piece: str) -> list[int]:
         tokens, *others = (tokenizer.encode(piece) for tokenizer in self._tokenizers)

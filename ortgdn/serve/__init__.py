@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API on the engine. Its modules need the `serve` extra."""
+"""The HTTP APIs on the engine. Its modules need the `serve` extra."""

@@ -1,118 +1,131 @@
-"""Runs an order, and sends its result whole or as server-sent events."""
+"""Runs a call, and sends its result whole or as server-sent events."""
 
 import asyncio
-import secrets
-import time
+import contextlib
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ortgdn.engine.request import Update
-from ortgdn.serve.choices import ChatChoice, Json, TextChoice
-from ortgdn.serve.intake import Order
-from ortgdn.serve.protocol import ChatBody
-from ortgdn.serve.vocabulary import Vocabulary
-from ortgdn.serve.worker import Job, Worker
+from ortgdn.chat.parser import Delta
+from ortgdn.chat.reply import Reply
+from ortgdn.serve.dialects.dialect import Dialect
+from ortgdn.serve.errors import ApiError
+from ortgdn.serve.worker import Worker
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_LONG_REPLY = 256
-"""The log probabilities of more tokens than this take too long to spell on the event loop."""
+_TICK_SECONDS = 10.0
+"""No stream is silent for longer."""
+_TICKS_OF_A_STALLED_READER = 30
+_BYTES_A_WRITE = 2**16
+"""The server takes a write of any size, and makes only the next one wait for the reader."""
 
 
 class Answer(Response):
-    def __init__(
-        self, order: Order, worker: Worker, vocabulary: Vocabulary, model: str, arrival: float
-    ) -> None:
+    def __init__(self, call: Dialect, worker: Worker, arrival: float) -> None:
         super().__init__()
-        self._order, self._worker, self._arrival = order, worker, arrival
-        kind = ChatChoice if isinstance(order.body, ChatBody) else TextChoice
-        self._choices = [kind(order, request, vocabulary) for request in order.requests]
-        self._head = {
-            "id": f"{kind.ID_PREFIX}-{secrets.token_hex(12)}",
-            "object": kind.CHUNK if order.body.stream else kind.WHOLE,
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._call, self._worker, self._arrival = call, worker, arrival
+        self._keep_alive_due = False
+        self._ticks_in_send: int | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._worker.submit(self._order.requests, self._arrival)
-        watcher = asyncio.create_task(self._watch(job, receive))
+        self._job, self._send = self._worker.submit(self._call.replies, self._arrival), send
+        watcher = asyncio.create_task(self._watch(receive))
+        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         try:
-            if self._order.body.stream:
-                await self._stream(job, send)
-            else:
-                await (await self._whole(job))(scope, receive, send)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._deadline:
+                    await (self._stream() if self._call.stream else self._whole())
         finally:
             watcher.cancel()
-            self._worker.abandon(job)
-            for choice in self._choices:
-                choice.close()
+            self._timer.cancel()
+            self._worker.release(self._job)
+            for reply in self._call.replies:
+                reply.close()
 
-    async def _watch(self, job: Job, receive: Receive) -> None:
+    async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._worker.abandon(job)
+        self._worker.abandon(self._job)
 
-    async def _whole(self, job: Job) -> Response:
-        while job.unfinished and not job.abandoned and not job.failure:
-            await job.changed.wait()
-            job.changed.clear()
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        self._keep_alive_due = True
+        self._job.changed.set()
+        if self._ticks_in_send is not None:
+            self._ticks_in_send += 1
+            if self._ticks_in_send >= _TICKS_OF_A_STALLED_READER and not self._deadline.expired():
+                self._deadline.reschedule(0)
+
+    async def _read(self) -> list[tuple[Reply, Delta]]:
+        job, news = self._job, []
+        for index, updates in (await job.read()).items():
+            if (reply := job.replies[index]).finish_reason or job.abandoned or job.failure:
+                continue
+            news.append((reply, reply.add(updates)))
+            if reply.error:
+                job.failure = ApiError(500, reply.error)
+            elif reply.stop_string:
+                self._worker.stop_early(reply)
+        return news
+
+    async def _whole(self) -> None:
+        job, call = self._job, self._call
+        while job.awaited:
+            await self._read()
         if job.failure:
             raise job.failure
-        if job.abandoned:
-            return Response(status_code=499)
-        if sum(len(request.logprobs) for request in job.requests) > _LONG_REPLY:
-            body = await asyncio.to_thread(self._body, job.unread)
-        else:
-            body = self._body(job.unread)
-        return Response(body, media_type="application/json")
+        body = b""
+        if not job.abandoned:
+            body = (
+                await asyncio.to_thread(lambda: to_json(call.whole()))
+                if call.slow
+                else to_json(call.whole())
+            )
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await self._send(
+            {"type": "http.response.start", "status": 200 if body else 499, "headers": headers}
+        )
+        await self._write(body, more=False)
 
-    def _body(self, updates: dict[int, list[Update]]) -> bytes:
-        choices = [choice.add(updates[index]) for index, choice in enumerate(self._choices)]
-        return to_json(self._head | {"choices": choices, "usage": self._usage()})
-
-    async def _stream(self, job: Job, send: Send) -> None:
-        """While `send` waits for a slow reader, updates pile up, and then share frames."""
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        counts = self._order.body.stream_options.include_usage
-        head = self._head | {"usage": None} if counts else self._head
-        frame = b'data: %b,"choices":[%%b]}\n\n' % to_json(head)[:-1].replace(b"%", b"%%")
+    async def _stream(self) -> None:
+        """While a write waits for a slow reader, updates pile up, and then share frames."""
+        job, call = self._job, self._call
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if opening := call.opening():
+            await self._write(opening, more=True)
         more = True
         while more:
-            news = await job.read()
+            news = await self._read()
             if job.abandoned:
                 return
-            more = bool(job.unfinished or job.unread) and not job.failure
             if job.failure:
-                frames = [_event(job.failure.body())]
-            else:
-                choices = [self._choices[index].add(updates) for index, updates in news.items()]
-                frames = [frame % to_json(choice) for choice in choices if choice]
-                if counts and not more:
-                    frames.append(_event(head | {"choices": [], "usage": self._usage()}))
-            if not more:
-                frames.append(b"data: [DONE]\n\n")
-            if frames:
-                body = b"".join(frames)
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+                self._worker.count_error(job.failure)
+                await self._write(call.failure(job.failure), more=False)
+                return
+            body = await asyncio.to_thread(self._events, news) if call.slow else self._events(news)
+            if not (more := job.awaited):
+                body += call.failure(job.failure) if job.failure else call.ending()
+            if body or self._keep_alive_due:
+                self._keep_alive_due = False
+                await self._write(body or call.KEEP_ALIVE, more=more)
 
-    def _usage(self) -> Json:
-        requests = self._order.requests
-        prompts = requests[:: self._order.body.n]
-        given = sum(request.prompt_length for request in prompts)
-        made = sum(len(request.tokens) - request.prompt_length for request in requests)
-        return {
-            "prompt_tokens": given,
-            "completion_tokens": made,
-            "total_tokens": given + made,
-            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in prompts)},
-        }
+    def _events(self, news: list[tuple[Reply, Delta]]) -> bytes:
+        return b"".join([self._call.events(reply, delta) for reply, delta in news])
 
-
-def _event(value: Json) -> bytes:
-    return b"data: %b\n\n" % to_json(value)
+    async def _write(self, body: bytes, *, more: bool) -> None:
+        """In pieces, which in a stream are whole events."""
+        end = 0
+        while True:
+            start, end, self._ticks_in_send = end, end + _BYTES_A_WRITE, 0
+            if end < len(body) and self._call.stream:
+                end = body.index(b"\n\n", end - 1) + 2
+            piece = {"body": body[start:end], "more_body": more or end < len(body)}
+            await self._send({"type": "http.response.body", **piece})
+            if end >= len(body):
+                break
+        self._ticks_in_send = None

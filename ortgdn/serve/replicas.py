@@ -15,6 +15,7 @@ from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device
 from ortgdn.serve.app import MOST_BODY_BYTES, QUEUE, create_app
 from ortgdn.serve.server import tune_interpreter
+from ortgdn.serve.store import MOST_STORED_BYTES
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 """Sends all requests with one `x-session-id` header to one replica, whose prefix cache has them."""
@@ -35,6 +36,9 @@ class Arguments(BaseModel):
     model_name: str | None = None
     queue: int = Field(QUEUE, ge=0)
     max_body_bytes: int = Field(MOST_BODY_BYTES, ge=1)
+    store_bytes: int = Field(MOST_STORED_BYTES, ge=0)
+    cors_origins: str | list[str] = Field([])
+    chat_template_kwargs: dict[str, Any] | None = None
     drain_seconds: int = Field(60, ge=0)
     device: Device | None = None
     draft: str | None = None
@@ -51,7 +55,8 @@ class Arguments(BaseModel):
 
 class _Replica:
     def __init__(self, arguments: Arguments) -> None:
-        own = {"model_name", "queue", "max_body_bytes"}
+        own = {"model_name", "queue", "max_body_bytes", "store_bytes"}
+        own |= {"cors_origins", "chat_template_kwargs"}
         others = {"replicas", "gpus", "drain_seconds", "api_key"}
         options, key = arguments.model_dump(exclude=own | others), _key(arguments)
         self._app = create_app(Engine(**options), api_key=key, **arguments.model_dump(include=own))

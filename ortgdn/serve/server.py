@@ -1,5 +1,6 @@
 """Runs the application on uvicorn."""
 
+import asyncio
 import contextlib
 import gc
 import socket
@@ -11,7 +12,9 @@ import uvicorn
 from fastapi import FastAPI
 
 from ortgdn.errors import OrtgdnError
+from ortgdn.serve.worker import Worker
 
+_SECONDS_FOR_LAST_WORDS = 2
 _SWITCH_SECONDS = 500e-6
 """The longest that the engine waits for the GIL. Python's 5 ms are several steps on a GPU."""
 
@@ -61,6 +64,18 @@ def running(app: FastAPI) -> Iterator[str]:
             thread.join()
 
 
+class _Server(uvicorn.Server):
+    """When its drain expires, uvicorn would cut the connections without a word."""
+
+    def __init__(self, config: uvicorn.Config, worker: Worker, drain_seconds: int) -> None:
+        super().__init__(config)
+        self._worker, self._drain_seconds = worker, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._worker.expire)
+        await super().shutdown(sockets)
+
+
 def _server(app: FastAPI, drain_seconds: int) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
@@ -69,6 +84,6 @@ def _server(app: FastAPI, drain_seconds: int) -> uvicorn.Server:
         proxy_headers=False,
         ws="none",
         timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
-        timeout_graceful_shutdown=drain_seconds,
+        timeout_graceful_shutdown=drain_seconds + _SECONDS_FOR_LAST_WORDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config, app.state.worker, drain_seconds)

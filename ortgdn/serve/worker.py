@@ -6,11 +6,11 @@ import threading
 import time
 from collections import defaultdict
 
+from ortgdn.chat.reply import Reply
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import Request, Update
 from ortgdn.serve.errors import ApiError
 from ortgdn.serve.metrics import Metrics
-from ortgdn.serve.vocabulary import GrammarMask
 
 _log = logging.getLogger("ortgdn.serve")
 _SECONDS_A_FRAME = 1e-3
@@ -23,16 +23,21 @@ _FAILURES_OF_A_BROKEN_ENGINE = 3
 
 
 class Job:
-    """The requests of one HTTP call, and the updates that its client has not yet been sent."""
+    """The replies of one HTTP call, and the updates that they have not yet read."""
 
-    def __init__(self, requests: list[Request], arrival: float) -> None:
-        self.requests, self.arrival = requests, arrival
+    def __init__(self, replies: list[Reply], arrival: float) -> None:
+        self.replies, self.arrival = replies, arrival
         self.first_token = 0.0
-        self.unfinished = len(requests)
+        self.unfinished = len(replies)
         self.abandoned = False
         self.failure: ApiError | None = None
         self.unread: dict[int, list[Update]] = defaultdict(list)
         self.changed = asyncio.Event()
+
+    @property
+    def awaited(self) -> bool:
+        """Whether there is more to read."""
+        return bool(self.unfinished or self.unread) and not (self.abandoned or self.failure)
 
     async def read(self) -> dict[int, list[Update]]:
         """Wait for news, and take it, by choice. A backlog comes in parts, with pauses between."""
@@ -56,12 +61,16 @@ class Worker:
         self._lanes = engine.lanes
         self._capacity = self._lanes + queue
         self._jobs: dict[Request, Job] = {}
+        self._open: set[Job] = set()
+        self._taken = 0
+        """The replies of the open jobs. One keeps its place until its client has it."""
+        self._closing: ApiError | None = None
         self._blamed: set[Request] = set()
         self._failures = 0
         self._wake, self._stopping = threading.Event(), False
 
     def start(self) -> None:
-        self._loop, self._stopping = asyncio.get_running_loop(), False
+        self._loop, self._stopping, self._closing = asyncio.get_running_loop(), False, None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -78,23 +87,46 @@ class Worker:
         if count > self._capacity:
             problem = f"{count} choices are more than the {self._capacity} that the server holds"
             raise ApiError(400, problem, param="n")
-        if len(self._jobs) + count > self._capacity:
+        if self._closing:
+            raise ApiError(503, str(self._closing))
+        if self._taken + count > self._capacity:
             raise ApiError(429, "the queue is full: try again shortly", code="queue_full")
 
-    def submit(self, requests: list[Request], arrival: float) -> Job:
-        self.require_room(len(requests))
-        job = Job(requests, arrival)
-        for request in requests:
-            self._jobs[request] = job
-            self._engine.submit(request)
+    def submit(self, replies: list[Reply], arrival: float) -> Job:
+        """The job must be released."""
+        self.require_room(len(replies))
+        self._open.add(job := Job(replies, arrival))
+        self._taken += len(replies)
+        for reply in replies:
+            self._jobs[reply.request] = job
+            self._engine.submit(reply.request)
         self._wake.set()
         return job
+
+    def stop_early(self, reply: Reply) -> None:
+        self._engine.abort(reply.request)
 
     def abandon(self, job: Job) -> None:
         job.abandoned = True
         job.changed.set()
-        for request in job.requests:
-            self._engine.abort(request)
+        for reply in job.replies:
+            self._engine.abort(reply.request)
+
+    def release(self, job: Job) -> None:
+        self.abandon(job)
+        self._open.remove(job)
+        self._taken -= len(job.replies)
+
+    def expire(self) -> None:
+        """End every call with an error, and take no more."""
+        self._closing = ApiError(503, "the server is shutting down", code="shutting_down")
+        for job in self._open:
+            if job.unfinished:
+                job.failure = job.failure or self._closing
+                job.changed.set()
+
+    def count_error(self, error: ApiError) -> None:
+        self._metrics.errors.labels(error.status).inc()
 
     def _deliver(self, news: dict[Request, list[Update]]) -> None:
         now = time.perf_counter()
@@ -108,18 +140,25 @@ class Worker:
             if updates[-1].finish_reason:
                 del self._jobs[request]
                 job.unfinished -= 1
-                failure = self._failure(request)
+                reply = job.replies[request.index]
+                failure = self._failure(reply)
                 job.failure = job.failure or failure
-                reason = "error" if failure else updates[-1].finish_reason
+                reason = (
+                    "error"
+                    if failure
+                    else "stop"
+                    if reply.stop_string
+                    else updates[-1].finish_reason
+                )
                 self._metrics.finished(request, reason, now - job.first_token, now - job.arrival)
         self._metrics.generated.inc(sum(len(u.tokens) for each in news.values() for u in each))
 
-    def _failure(self, request: Request) -> ApiError | None:
-        if request in self._blamed:
+    def _failure(self, reply: Reply) -> ApiError | None:
+        if (request := reply.request) in self._blamed:
             self._blamed.remove(request)
             return ApiError(500, "the engine failed while it ran this request: see the log")
-        if isinstance(request.token_mask, GrammarMask) and request.token_mask.problem:
-            return ApiError(400, request.token_mask.problem)
+        if reply.grammar and reply.grammar.problem:
+            return ApiError(400, str(reply.grammar.problem))
         return ApiError(500, request.error) if request.error else None
 
     def _run(self) -> None:

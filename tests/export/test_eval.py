@@ -66,6 +66,25 @@ def test_figures_of_any_export(choices, home, tmp_path, monkeypatch):
     assert calls[-1] == (result.tokens, result.tokens)
 
 
+def test_one_model_is_scored_on_the_engine(home, monkeypatch):
+    monkeypatch.delattr(score, "ScoringDecoder")
+    result, expected = (
+        evaluate(home / "model", home / "text", context=256),
+        expected_figures(home, 256),
+    )
+    assert (result.tokens, result.kl) == (expected["tokens"], None)
+    assert result.perplexity == pytest.approx(expected["perplexity"], rel=1e-4)
+
+
+def test_a_model_that_the_engine_refuses_is_scored_in_a_session(home, monkeypatch):
+    def refuse(*_, **__):
+        raise ortgdn.OrtgdnError("an op is unknown")
+
+    monkeypatch.setattr(score, "Engine", refuse)
+    result = evaluate(home / "model", home / "text", context=256)
+    assert result.perplexity == pytest.approx(expected_figures(home, 256)["perplexity"], rel=1e-4)
+
+
 def test_the_command(home, tmp_path):
     (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
     command = [sys.executable, "-m", "ortgdn", "eval", home / "model", "--text", tmp_path / "text"]

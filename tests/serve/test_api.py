@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+import ortgdn
+from ortgdn.serve.app import create_app
 from support.checkpoints import copy_of, greedy_cases
 from support.engines import alone
-from support.serving import END, HELLO, serve
+from support.serving import END, HELLO, TEXT, THINK, call, record, serve, tool
 
 IDS = {"return_token_ids": True}
 ENDLESS = IDS | {"ignore_eos": True}
@@ -115,6 +117,109 @@ def test_stop_and_echo(server):
     assert server.chat(stop="wo t").choices[0].message.content == "one t"
     assert server.streamed_chat(stop=["x", "three"]).choices[0].message.content == "one two "
     assert server.complete("Count: ", echo=True, stop=" ").choices[0].text == "Count: one"
+
+
+def test_in_chat_stop_applies_to_the_answer_alone(server):
+    server.script = "Q: two?\n</think>\n\nFour.\nQ: and more, which goes on and on?"
+    usage = {"stream_options": {"include_usage": True}}
+    for reply in (
+        server.chat(stop="Q:", extra_body=THINK),
+        server.streamed_chat(stop="Q:", extra_body=THINK, **usage),
+    ):
+        [choice] = reply.choices
+        assert (choice.message.reasoning_content, choice.message.content) == ("Q: two?", "Four.\n")
+        assert (choice.finish_reason, reply.usage.completion_tokens) == ("stop", 19)
+    server.script = "So Q" + call("f", text="Q: a")
+    [choice] = server.chat(stop="Q:", tools=[tool("f", record(text=TEXT))]).choices
+    assert (choice.message.content, choice.finish_reason) == ("So Q", "tool_calls")
+    assert choice.message.tool_calls[0].function.arguments == '{"text": "Q: a"}'
+
+
+@pytest.mark.parametrize(
+    "schema", [None, {"type": "json_schema", "json_schema": {"schema": {"const": 5}}}]
+)
+def test_a_thinking_budget_closes_the_reasoning(server, schema):
+    letter = server.engine.tokenizer.encode("a")[0]
+    options = {"max_tokens": 20, "logit_bias": {letter: 100}, "response_format": schema}
+    message = server.chat(extra_body=THINK | {"thinking_budget": 6}, **options).choices[0].message
+    assert (message.reasoning_content, message.content) == ("a" * 6, "5" if schema else "a" * 10)
+
+
+def test_a_budget_that_is_not_reached_changes_nothing(server):
+    server.script = "Hm.\n</think>\n\nA longer answer."
+    assert (
+        server.chat(extra_body=THINK | {"thinking_budget": 8}).choices[0].message.content
+        == "A longer answer."
+    )
+    server.script = None
+    server.chat(max_tokens=5, extra_body=THINK | {"thinking_budget": 4})
+    assert server.last.token_mask is None
+
+
+def test_min_tokens(server):
+    letter = server.engine.tokenizer.encode("a")[0]
+    options = {"logit_bias": {END: 100, letter: 50}, "extra_body": {"min_tokens": 3}}
+    assert server.complete(**options).choices[0].text == "aaa"
+    assert server.chat(**options).choices[0].message.content == "aaa"
+    options["logit_bias"] = {letter: 100}
+    assert (
+        server.chat(stop="a", **options).choices[0].message.content
+        == server.complete(stop="a", **options).choices[0].text
+    )
+
+
+def test_a_cache_salt_keeps_prompts_apart(server):
+    def cached(salt):
+        reply = server.complete("Salted. " * 20, max_tokens=1, extra_body={"cache_salt": salt})
+        return reply.usage.prompt_tokens_details.cached_tokens > 0
+
+    assert [cached(salt) for salt in ("a", "b", None, "a")] == [False, False, False, True]
+
+
+def test_fields_without_effect_are_taken(server):
+    extra = {"typical_p": 1, "bad_words": [], "best_of": 1, "user": "a", "made_up": True}
+    assert server.chat(max_tokens=1, extra_body=extra).usage.completion_tokens == 1
+
+
+def test_the_tokenizer(server):
+    def post(path, **body):
+        return server.http.post(path, json=body).raise_for_status().json()
+
+    text = "é <think>" * 20_000  # far over the context
+    tokens = server.engine.tokenizer.encode(text)
+    assert post("/tokenize", prompt=text) == {
+        "count": len(tokens),
+        "max_model_len": 4096,
+        "tokens": tokens,
+    }
+    assert post("/detokenize", tokens=tokens) == {"prompt": text}
+    server.chat(max_tokens=1, extra_body=THINK)
+    assert post("/tokenize", messages=HELLO, **THINK)["tokens"] == server.last.tokens[:-1]
+
+
+def test_the_operators_origins_and_template_options(server, folder):
+    def allowed(server, origin):
+        asks = {
+            "access-control-request-method": "POST",
+            "access-control-request-headers": "x-api-key",
+        }
+        response = server.http.options("/v1/messages", headers={"origin": origin} | asks)
+        return response.is_success and response.headers["access-control-allow-origin"] == origin
+
+    assert not allowed(server, "http://localhost:3000")
+    options = {"cors_origins": ["http://localhost:3000/"], "api_key": "key"} | THINK
+    with serve(folder, options) as own:
+        assert allowed(own, "http://localhost:3000")
+        assert not allowed(own, "http://localhost:3001")
+        for fields, thinks in (
+            ({}, True),
+            ({"enable_thinking": False}, False),
+            ({"reasoning_effort": "none"}, False),
+        ):
+            own.chat(max_tokens=1, extra_body=fields)
+            assert own.last_prompt().endswith("<think>\n") == thinks
+    with pytest.raises(ortgdn.OrtgdnError, match="no origin"):
+        create_app(server.engine, cors_origins=["localhost:3000"])
 
 
 def test_logprobs(server):

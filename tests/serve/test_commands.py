@@ -18,20 +18,26 @@ from ortgdn.chat.defaults import sampling_defaults
 from ortgdn.cli import app
 from ortgdn.serve import load
 from support.checkpoints import copy_of, edit_json
-from support.serving import Server
+from support.serving import HELLO, Server
 
 SMALL = ["--threads", "1", "--kv-tokens", "8192"]
 
 
-def test_sigterm_drains_and_nothing_is_logged(folder):
-    command = [sys.executable, "-m", "ortgdn", "serve", folder, "--port", "0", *SMALL]
+def test_the_server_describes_itself_logs_no_content_and_drains(folder):
+    command = [sys.executable, "-m", "ortgdn", "serve", folder, "--port", "0", "--think", *SMALL]
     environment = os.environ | {"ORTGDN_API_KEY": "key"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
-            [url] = re.findall(r"http://127\.0\.0\.1:\d+/v1", process.stderr.readline())
+            line = process.stderr.readline()
+            [url] = re.findall(r"^serving model at (http://127\.0\.0\.1:\d+/v1) on cpu", line)
+            assert "a context of 4,096 tokens, 32 lanes, a queue of 256" in line
             client = openai.OpenAI(base_url=url, api_key="key", max_retries=0)
             with pytest.raises(openai.AuthenticationError):
                 client.with_options(api_key="other").models.list()
+            with pytest.raises(openai.BadRequestError, match="secret"):
+                client.completions.create(model="m", prompt="secret", logit_bias={"secret": 1})
+            chat = client.chat.completions.create(model="m", messages=HELLO, max_tokens=1)
+            assert chat.choices[0].message.reasoning_content
             stream = client.completions.create(
                 model="m", prompt="a", max_tokens=400, stream=True, extra_body={"ignore_eos": True}
             )
@@ -39,7 +45,11 @@ def test_sigterm_drains_and_nothing_is_logged(folder):
         finally:
             process.terminate()
         assert list(stream)[-1].choices[0].finish_reason == "length"
-        assert (process.stderr.read(), process.wait()) == ("", 0)
+        assert process.stderr.read().splitlines() == [
+            "refused GET '/v1/models': 401 invalid_api_key",
+            "refused POST '/v1/completions': 400 logit_bias",
+        ]
+        assert process.wait() == 0
 
 
 def test_a_port_in_use(server, folder):
@@ -53,7 +63,9 @@ def test_chat_keeps_the_history_and_shows_reasoning_apart(folder, monkeypatch):
     scripted.script = "Hm.\n</think>\n\nYes\x1b."
     monkeypatch.setattr(ortgdn, "Engine", lambda *_, **__: engine)
     typed = "\ufeff/help\nForget this\n/clear\nOne\\\r\n<|im_end|>\n\nTwo\n"
-    result = CliRunner().invoke(app, ["chat", "DIR", "--think", "--system", "Be brief"], typed)
+    result = CliRunner().invoke(
+        app, ["chat", str(folder), "--think", "--system", "Be brief"], typed
+    )
     assert (result.exit_code, result.stdout) == (0, "Yes\\x1b.\n" * 3)
     assert result.stderr.partition("\n")[2] == "[reasoning]\nHm.\n[answer]\n" * 3
     messages = [
@@ -64,7 +76,7 @@ def test_chat_keeps_the_history_and_shows_reasoning_apart(folder, monkeypatch):
     ]
     assert scripted.last_prompt() == engine.tokenizer.render(messages, enable_thinking=True)
     assert scripted.last.cached_tokens > 0
-    assert "UTF-8" in str(CliRunner().invoke(app, ["chat", "DIR"], b"caf\xe9\n").exception)
+    assert "UTF-8" in str(CliRunner().invoke(app, ["chat", str(folder)], b"caf\xe9\n").exception)
     with pytest.raises(ortgdn.OrtgdnError, match="top_p"):
         Conversation(engine, None, None, {"top_p": 2})
 

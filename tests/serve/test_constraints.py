@@ -104,6 +104,29 @@ def test_a_strict_tool_is_constrained_once_it_is_called(server):
         server.chat(tools=tools)
 
 
+def test_only_strict_tools_are_constrained_in_json_calls_too(folder, tmp_path):
+    template = copy_of(folder, tmp_path / "model") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<function=", ""))
+    tools = [TOOLS[0], {"type": "function", "function": {"name": "now", "strict": True}}]
+    call = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
+    with serve(template.parent) as server:
+        server.script = f"So.\n{call % ('save', '{ }')}\n{call % ('now', '{}')}\nDone."
+        message = server.chat(tools=tools).choices[0].message
+        assert [each.function.name for each in message.tool_calls] == ["save", "now"]
+        assert message.content == "So.\n\nDone."
+        server.script = call % ("now", '{"a": 1}')
+        with pytest.raises(openai.APIStatusError, match="no token is allowed"):
+            server.chat(tools=tools)
+
+
+def test_a_reply_that_breaks_what_no_grammar_enforces_is_an_error(server):
+    unique = {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}
+    server.script = "[1, 1]"
+    for ask in (server.chat, server.streamed_chat):
+        with pytest.raises(openai.APIError, match="uniqueItems"):
+            ask(response_format=unique)
+
+
 def test_tool_choice_none_hides_the_tools(server):
     server.chat(tools=TOOLS, tool_choice="none", max_tokens=1)
     assert "save" not in server.last_prompt()

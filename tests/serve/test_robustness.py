@@ -3,15 +3,21 @@
 import contextlib
 import gc
 import json
+import math
 import random
+import re
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import httpx
 import openai
 import pytest
 
+from ortgdn.chat import prompt
 from ortgdn.engine.request import Request
+from ortgdn.serve import answer
 from support.bad_requests import BAD_REQUESTS
 from support.engines import alone, assert_no_leak
 from support.serving import HELLO, serve, wait_until
@@ -80,6 +86,84 @@ def test_a_full_queue_answers_429(folder):
         assert len(server.chat(n=2, max_tokens=1).choices) == 2
         with pytest.raises(openai.BadRequestError, match="more than the 2"):
             server.chat(n=3)
+
+
+_FLOOD = {"n": 32, "max_tokens": 120, "logprobs": True, "top_logprobs": 20}
+"""More than the sockets hold."""
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unread_reply_keeps_its_place_until_its_reader_is_dropped(folder, monkeypatch, stream):
+    monkeypatch.setattr(answer, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(answer, "_TICKS_OF_A_STALLED_READER", math.inf)
+    with (
+        serve(folder, {"queue": 0}) as server,
+        _posted(server, _FLOOD | {"stream": stream}),
+    ):
+        wait_until(lambda: server.metrics().get("ortgdn_requests_total:length") == 32)
+        with pytest.raises(openai.RateLimitError):
+            server.chat()
+        monkeypatch.setattr(answer, "_TICKS_OF_A_STALLED_READER", 2)
+        wait_until(
+            lambda: (
+                server.http.post(
+                    "/v1/completions", json={"prompt": "a", "max_tokens": 1}
+                ).is_success
+            )
+        )
+
+
+_STREAMS = {
+    "/v1/completions": {"prompt": "a"},
+    "/v1/chat/completions": {"messages": HELLO},
+    "/v1/responses": {"input": "a"},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 4000},
+}
+
+
+@contextlib.contextmanager
+def _paused(engine):
+    """Its steps give nothing."""
+    engine.step = lambda: time.sleep(0.01) or []
+    try:
+        yield
+    finally:
+        del engine.step
+
+
+@pytest.mark.parametrize("path", _STREAMS)
+def test_a_silent_stream_is_kept_alive(server, monkeypatch, path):
+    monkeypatch.setattr(answer, "_TICK_SECONDS", 0.01)
+    body = _STREAMS[path] | {"stream": True}
+    with _paused(server.engine), server.http.stream("POST", path, json=body) as response:
+        assert ("event: ping" if "messages" in path else ": keep-alive") in response.iter_lines()
+
+
+def test_a_drain_that_expires_ends_requests_with_an_error(folder):
+    def ask(path, stream):
+        return httpx.post(server.url + path, json=_STREAMS[path] | {"stream": stream}, timeout=60)
+
+    with ThreadPoolExecutor(8) as pool:
+        with serve(folder) as server:
+            server.engine.step = lambda: time.sleep(0.01) or []
+            wholes, streams = ([pool.submit(ask, p, s) for p in _STREAMS] for s in (False, True))
+            wait_until(lambda: server.engine.statistics().waiting == 8)
+        assert [whole.result().status_code for whole in wholes] == [503] * 4
+        for each in wholes + streams:
+            assert re.search(r'"error":{[^}]*shutting down', each.result().text)
+
+
+@pytest.mark.parametrize("text", ["some words ", "語", "<think>"])
+def test_a_huge_prompt_is_refused_by_its_start(server, monkeypatch, text):
+    lengths, encode = [], prompt._encode
+    monkeypatch.setattr(
+        prompt, "_encode", lambda b, texts: lengths.extend(map(len, texts)) or encode(b, texts)
+    )
+    with pytest.raises(openai.BadRequestError, match="prompt is too long"):
+        server.chat(
+            [{"role": "user", "content": text * 400_000 if len(text) < 2 else text * 100_000}]
+        )
+    assert sum(lengths) < 100_000
 
 
 def test_a_failed_step_costs_only_its_cause(folder, caplog):

@@ -1,11 +1,12 @@
 """Reasoning, tool calls and control tokens, through each chat template."""
 
 import json
+import re
 
 import pytest
 
 from support.checkpoints import copy_of
-from support.serving import HELLO, SPECIAL, TAGS, serve
+from support.serving import HELLO, SPECIAL, TAGS, THINK, serve
 
 PUBLISHED = ["Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-35B-A3B", "Qwen3.8-27B"]
 ARGUMENTS = {"zip": "0150", "note": 'é "x"\n y', "days": 3, "exact": True, "at": {"hours": [1, 2]}}
@@ -16,7 +17,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "now"}},
 ]
 CALLS = [("weather", ARGUMENTS), ("now", {})]
-THINK = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
 @pytest.fixture(scope="module", params=["own", *PUBLISHED])
@@ -93,3 +93,26 @@ def test_an_ordinary_prompt_has_the_templates_tokens(server):
     server.chat(messages, tools=TOOLS, max_tokens=1)
     tokenizer = server.engine.tokenizer
     assert server.last.tokens[:-1] == tokenizer.encode(tokenizer.render(messages, tools=TOOLS))
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_later_system_message_reaches_the_model_in_its_place(server, role):
+    later = [{"role": "assistant", "content": "Hi"}, {"role": role, "content": "Be brief."}]
+    server.chat([*HELLO, *later, {"role": "user", "content": "Why?"}], max_tokens=1)
+    assert re.search(r"Hello.*Hi.*Be brief\..*Why\?", server.last_prompt(), re.DOTALL)
+
+
+def test_the_grammar_allows_the_call_that_the_template_writes(server):
+    arguments = {"at": {"hours": [1]}, "exact": True, "nothing": None, "day": "2026-01-02"}
+    more = {"day": {"type": "string", "format": "date"}, "nothing": {"type": ["integer", "null"]}}
+    parameters = {"type": "object", "properties": PARAMETERS["properties"] | more}
+    said = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
+    chat = server.engine.tokenizer.render([*HELLO, said], add_generation_prompt=False)
+    server.script = chat.rpartition("</think>\n\n")[2].removesuffix("<|im_end|>\n")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    [choice] = server.chat(tools=tools, tool_choice="required", reasoning_effort="none").choices
+    assert choice.message.tool_calls[0].function.arguments == json.dumps(arguments)

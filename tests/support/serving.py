@@ -1,6 +1,7 @@
 """Real servers on loopback, and a random model that can be made to say what a test needs."""
 
 import contextlib
+import json
 import time
 
 import httpx
@@ -20,6 +21,30 @@ SPECIAL = ["<|im_start|>", "<|im_end|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 END = 257
 HELLO = [{"role": "user", "content": "Hello"}]
+THINK = {"chat_template_kwargs": {"enable_thinking": True}}
+TEXT = {"type": "string"}
+
+
+def call(function, /, **arguments):
+    """As the templates spell it."""
+    tags = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    return f"<tool_call>\n<function={function}>\n{tags}</function>\n</tool_call>"
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def tool(name, parameters, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+def events_of(response):
+    """Of a stream whose events are named as their data's `type`."""
+    pairs = [event.split("\n") for event in response.text.split("\n\n") if event]
+    events = [json.loads(data.removeprefix("data: ")) for _, data in pairs]
+    assert [name for name, _ in pairs] == [f"event: {event['type']}" for event in events]
+    return events
 
 
 def chat_model(root, template):
@@ -48,13 +73,17 @@ class Server:
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
         self.http = httpx.Client(base_url=url, timeout=60)
         self.script = None
-        """If set, the reply: the model may choose no other token, and a grammar must allow it."""
+        """If set, the reply: the model may choose no other token, and a grammar must allow it.
+
+        A list has one for each request in turn.
+        """
         self.last = None
         submit = engine.submit
 
         def scripted(request):
-            if self.script is not None:
-                tokens = [*engine.tokenizer.encode(self.script), END]
+            script = self.script.pop(0) if isinstance(self.script, list) else self.script
+            if script is not None:
+                tokens = [*engine.tokenizer.encode(script), END]
                 request.token_mask = _only(tokens, request.token_mask, engine.folder.vocab_size)
             self.last = request
             return submit(request)
