@@ -9,7 +9,7 @@ from ortgdn.cli.output import err, plain, weights_bar
 from ortgdn.runtime import Device, default_device
 
 if TYPE_CHECKING:
-    from ortgdn.export.source import Source
+    from ortgdn.export.source import CheckpointFolders
 
 
 def model_folder(source: str, device: Device | None) -> contextlib.AbstractContextManager[Path]:
@@ -20,7 +20,7 @@ def model_folder(source: str, device: Device | None) -> contextlib.AbstractConte
         return contextlib.nullcontext(Path(source))
     device = device or default_device()
 
-    def export(found: "Source", folder: Path) -> None:
+    def export(found: "CheckpointFolders", folder: Path) -> None:
         _say(f"exporting {source} for {device}, once, to {folder}")
         base = found.base if found.adapter else None
         with weights_bar() as progress:

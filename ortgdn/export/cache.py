@@ -17,7 +17,7 @@ import platformdirs
 
 from ortgdn.export.checkpoint.lora import ADAPTER_CONFIG
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
-from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, Source, locate_source
+from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, CheckpointFolders, locate_source
 from ortgdn.folder import GENAI_CONFIG
 from ortgdn.runtime import Device
 
@@ -39,7 +39,7 @@ def cached_export(
     source: str,
     device: Device,
     release: str,
-    export: Callable[[Source, Path], object],
+    export: Callable[[CheckpointFolders, Path], object],
     on_wait: Callable[[], None],
 ) -> Iterator[Path]:
     """The folder, which `export` makes appear whole if it is not there.
@@ -69,7 +69,7 @@ def cached_export(
         lock.release()
 
 
-def _stamps(source: Source) -> list[tuple[str, int, int, int]]:
+def _stamps(source: CheckpointFolders) -> list[tuple[str, int, int, int]]:
     """The time of a file's last change of status also catches a copy that keeps its dates."""
     files = {
         f

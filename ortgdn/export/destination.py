@@ -13,7 +13,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
 from ortgdn.export.graph import PRODUCER
 from ortgdn.export.sidecars import COPIED_FILES
-from ortgdn.export.source import Source
+from ortgdn.export.source import CheckpointFolders
 from ortgdn.folder import GENAI_CONFIG, HEAD_FILES, MANIFEST, MODEL_FILE
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.tokenizer.files import QWEN3_5, TOKENIZER_CONFIG
@@ -25,7 +25,7 @@ _DIGESTS = "sha256"
 
 @contextlib.contextmanager
 def staged(
-    folder: Path, source: Source, models: Collection[str], size: int, notes: list[str]
+    folder: Path, source: CheckpointFolders, models: Collection[str], size: int, notes: list[str]
 ) -> Iterator[Path]:
     """A hidden folder to write in, whose files replace those in `folder` if the block succeeds.
 

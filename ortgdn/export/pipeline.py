@@ -14,7 +14,7 @@ from ortgdn.export.destination import staged
 from ortgdn.export.drafters.build import Drafters
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.export.sidecars import write_sidecars
-from ortgdn.export.source import Source
+from ortgdn.export.source import CheckpointFolders
 from ortgdn.folder import MODEL_FILE
 
 _BFLOAT16_ARITHMETIC = 3
@@ -33,7 +33,7 @@ def _weight_bytes(model: ir.Model) -> int:
 
 
 def export_checkpoint(
-    source: Source,
+    source: CheckpointFolders,
     out_dir: Path,
     choices: ExportChoices,
     *,

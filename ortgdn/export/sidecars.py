@@ -10,7 +10,7 @@ from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
 from ortgdn.export.options import ExportOptions
-from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, Source
+from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, CheckpointFolders
 from ortgdn.export.stopping import pad_token, stop_tokens
 from ortgdn.folder import (
     FORMAT,
@@ -34,7 +34,9 @@ _DEFAULT_MAX_LENGTH = 8192
 """onnxruntime-genai allocates the KV cache for `max_length` at once."""
 
 
-def write_sidecars(source: Source, folder: Path, family: Family, options: ExportOptions) -> None:
+def write_sidecars(
+    source: CheckpointFolders, folder: Path, family: Family, options: ExportOptions
+) -> None:
     tokenizer = _write_tokenizer(source, folder, family)
     homes = [home for home in source.folders if (home / GENERATION_CONFIG).exists()]
     generations = [Settings.read(member(home, GENERATION_CONFIG)) for home in homes]
@@ -59,7 +61,7 @@ def write_sidecars(source: Source, folder: Path, family: Family, options: Export
     write_json(folder / MANIFEST, manifest)
 
 
-def _write_tokenizer(source: Source, folder: Path, family: Family) -> Tokenizer | None:
+def _write_tokenizer(source: CheckpointFolders, folder: Path, family: Family) -> Tokenizer | None:
     """As transformers would use it, so that readers of `tokenizer.json` alone get its tokens."""
     home = next(filter(has_tokenizer, source.folders), source.base)
     for name in TOKENIZER_FILES:

@@ -45,7 +45,9 @@ TEMPLATE_FILES = (template.TEMPLATE_FILE, template.OLD_TEMPLATE_FILE, template.T
 
 
 @dataclass(frozen=True)
-class Source:
+class CheckpointFolders:
+    """Where a checkpoint lies on disk, and its adapter if it has one."""
+
     base: Path
     adapter: Path | None = None
 
@@ -60,24 +62,24 @@ class Source:
 
 def locate_source(
     source: Location, base: Location | None, revision: str | None, cache_dir: Location | None
-) -> Source:
+) -> CheckpointFolders:
     """`base` stands in for the model that an adapter names."""
     folder = _locate(source, revision, cache_dir)
     if not (folder / ADAPTER_CONFIG).exists():
         if base is not None:
             raise OrtgdnError(f"{source} holds no adapter ({ADAPTER_CONFIG}): drop the base")
-        return Source(folder)
+        return CheckpointFolders(folder)
     config = read_adapter_config(folder)
 
-    def on(home: Path) -> Source:
+    def on(home: Path) -> CheckpointFolders:
         if (home / ADAPTER_CONFIG).exists() and not home.samefile(folder):
             raise OrtgdnError(f"{home} holds an adapter of its own: merge that one with PEFT first")
-        return Source(home, folder)
+        return CheckpointFolders(home, folder)
 
     if base is not None:
         return on(_locate(base, None, cache_dir))
     if has_weights(folder):
-        return Source(folder, folder)
+        return CheckpointFolders(folder, folder)
     try:
         named = config.text("base_model_name_or_path")
         on_disk = next((place for place in (Path(named), folder / named) if place.is_dir()), None)

@@ -10,7 +10,7 @@ from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.graph import BATCH, FLOAT, Graph
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.sidecars import write_sidecars
-from ortgdn.export.source import Source
+from ortgdn.export.source import CheckpointFolders
 from ortgdn.fusions.layer import Layer, LayerOutputs
 from ortgdn.graph.builder import typed
 from ortgdn.schemas import CONTRIB_DOMAIN
@@ -18,7 +18,7 @@ from ortgdn.schemas import CONTRIB_DOMAIN
 
 def export_unfused(checkpoint: Path, folder: Path, options: ExportOptions) -> int:
     """Write a model of stock ops into the new `folder`. Returns its node count."""
-    source = Source(checkpoint)
+    source = CheckpointFolders(checkpoint)
     family, weights = source.open()
     model, _ = build_decoder(family, weights, options, _write_layer)
     folder.mkdir()

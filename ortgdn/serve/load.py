@@ -5,7 +5,6 @@ Run it as `python -m ortgdn.serve.load DIR`.
 
 import itertools
 import multiprocessing
-import os
 import random
 import sys
 import time
@@ -21,6 +20,7 @@ from rich.table import Table
 import ortgdn
 from ortgdn.cli import engine_options as options
 from ortgdn.cli.output import JsonFlag, out, plain, print_json
+from ortgdn.machine import processors
 from ortgdn.serve.load_client import Timing, run_clients
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def measure(
     """The two take turns, after an untimed run of each that records the CUDA graphs."""
     from ortgdn.serve import app, server  # not for the clients' processes, which import this module
 
-    processes = min(max((os.cpu_count() or 2) // 2, 1), 8)
+    processes = min(max(processors() // 2, 1), 8)
     context = multiprocessing.get_context("spawn")
     application = app.create_app(engine, queue=max(counts))
     server.tune_interpreter()
