@@ -119,8 +119,8 @@ def edit(graph, random):
     if random.random() < 0.3 and readers:
         readers = [editor.pick(*readers)]
     if kind == "rewire":
-        earlier = values[: values.index(value)] or values
-        new = editor.op("Identity", editor.pick(*earlier[-8:]))
+        earlier = [x for x in values[: values.index(value)] if x.producer() is not value.producer()]
+        new = editor.op("Identity", editor.pick(*earlier[-8:] or graph.inputs))
     else:
         new = getattr(editor, kind)(value)
     for node, index in readers:
