@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from ortgdn import schemas
+from ortgdn.schemas.step import Step
 
 _INTRODUCTION = """\
 <!-- Generated from schemas/*.toml by `python -m ortgdn.schemas.manual > docs/ops.md`. -->
@@ -61,8 +62,18 @@ def _section(op: schemas.Op) -> str:
             _table(["Input", "Type", "Meaning"], (_port(p) for p in op.inputs if p.doc)),
             _table(["Output", "Type", "Meaning"], map(_port, op.outputs)),
             _table(["Attribute", "Values", "Default", "Meaning"], attributes),
-            f"Types: {types}.\n",
+            f"Types: {types}.{_in_a_step(op.step)}\n",
         ]
+    )
+
+
+def _in_a_step(step: Step | None) -> str:
+    if not step:
+        return ""
+    kept = [f"`{name}` in {state.kept_by}" for name, state in step.states.items()]
+    undo = f", and `{step.undo.op}` applies the drafts that stand" if step.undo else ""
+    return (
+        f" The engine keeps {' and '.join(kept)}{undo}." if kept else " It treats each token alone."
     )
 
 

@@ -20,11 +20,11 @@ PROMPT, NEW = np.random.default_rng(1).integers(250, size=12).tolist(), 14
 
 
 def bare_logits(file):
-    """For the prompt's last token and then each greedy one, on stock kernels."""
+    """For the prompt's last token and then each greedy one."""
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(file, options, ["CPUExecutionProvider"])
+    session = ort.InferenceSession(file, ortgdn.register(options, "cpu"), ["CPUExecutionProvider"])
     inputs = {value.name: value.shape for value in session.get_inputs()}
     states = {
         name: np.zeros(

@@ -1,5 +1,6 @@
 """The step graph gives the logits of the decoder that it comes from, whoever wrote that."""
 
+import itertools
 import json
 import shutil
 
@@ -11,6 +12,7 @@ import ortgdn
 from ortgdn import modelfile, passes
 from ortgdn.engine.loading import pack
 from ortgdn.folder import ModelFolder
+from ortgdn.graph.builder import END, Builder
 from support.checkpoints import copy_of, random_checkpoint, random_ids
 from support.decoders import BareDecoder
 from support.engines import finish, forcing
@@ -76,14 +78,21 @@ def test_folders_from_onnxruntime_genai(test_data, device, tmp_path, name, toler
     assert_logprobs(folder, reference["ids"], reference["logits"], tolerance, device=device)
 
 
-@pytest.mark.parametrize("name", ["int8_drafting", "bf16_contrib"])
-@pytest.mark.parametrize("draft", [None, "ngram"])
+@pytest.mark.parametrize(
+    ("name", "draft"),
+    [
+        *itertools.product(["41de000/int8_drafting", "41de000/bf16_contrib"], [None, "ngram"]),
+        *itertools.product(["1fdf61e/moe_int8", "1fdf61e/fused_genai"], [None, "ngram"]),
+        *itertools.product(["1fdf61e/int4_heads"], [None, "mtp", "dflash"]),
+    ],
+)
 def test_released_folders(test_data, name, draft):
-    released = test_data / "released/41de000"
-    case = json.loads((released / "greedy.json").read_text())
-    generator = ortgdn.Generator(released / name, draft=draft)
-    [result] = generator.generate(case["prompt"], max_new_tokens=12).results
-    assert result.tokens == case["tokens"][name]
+    folder = test_data / "released" / name
+    case = json.loads((folder.parent / "greedy.json").read_text())
+    generator = ortgdn.Generator(folder, draft=draft, fixed_drafts=True, overlap=True)
+    generation = generator.generate(case["prompt"], max_new_tokens=12)
+    assert generation.results[0].tokens == case["tokens"][folder.name]
+    assert generation.mean_accepted_length > 1 or draft in (None, "ngram")
 
 
 def test_the_step_graph_reads_the_folder_s_own_weights(small):
@@ -131,3 +140,78 @@ def test_what_the_step_graph_would_get_wrong_is_refused(small, tmp_path, change,
     modelfile.save(model, folder)
     with pytest.raises(ortgdn.OrtgdnError, match=message):
         ortgdn.Engine(folder)
+
+
+def edited(small, folder, name, change):
+    """A copy of the small model, in which `change` stands between a value and its readers."""
+    model, build = modelfile.load(copy_of(small / "target", folder)), Builder("edit")
+    attention = next(node for node in model.graph if node.op_type == "GatedAttention")
+    values = {"seqlens_k": attention.inputs[15], **ir.convenience.create_value_mapping(model.graph)}
+    readers = list((value := values[name]).uses())
+    new = change(build, value)
+    for node, index in readers:
+        node.replace_input_with(index, new)
+    if value.is_graph_output():
+        value.name, new.name, new.type, new.shape = "before", name, value.type, value.shape
+        model.graph.outputs[model.graph.outputs.index(value)] = new
+    model.graph.extend(build.nodes)
+    model.graph.sort()
+    modelfile.save(model, folder)
+    return folder
+
+
+def times(factor):
+    return lambda build, x: build.op("Mul", x, build.constant(factor, ir.DataType.FLOAT))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (
+            "present.3.key",
+            lambda b, x: b.slice(x, -4, END, 2),
+            "present.3.key .* by the Slice node",
+        ),
+        ("present.3.value", times(0.5), "present.3.value .* by the Mul node"),
+        ("past_key_values.3.value", times(0.5), "its past_value .* from the Mul node"),
+        ("past.1.recurrent", times(0.5), "its past_recurrent .* from the Mul node"),
+        (
+            "seqlens_k",
+            lambda b, x: b.op("Min", x, b.constant(300, ir.DataType.INT32)),
+            "gets other seqlens_k than a request's own",
+        ),
+        (
+            "layers.1.output",
+            lambda b, x: b.op("Reshape", b.op("Softmax", b.reshape(x, [1, -1])), b.op("Shape", x)),
+            "Softmax node .* may mix tokens",
+        ),
+        (
+            "layers.1.output",
+            lambda b, x: b.op("CumSum", x, b.constant(1)),
+            "CumSum node .* is not known to treat each token alone",
+        ),
+    ],
+)
+def test_a_refusal_names_its_cause(small, tmp_path, name, change, message):
+    with pytest.raises(ortgdn.OrtgdnError, match=message):
+        ortgdn.Engine(edited(small, tmp_path / "model", name, change))
+
+
+@pytest.mark.parametrize("draft", [None, "ngram"])
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("logits", times(-1)),
+        (
+            "layers.1.output",
+            lambda b, x: b.reshape(times(3)(b, b.reshape(x, [-1, 8])), [1, -1, 64]),
+        ),
+        ("layers.3.output", lambda b, x: b.unsqueeze(b.op("Gather", x, b.constant(-1), axis=1), 1)),
+    ],
+)
+def test_an_edit_that_treats_tokens_alone_is_run(small, tmp_path, name, change, draft):
+    folder, prompt = edited(small, tmp_path / "model", name, change), [1, 2, 3] * 4
+    results = ortgdn.Generator(folder, draft=draft, fixed_drafts=True).generate(
+        [[7] * 5, prompt], max_new_tokens=12, stop_tokens=()
+    )
+    assert results.results[1].tokens == BareDecoder(folder).greedy(prompt, 12)

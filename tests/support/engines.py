@@ -28,7 +28,7 @@ def assert_no_leak(scheduler):
         (scheduler.blocks, [block for holder in holders for block in holder.blocks]),
         (scheduler.slots, [holder.slot for holder in holders]),
     ):
-        counted = {row: count for row, count in enumerate(pool.holders.counts) if count}
+        counted = {row: count for row, count in enumerate(pool.holders.counts.tolist()) if count}
         assert counted == collections.Counter(rows)
         assert pool.free == pool.size - len(counted)
     seated = {block for seat in scheduler.running.values() for block in seat.blocks}

@@ -1,30 +1,28 @@
 """Who holds which KV block and which state slot."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+
+import numpy as np
 
 
 class Holders:
-    """How many hold each of some numbered rows."""
+    """How many hold each of some numbered rows. No call may name a row twice."""
 
     def __init__(self, rows: int) -> None:
-        self.counts = [0] * rows
+        self.counts = np.zeros(rows, np.int32)
         self.held = 0
         """The rows that have any holder."""
 
-    def add(self, rows: Iterable[int]) -> None:
-        counts, first = self.counts, 0
-        for row in rows:
-            first += not counts[row]
-            counts[row] += 1
-        self.held += first
+    def add(self, rows: Sequence[int]) -> None:
+        places = np.asarray(rows, np.intp)
+        self.counts[places] = counts = self.counts[places] + 1
+        self.held += int(np.count_nonzero(counts == 1))
 
-    def remove(self, rows: Iterable[int]) -> list[int]:
+    def remove(self, rows: Sequence[int]) -> list[int]:
         """Returns those that have lost their last holder."""
-        counts, freed = self.counts, []
-        for row in rows:
-            counts[row] -= 1
-            if not counts[row]:
-                freed.append(row)
+        places = np.asarray(rows, np.intp)
+        self.counts[places] = counts = self.counts[places] - 1
+        freed: list[int] = places[counts == 0].tolist()
         self.held -= len(freed)
         return freed
 
@@ -44,12 +42,13 @@ class Pool:
         return len(self._free)
 
     def take(self, count: int) -> list[int]:
-        rows = [self._free.pop() for _ in range(count)]
+        rows = self._free[: -count - 1 : -1]
+        del self._free[len(self._free) - count :]
         self.share(rows)
         return rows
 
-    def share(self, rows: Iterable[int]) -> None:
+    def share(self, rows: Sequence[int]) -> None:
         self.holders.add(rows)
 
-    def release(self, rows: Iterable[int]) -> None:
+    def release(self, rows: Sequence[int]) -> None:
         self._free += self.holders.remove(rows)
