@@ -19,7 +19,7 @@ from ortgdn.graph.flow import Flow
 from ortgdn.reference.sampling import MOST_ALTERNATIVES, OPTIONS, SETTINGS
 from ortgdn.schemas.step import PoolKind
 
-FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
+FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 
 
 class StepWriter(Builder):
@@ -152,9 +152,11 @@ class StepWriter(Builder):
 
     def _replace_embeddings(self, embedding: ir.Value) -> None:
         layout, readers = self._layouts[embedding], list(embedding.uses())
-        places = self.unsqueeze(self.cast(self._input("embedding_rows"), INT32, INT64), 1)
+        tokens = self.unsqueeze(self._input("embedding_rows"), 1)
+        places = self.op("Expand", tokens, self.constant([1, layout.size(-1)]))
         rows = self.cast(self._input("embeddings"), FLOAT, layout.dtype)
-        mixed = self.op("ScatterND", self._as_tokens(embedding), places, rows)
+        # CUDA's ScatterND would print a warning whenever a model is loaded.
+        mixed = self.op("ScatterElements", self._as_tokens(embedding), places, rows, axis=0)
         self._redirect(readers, self.reshape(mixed, layout.pattern), layout)
 
     def _read_ids(self, ids: ir.Value) -> None:
