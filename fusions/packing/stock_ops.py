@@ -105,6 +105,29 @@ def _skip_norm(site: Site) -> Outputs:
     return [total, None, None, total]
 
 
+def _branchwise_norm(site: Site) -> Outputs:
+    site.weights(site.operands(1))
+    site[0].size(-1)
+    return [site[0]]
+
+
+def _streams(site: Site) -> int:
+    """How many streams a hyper-connection node has, if all its operands are rows of tokens."""
+    count: int = site.attribute("num_branches", 0)
+    if not count or len({each.resized(-1).dims for each in site.operands()}) > 1:
+        raise DeclinedError(MIXES)
+    return count
+
+
+def _streams_read(site: Site) -> Outputs:
+    return [site[0].resized(-1, site[0].size(-1) // _streams(site))]
+
+
+def _streams_write(site: Site) -> Outputs:
+    _streams(site)
+    return [site[0]]
+
+
 def _softmax(site: Site) -> Outputs:
     site[0].size(site.attribute("axis", -1))
     return [site[0]]
@@ -261,13 +284,16 @@ def _picked(site: Site, chosen: Sequence[Array]) -> Layout:
 _NAMES: Mapping[Rule, str] = {
     _elementwise: """Abs Add And BiasGelu Ceil Clip Cos Div Elu Erf Exp FastGelu Floor Gelu
         HardSigmoid HardSwish Identity LeakyRelu Log Max Min Mul Neg Not Or Pow QuickGelu Reciprocal
-        Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Sum SwiGLU Swish Tanh Where""",
+        Relu Round ScaledSiLU Sigmoid Sign Sin Softplus Sqrt Sub Sum SwiGLU Swish Tanh Where""",
     _comparison: "Equal Greater GreaterOrEqual Less LessOrEqual",
     _gated_add: "GatedAdd",
     _cast: "Cast",
     _quantisation: "DequantizeLinear QuantizeLinear",
     _norm: "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
     _skip_norm: "SkipLayerNormalization SkipSimplifiedLayerNormalization",
+    _branchwise_norm: "BranchwiseRMSNorm",
+    _streams_read: "HyperConnectionPreMix",
+    _streams_write: "HyperConnectionPostMix",
     _softmax: "LogSoftmax Softmax",
     _reduction: "ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare",
     _product: "FusedMatMul Gemm MatMul MatMulNBits",

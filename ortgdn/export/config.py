@@ -18,3 +18,5 @@ class ModelConfig:
     kv_heads: int
     head_size: int
     rotary: Rotary
+    streams: int = 1
+    """The residual is so many times `hidden_size` wide."""

@@ -33,7 +33,7 @@ class Mixing:
         return linear_attention(self.graph, index, name, x, weights, lengths, self._write)
 
     def finish(self, x: ir.Value) -> ir.Value:
-        """Of `x [B, S, hidden]`, the tokens that get logits. None may be mixed after this."""
+        """Of the residual `x`, the tokens that get logits. None may be mixed after this."""
         graph, tokens, drafts = self.graph, self.tokens, self.graph.options.draft_tokens
         columns = tokens.places
         if graph.options.logits == "last":
@@ -43,6 +43,6 @@ class Mixing:
                 start = graph.op("Neg", graph.dim(tokens.places, 1))
                 ends, axes = graph.constant([END]), graph.constant([1])
                 columns = graph.op("Slice", columns, start, ends, axes)
-        hidden = graph.constant([1, 1, graph.config.hidden_size])
-        wanted = graph.op("Expand", graph.unsqueeze(columns, 2), hidden)
+        width = graph.constant([1, 1, graph.config.streams * graph.config.hidden_size])
+        wanted = graph.op("Expand", graph.unsqueeze(columns, 2), width)
         return graph.op("GatherElements", x, wanted, axis=1)

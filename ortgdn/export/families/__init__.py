@@ -4,13 +4,20 @@ from pathlib import Path
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
-from ortgdn.export.families import qwen3_5, qwen3_next
+from ortgdn.export.families import qwen3_5, qwen3_next, qwen4
 from ortgdn.export.families.family import Family
 from ortgdn.jsonfile import Settings
 
 FAMILIES: dict[str, type[Family]] = {
     model_type: family
-    for family in (qwen3_5.Dense, qwen3_5.Moe, qwen3_next.Next)
+    for family in (
+        qwen3_5.Dense,
+        qwen3_5.Moe,
+        qwen3_next.Next,
+        qwen4.Dense,
+        qwen4.Experimental,
+        qwen4.Moe,
+    )
     for model_type in family.model_types
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,8 @@ from ortgdn.export.blocks.attention import AttentionWeights, gated_attention
 from ortgdn.export.blocks.feed_forward import Experts, mixture, swiglu
 from ortgdn.export.blocks.linear_attention import DeltaWeights
 from ortgdn.export.blocks.mixing import Mixing
-from ortgdn.export.blocks.norm import Norm, add_and_norm, normalised
+from ortgdn.export.blocks.norm import Norm
+from ortgdn.export.blocks.residual import OneStream, Residual
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
@@ -51,12 +53,24 @@ class Routing:
     normalise: bool
 
 
+class Reads(NamedTuple):
+    """The names of the weights through which the residual is read."""
+
+    mixer: str
+    feed_forward: str
+    head: str
+
+
 class Qwen(Family):
     skipped = MappingProxyType(
         {r"mtp\.": "the multi-token prediction head", r"visual\.": "the vision tower"}
     )
     mrope_sections: Sequence[int] = ()
     """The default, in a family whose positions have three axes."""
+    attention_kinds: Sequence[str] = (_FULL,)
+    """What `layer_types` may call an attention layer."""
+    output_gates: Sequence[str] = ("silu", "swish")
+    reads = Reads("input_layernorm", "post_attention_layernorm", "norm")
 
     @abc.abstractmethod
     def projections(self, read: WeightReader) -> tuple[Sequence[LazyMatrix], Sequence[LazyMatrix]]:
@@ -73,7 +87,7 @@ class Qwen(Family):
     def read_config(self) -> ModelConfig:
         text = self.text
         text.choice("hidden_act", "silu", "swish")
-        text.choice("output_gate_type", "silu", "swish")
+        self._output_gate = text.choice("output_gate_type", *self.output_gates)
         if text.flag("attention_bias", False):
             raise text.invalid("attention_bias", "false")
         self.note_unread(attn_output_gate=True, use_sliding_window=False)
@@ -115,44 +129,47 @@ class Qwen(Family):
             kinds = [_LINEAR if (index + 1) % interval else _FULL for index in range(layers)]
         else:
             kinds = self.text.values["layer_types"]
-        known = isinstance(kinds, list) and all(kind in (_LINEAR, _FULL) for kind in kinds)
+        allowed = (_LINEAR, *self.attention_kinds)
+        known = isinstance(kinds, list) and all(kind in allowed for kind in kinds)
         if not known or len(kinds) != layers or _LINEAR not in kinds:
             expected = f"{layers} entries, {_LINEAR} and perhaps {_FULL}"
             raise self.text.invalid("layer_types", expected)
-        return tuple(index for index, kind in enumerate(kinds) if kind == _FULL)
+        return tuple(index for index, kind in enumerate(kinds) if kind != _LINEAR)
 
     def layers(self, checkpoint: Checkpoint, mixing: Mixing, x: ir.Value) -> ir.Value:
-        graph, config, residual = mixing.graph, self.config, x
-
-        norms: list[Norm] = []
-
-        def norm(name: str) -> Norm:
-            norms.append(self.norm(checkpoint, name, config.hidden_size))
-            return norms[-1]
-
-        x = normalised(graph, x, norm("layers.0.input_layernorm"))
+        graph, config = mixing.graph, self.config
+        residual = self.residual(checkpoint, graph, x)
         for index in range(config.layers):
-            name, next_norm = f"layers.{index}", f"layers.{index + 1}.input_layernorm"
+            name = f"layers.{index}"
+            self.begin_layer(checkpoint, mixing, index, residual)
+            x = residual.read(f"{name}.{self.reads.mixer}")
             if index in config.attention_layers:
                 x = self.attention(checkpoint, mixing, index, f"{name}.self_attn", x)
             else:
                 x = self.linear_attention(checkpoint, mixing, index, f"{name}.linear_attn", x)
-            middle_norm = norm(f"{name}.post_attention_layernorm")
+            residual.write(x)
             if index == config.layers - 1:
-                residual, next_norm = mixing.finish(graph.op("Add", residual, x)), "norm"
-                x = normalised(graph, residual, middle_norm)
-            else:
-                x, residual = add_and_norm(graph, residual, x, middle_norm)
+                residual.change(mixing.finish)
+            x = residual.read(f"{name}.{self.reads.feed_forward}")
             x = self.feed_forward(checkpoint, graph, self.routing(index), f"{name}.mlp", x)
-            x, residual = add_and_norm(graph, residual, x, norm(next_norm))
-            residual.name = LAYER_OUTPUT % index
-        if all(map(_has_one_too_many, norms)):
+            residual.write(x, LAYER_OUTPUT % index)
+        x = residual.read(self.reads.head)
+        if all(map(_has_one_too_many, residual.norms)):
             graph.notes.add(
                 "every norm seems to be stored with its 1 added already, as MLX converts them, and "
                 "transformers too would add another: if the replies are nonsense, export the "
                 "checkpoint that this one was converted from"
             )
         return x
+
+    def residual(self, checkpoint: Checkpoint, graph: Graph, x: ir.Value) -> Residual:
+        """The residual that starts from the embeddings `x`."""
+        return OneStream(graph, x, partial(self.norm, checkpoint, size=self.config.hidden_size))
+
+    def begin_layer(
+        self, checkpoint: Checkpoint, mixing: Mixing, index: int, residual: Residual
+    ) -> None:
+        """Whatever changes the residual before a layer reads it."""
 
     def norm(self, checkpoint: Checkpoint, name: str, size: int) -> Norm:
         return Norm(name, 1 + checkpoint.array(f"{name}.weight", size), self._epsilon)
@@ -200,6 +217,7 @@ class Qwen(Family):
             dt_bias=checkpoint.array(f"{name}.dt_bias", sizes.value_heads),
             # The one gain that is stored as it is.
             norm=Norm(norm, checkpoint.array(norm, sizes.value_size), self._epsilon),
+            norm_activation="sigmoid" if self._output_gate == "sigmoid" else "silu",
         )
         output = checkpoint.matrix(f"{name}.out_proj.weight", hidden, sizes.value_channels)
         mixed = mixing.delta(index, name, x, weights)

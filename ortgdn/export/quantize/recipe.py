@@ -9,9 +9,12 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.options import BLOCK_SIZES, ExportOptions
 from ortgdn.export.quantize.rounding import Scheme
 
-Role = Literal["exact", "input", "output", "down", "experts", "embedding", "head", "tied head"]
+Role = Literal[
+    "exact", "gate", "input", "output", "down", "experts", "embedding", "head", "tied head"
+]
 """What a matrix is for. An `input` reads the residual stream, and an `output` or a feed-forward
-block's `down` adds to it. An `exact` one is small, and steers routing or the state's decay."""
+block's `down` adds to it. An `exact` one is small, and steers routing or the state's decay. A
+`gate` mixes the residual's streams, and has 8 bits at the least."""
 Shapes = Sequence[tuple[int, int]]
 
 MOST_BITS_A_WEIGHT = 5
@@ -42,6 +45,8 @@ class Recipe:
         if self._bits is None or role == "exact" or (self._plain and role == "embedding"):
             return None
         request = self._requests[name] = _Request(role, shapes)
+        if role == "gate":
+            return self._fitted(request, 8, _COARSE)
         first = self._fitted(request, self._bits, _COARSE if self.searches else _FINE)
         return self._schemes.setdefault(name, first)
 

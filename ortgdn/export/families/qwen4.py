@@ -1,0 +1,73 @@
+"""Qwen3.8-Flash-Next and Qwen4: Qwen3.5's layers on several residual streams."""
+
+import dataclasses
+from functools import partial
+
+import onnx_ir as ir
+
+from ortgdn.export.blocks.residual import StreamGate, Streams
+from ortgdn.export.checkpoint import Checkpoint
+from ortgdn.export.config import ModelConfig
+from ortgdn.export.families import qwen3_5
+from ortgdn.export.families.qwen import DEFAULTS, Reads, Routing
+from ortgdn.export.graph import Graph
+
+_INDEXER = {"indexer_budget": 2048, "indexer_compress_ratio": 4, "indexer_kv_heads": 1}
+_COMMON = DEFAULTS | {
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "vocab_size": 248320,
+}
+
+
+class Dense(qwen3_5.Dense):
+    model_types = ("qwen4", "qwen4_text")
+    defaults = (
+        _COMMON
+        | _INDEXER
+        | {"indexer_head_dim": 256, "indexer_n_heads": 16, "intermediate_size": 12288}
+    )
+    attention_kinds = ("full_attention", "indexed_attention", "qwen_sparse_attention")
+    output_gates = ("silu", "swish", "sigmoid")
+    reads = Reads("attn_hyper_connection", "mlp_hyper_connection", "hyper_connection_mixer")
+
+    def read_config(self) -> ModelConfig:
+        streams = self.text.integer("hc_count", most=8)
+        if streams == 1:
+            raise self.text.invalid("hc_count", "at least 2")
+        return dataclasses.replace(super().read_config(), streams=streams)
+
+    def residual(self, checkpoint: Checkpoint, graph: Graph, x: ir.Value) -> Streams:
+        copies = graph.op("Concat", *[x] * self.config.streams, axis=-1)
+        return Streams(graph, copies, partial(self.stream_gate, checkpoint))
+
+    def stream_gate(self, checkpoint: Checkpoint, name: str) -> StreamGate:
+        count, rank = self.config.streams, self.text.integer("hc_lowrank")
+        width, last = count * self.config.hidden_size, name.endswith(self.reads.head)
+        return StreamGate(
+            self.norm(checkpoint, f"{name}.hc_norm", width),
+            checkpoint.matrix(f"{name}.input_mix_weight_down.weight", rank, width),
+            checkpoint.matrix(f"{name}.input_mix_weight_up.weight", width, rank),
+            None if last else checkpoint.matrix(f"{name}.block_inject_weight.weight", count, width),
+        )
+
+
+class Experimental(Dense):
+    model_types = ("qwen4_exp", "qwen4_exp_text")
+    defaults = _COMMON | {
+        "moe_intermediate_size": 512,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "shared_expert_intermediate_size": 512,
+    }
+
+    def routing(self, index: int) -> Routing:
+        return self.read_routing(self.text.flag("norm_topk_prob", True))
+
+
+class Moe(Experimental):
+    model_types = ("qwen4_moe", "qwen4_moe_text")
+    defaults = Experimental.defaults | _INDEXER | {"indexer_head_dim": 256, "indexer_n_heads": 4}
