@@ -31,6 +31,8 @@ PAST_NAMES = {
     "recurrent": "past.%d.recurrent",
 }
 PRESENT_NAMES = {kind: f"present.%d.{kind}" for kind in PAST_NAMES}
+INDEX_NAMES = ("past_key_values.%d.index_key", "present.%d.index_key")
+"""An indexer's raw keys, for which onnxruntime-genai has no name."""
 UPDATE_NAMES = {
     "conv": "state_update.%d.conv_value",
     "recurrent": "state_update.%d.recurrent_capsule",

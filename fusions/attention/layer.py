@@ -70,6 +70,7 @@ class Attention:
     epsilon: float = 1e-6
     scale: float = 0.0
     rotation: Rotation | None = None
+    selection: ir.Value | None = None
     state: Mapping[str, ir.Value]
     """The caches and the inputs that index them, by their names in the schema."""
 
@@ -78,7 +79,7 @@ class Attention:
         return {name: part for name, part in named.items() if part}
 
     def inputs(self) -> dict[str, ir.Value]:
-        inputs: dict[str, ir.Value | None] = dict(self.state)
+        inputs: dict[str, ir.Value | None] = {**self.state, "selection": self.selection}
         for name, part in self.parts().items():
             inputs |= {name: part.source, f"{name}_gain": part.gain}
         if turn := self.rotation:

@@ -47,7 +47,7 @@ class Dialect:
 def group_query_attention(
     build: Builder, inputs: Inputs, gains: Inputs = (), widths: ir.Value | None = None, **given: Any
 ) -> ir.Node:
-    """The stock node. `inputs` end at the rotary tables, and `widths` `[B]` is `S` throughout."""
+    """The stock node. `inputs` end before the gains, and `widths` `[B]` is `S` throughout."""
     inputs = [*inputs, *[None] * (FIRST_GAIN - len(inputs)), *(gains or [None, None]), widths]
     return build.node(GROUP_QUERY, *inputs, outputs=3, domain=CONTRIB_DOMAIN, **given)
 

@@ -32,6 +32,11 @@ class Rotary:
     def _extra_pairs(self) -> int:
         return -len(self.frequencies) % 8
 
+    @property
+    def pairs(self) -> int:
+        """The columns of the tables."""
+        return len(self.frequencies) + self._extra_pairs
+
     def channel_order(self) -> Array:
         """The model's channel for each channel of a query or key head in the graph."""
         pairs, extra = len(self.frequencies), self._extra_pairs

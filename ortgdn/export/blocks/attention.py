@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.export.blocks.indexed_attention import IndexerWeights, Indexing, project, select
 from ortgdn.export.blocks.norm import Norm, rms_norm
 from ortgdn.export.blocks.padding import Tokens
 from ortgdn.export.graph import BATCH, TOTAL, Graph
 from ortgdn.export.matrix import LazyMatrix
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
+from ortgdn.fusions.attention.selection import selection_bias
 from ortgdn.fusions.attention.stock import group_query_attention
 from ortgdn.graph.builder import typed
 
 _CACHES = ("key", "value")
 
-Attend = Callable[[ir.Value, Sequence[Norm], ir.Value], ir.Value]
-"""Takes packed q, k and v, the norms of each query and each key head, and the output's gate."""
+Attend = Callable[[ir.Value, Sequence[Norm], ir.Value, Indexing | None], ir.Value]
+"""Takes packed q, k and v, the query and key heads' norms, the output's gate, and any indexer."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class AttentionWeights:
     value: LazyMatrix
     gate: LazyMatrix
     head_norms: Sequence[Norm]
+    indexer: IndexerWeights | None = None
 
 
 def gated_attention(
@@ -40,7 +43,9 @@ def gated_attention(
     )
     qkv = graph.linear(x, f"{name}.qkv_proj", "input", q, k, weights.value)
     gate = graph.linear(x, f"{name}.gate_proj", "input", weights.gate)
-    return attend(qkv, [replace(norm, gain=norm.gain[order]) for norm in weights.head_norms], gate)
+    norms = [replace(norm, gain=norm.gain[order]) for norm in weights.head_norms]
+    indexing = project(graph, f"{name}.indexer", x, weights.indexer) if weights.indexer else None
+    return attend(qkv, norms, gate, indexing)
 
 
 class Attention:
@@ -68,6 +73,7 @@ class Attention:
         qkv: ir.Value,
         head_norms: Sequence[Norm] = (),
         gate: ir.Value | None = None,
+        indexing: Indexing | None = None,
     ) -> ir.Value:
         """`[B, S, heads * head size]`."""
         graph, config = self.graph, self.config
@@ -76,7 +82,11 @@ class Attention:
         epsilon = head_norms[0].epsilon if head_norms else None
         # Padding is attended like any token and cached past the row's end, where the next real
         # token overwrites it. Rows that the op skipped would be undefined, perhaps NaN.
+        rest: list[ir.Value | None]
         rest = [*self.pasts[index], tokens.last_position, tokens.mask_width, *self.tables]
+        if indexing:
+            selection = select(graph, index, indexing, tokens, self.tables)
+            rest += [None, selection_bias(graph, selection, tokens.mask_width, self.dtype)]
         options: dict[str, Any] = {
             "num_heads": config.heads,
             "kv_num_heads": config.kv_heads,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortgdn.export.blocks.attention import Attention
+from ortgdn.export.blocks.indexed_attention import Indexing
 from ortgdn.export.blocks.linear_attention import DeltaWeights, LayerWriter, linear_attention
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.blocks.padding import INT32, read_mask
@@ -25,8 +26,9 @@ class Mixing:
         qkv: ir.Value,
         head_norms: Sequence[Norm] = (),
         gate: ir.Value | None = None,
+        indexing: Indexing | None = None,
     ) -> ir.Value:
-        return self.attention.attend(index, self.tokens, qkv, head_norms, gate)
+        return self.attention.attend(index, self.tokens, qkv, head_norms, gate, indexing)
 
     def delta(self, index: int, name: str, x: ir.Value, weights: DeltaWeights) -> ir.Value:
         lengths = self.tokens.lengths

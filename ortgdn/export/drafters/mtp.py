@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.export.blocks.attention import gated_attention
+from ortgdn.export.blocks.indexed_attention import Indexing
 from ortgdn.export.blocks.norm import Norm, add_and_norm, normalised, rms_norm
 from ortgdn.export.blocks.vocabulary import Vocabulary
 from ortgdn.export.checkpoint import Checkpoint
@@ -68,7 +69,11 @@ def build_head(
 
 
 def _attend(
-    graph: PackedGraph, qkv: ir.Value, head_norms: Sequence[Norm], gate: ir.Value
+    graph: PackedGraph,
+    qkv: ir.Value,
+    head_norms: Sequence[Norm],
+    gate: ir.Value,
+    indexing: Indexing | None,
 ) -> ir.Value:
     config = graph.config
     columns = 0, config.heads, config.heads + config.kv_heads
@@ -78,4 +83,5 @@ def _attend(
         graph.rotation(ROTARY_TABLES, config.rotary),
         graph.advanced("past_lengths"),
         (config.heads, config.kv_heads),
+        indexing,
     )

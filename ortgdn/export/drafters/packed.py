@@ -1,16 +1,18 @@
 """What the drafters' graphs share: packed tokens, a paged cache and the target's vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from ortgdn.export.blocks.indexed_attention import Indexing
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.graph import FLOAT, Graph
 from ortgdn.export.rotary import Rotary
 from ortgdn.folder import CACHE_NAME, LAYER_OUTPUT
 from ortgdn.fusions.attention.layer import Attention, Heads, Rotation
-from ortgdn.graph.builder import Dim, typed
+from ortgdn.fusions.indexer.layer import PACKED_PLANES
+from ortgdn.graph.builder import Dim, dims_of, dtype_of, typed
 from ortgdn.schemas import DOMAIN
 
 INT32 = ir.DataType.INT32
@@ -48,6 +50,7 @@ class PackedGraph(Graph):
         rotation: Rotation,
         past_lengths: ir.Value,
         heads: tuple[int, int],
+        indexing: Indexing | None = None,
         **attributes: int,
     ) -> ir.Value:
         """`GatedAttention` of the query, key, value and gate in `parts`, on a cache of its own.
@@ -61,11 +64,9 @@ class PackedGraph(Graph):
             return replace(part, gain=self.small(norm.name, norm.gain, FLOAT))
 
         size = len(norms[0].gain)
-        dims = [None, heads[1], None, size]
-        names = {port: CACHE_NAME % (self._caches + i) for i, port in enumerate(_CACHES)}
-        self._caches += len(names)
-        state = {name: self.given(name) for name in _REQUEST_INPUTS}
-        state |= {port: self.given(name, self.cache_type, dims) for port, name in names.items()}
+        caches = {port: self._cache(self.cache_type, heads[1], size) for port in _CACHES}
+        requests = {name: self.given(name) for name in _REQUEST_INPUTS}
+        requests["past_lengths"] = past_lengths
         layer = Attention(
             query=query and normalised(query, norms[0]),
             key=normalised(key, norms[1]),
@@ -76,13 +77,30 @@ class PackedGraph(Graph):
             size=size,
             epsilon=norms[0].epsilon,
             rotation=rotation,
-            state=state | {"past_lengths": past_lengths},
+            state=requests | caches,
+            selection=self._select(indexing, rotation, requests) if indexing else None,
         )
         output, *presents = layer.write(self, **attributes).outputs
-        for name, present in zip(names.values(), presents, strict=True):
-            self.output(f"{name}'", typed(present, self.cache_type, dims))
+        for past, present in zip(caches.values(), presents, strict=True):
+            self._carry(past, present)
         output.dtype = self.dtype
         return output
+
+    def _select(
+        self, indexing: Indexing, rotation: Rotation, requests: Mapping[str, ir.Value]
+    ) -> ir.Value:
+        past = self._cache(self.dtype, PACKED_PLANES, indexing.layer.head_size)
+        own = {"cos": rotation.cos, "sin": rotation.sin, "past_key": past}
+        node = indexing.layer.write(self, {**indexing.inputs, **requests, **own})
+        self._carry(past, node.outputs[1])
+        return node.outputs[0]
+
+    def _cache(self, dtype: ir.DataType, heads: int, size: int) -> ir.Value:
+        self._caches += 1
+        return self.given(CACHE_NAME % (self._caches - 1), dtype, [None, heads, None, size])
+
+    def _carry(self, past: ir.Value, present: ir.Value) -> None:
+        self.output(f"{past.name}'", typed(present, dtype_of(past), dims_of(past)))
 
     def rotation(self, names: Sequence[str], rotary: Rotary) -> Rotation:
         cos, sin = self.tables(names, rotary)

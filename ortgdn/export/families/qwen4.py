@@ -5,6 +5,8 @@ from functools import partial
 
 import onnx_ir as ir
 
+from ortgdn.export.blocks.attention import AttentionWeights
+from ortgdn.export.blocks.indexed_attention import IndexerWeights, read_indexer
 from ortgdn.export.blocks.residual import StreamGate, Streams
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import ModelConfig
@@ -43,6 +45,17 @@ class Dense(qwen3_5.Dense):
     def residual(self, checkpoint: Checkpoint, graph: Graph, x: ir.Value) -> Streams:
         copies = graph.op("Concat", *[x] * self.config.streams, axis=-1)
         return Streams(graph, copies, partial(self.stream_gate, checkpoint))
+
+    def attention_weights(self, checkpoint: Checkpoint, name: str) -> AttentionWeights:
+        layer = read_indexer(self.text, self.config.rotary)
+        shape = (layer.num_heads + 1) * layer.head_size, self.config.hidden_size
+        norms = (f"{name}.indexer.{part}_layernorm" for part in "qk")
+        indexer = IndexerWeights(
+            layer,
+            checkpoint.matrix(f"{name}.indexer.index_qk_proj.weight", *shape),
+            [self.norm(checkpoint, norm, layer.head_size) for norm in norms],
+        )
+        return dataclasses.replace(super().attention_weights(checkpoint, name), indexer=indexer)
 
     def stream_gate(self, checkpoint: Checkpoint, name: str) -> StreamGate:
         count, rank = self.config.streams, self.text.integer("hc_lowrank")

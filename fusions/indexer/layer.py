@@ -1,0 +1,44 @@
+"""An indexer, whoever wrote it, and its `BlockIndexer` node."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ortgdn import schemas
+from ortgdn.fusions.attention.layer import Sections
+from ortgdn.graph.builder import Builder
+
+INDEXER = "BlockIndexer"
+PACKED_PLANES = 2
+"""The second axis of a paged cache."""
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """The op's attributes."""
+
+    num_heads: int
+    head_size: int
+    compress_ratio: int
+    token_budget: int
+    epsilon: float
+    sections: Sections
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a token sees."""
+        return self.token_budget + self.compress_ratio - 1
+
+    def attributes(self) -> dict[str, Any]:
+        own = asdict(self)
+        sections = own.pop("sections")
+        return own | {f"mrope_{name}": value for name, value in sections.items()}
+
+    def write(self, build: Builder, inputs: Mapping[str, ir.Value]) -> ir.Node:
+        """`inputs` go by their names in the schema."""
+        operands = (inputs.get(port.name) for port in schemas.ops()[INDEXER].inputs)
+        node = build.node(INDEXER, *operands, outputs=2, domain=schemas.DOMAIN, **self.attributes())
+        node.outputs[0].dtype = ir.DataType.INT32
+        return node
