@@ -16,6 +16,7 @@ from ortgdn.fusions.gated_delta_mixer.region import (
     anchor_of,
     find_region,
     is_depthwise_conv,
+    is_ngram_conv,
 )
 from ortgdn.fusions.gated_delta_mixer.search import Identified, Identifier
 from ortgdn.fusions.layer import MIXER, Formula, Layer
@@ -76,7 +77,7 @@ class GatedDeltaMixerPass(FusionPass):
         flow, nodes = Flow(model.graph), list(nested(model.graph))
         anchors: dict[ir.Node, ir.Node] = {}
         for node in nodes:
-            if is_mixer(node) or is_depthwise_conv(node, flow):
+            if is_mixer(node) or (is_depthwise_conv(node, flow) and not is_ngram_conv(node)):
                 anchors.setdefault(node if is_mixer(node) else anchor_of(node, flow), node)
 
         # Every layer is identified before any is replaced, while `flow` still describes the graph.

@@ -28,6 +28,7 @@ STATE_RANKS = {"past_conv": 3, "past_recurrent": 4}
 CAPTURE_SWITCH = "state_update_active"
 """An input of a region, though not of the mixer. While it is 0, the recurrent update is zeros."""
 _INTEGER_CONVS = ("ConvInteger", "QLinearConv")
+_HASHES = ("NGramHashMapping", "VarlenNGramHashMapping", "NGramEmbedding", "BitwiseXor")
 _QUANTISE_LESS = "quantise only the products with weights, or fuse first"
 _MOST_EXITS = 8
 _SLOTS = {
@@ -97,6 +98,14 @@ def is_depthwise_conv(node: ir.Node, flow: Flow) -> bool:
         return False
     stored = literal(weight)
     return stored is None or len(stored.shape) == 3
+
+
+def is_ngram_conv(conv: ir.Node) -> bool:
+    """Whether it is dilated, which no delta layer's is, in a graph that hashes n-grams."""
+    dilation = conv.attributes.get_int("dilation", 1)
+    if max(dilation, *conv.attributes.get_ints("dilations", [1])) == 1:
+        return False
+    return any(node.op_type in _HASHES for node in conv.graph or ())
 
 
 def anchor_of(conv: ir.Node, flow: Flow) -> ir.Node:

@@ -11,7 +11,7 @@ from ortgdn.export.families.family import Family
 from ortgdn.export.graph import BATCH, SEQUENCE, TOTAL, Graph
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.recipe import MOST_BITS_A_WEIGHT, Recipe
-from ortgdn.folder import ROTARY_TABLES, VERIFY_LOGITS
+from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.graph.builder import END, typed
 
 
@@ -38,7 +38,7 @@ def build_decoder(
 
     graph = build()
     if recipe.searches:  # only now are all the sizes known
-        spare = MOST_BITS_A_WEIGHT * graph.weight_count - _weight_bits(graph.model)
+        spare = MOST_BITS_A_WEIGHT * graph.weight_count - _weight_bits(graph)
         recipe.spend(spare, graph.stored_type.bitwidth)
         graph = build()
     if drafters:
@@ -49,15 +49,16 @@ def build_decoder(
             f"dequantised {lost:,} of the release's integer weights, which an adapter changes or "
             "no op takes (an embedding, uneven groups, or experts in act-order or of mixed bits)"
         )
-    return graph.model, _weight_bits(graph.model) / graph.weight_count
+    return graph.model, _weight_bits(graph) / graph.weight_count
 
 
 def count_operations(model: ir.Model) -> int:
     return sum(node.op_type != "Constant" for node in model.graph)
 
 
-def _weight_bits(model: ir.Model) -> int:
-    weights = (v.const_value for n, v in model.graph.initializers.items() if n not in ROTARY_TABLES)
+def _weight_bits(graph: Graph) -> int:
+    values = graph.model.graph.initializers
+    weights = (values[name].const_value for name in values.keys() - graph.uncounted)
     return 8 * sum(tensor.nbytes for tensor in weights if tensor is not None)
 
 

@@ -14,6 +14,7 @@ from ortgdn.export.quantize.packing import QuantisedMatrix
 from ortgdn.export.quantize.recipe import Recipe, Role
 from ortgdn.export.quantize.rounding import Scheme
 from ortgdn.export.rotary import Rotary
+from ortgdn.folder import ROTARY_TABLES
 from ortgdn.graph.builder import Builder, Dim, typed
 from ortgdn.graph.streamed import StreamedTensor
 from ortgdn.schemas import CONTRIB_DOMAIN
@@ -55,6 +56,8 @@ class Graph(Builder):
         self.transposes = options.ops == "contrib"
         """Whether dense matrices are stored for `MatMul`, which other tools know."""
         self.weight_count = self.kept_integers = 0
+        self.uncounted = set(ROTARY_TABLES)
+        """The initializers that have no part in the model's bits a weight."""
         self.notes: set[str] = set()
         graph = ir.Graph([], [], nodes=[], name="main", opset_imports={"": 21, CONTRIB_DOMAIN: 1})
         self.model = ir.Model(graph, ir_version=10, producer_name=PRODUCER)

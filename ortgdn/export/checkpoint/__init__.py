@@ -9,6 +9,7 @@ from ortgdn.export.checkpoint import floats, integers
 from ortgdn.export.checkpoint.lora import Adapter
 from ortgdn.export.checkpoint.quantization import read_quantization
 from ortgdn.export.checkpoint.shards import FP8_TYPES, SINGLE_FILE, overshadowed_shard, read_shards
+from ortgdn.export.checkpoint.tables import Table, read_table
 from ortgdn.export.matrix import Array, LazyMatrix
 
 _ACTIVATION_SCALES = (
@@ -63,6 +64,13 @@ class Checkpoint:
     def array(self, name: str, *shape: int) -> Array:
         """A small tensor, whole and as float32."""
         return self.matrix(name, *shape).whole().reshape(shape)
+
+    def integers(self, name: str, count: int) -> Array:
+        """A short list of int64."""
+        return self._tensors.use(name, (count,), ["I64"]).table().flatten()
+
+    def table(self, name: str, columns: int) -> Table:
+        return read_table(self._tensors, name, columns, self.matrix)
 
     def finish(self, skipped: Mapping[str, str]) -> list[str]:
         """Notes on what was read. `skipped` describes the prefixes that are not the language model.

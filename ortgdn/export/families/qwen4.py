@@ -7,11 +7,14 @@ import onnx_ir as ir
 
 from ortgdn.export.blocks.attention import AttentionWeights
 from ortgdn.export.blocks.indexed_attention import IndexerWeights, read_indexer
-from ortgdn.export.blocks.residual import StreamGate, Streams
+from ortgdn.export.blocks.mixing import Mixing
+from ortgdn.export.blocks.ngram import ngram_block
+from ortgdn.export.blocks.residual import Residual, StreamGate, Streams
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families import qwen3_5
 from ortgdn.export.families.qwen import DEFAULTS, Reads, Routing
+from ortgdn.export.families.qwen4_ngrams import NGrams
 from ortgdn.export.graph import Graph
 
 _INDEXER = {"indexer_budget": 2048, "indexer_compress_ratio": 4, "indexer_kv_heads": 1}
@@ -79,6 +82,16 @@ class Experimental(Dense):
 
     def routing(self, index: int) -> Routing:
         return self.read_routing(self.text.flag("norm_topk_prob", True))
+
+    def begin_layer(
+        self, checkpoint: Checkpoint, mixing: Mixing, index: int, residual: Residual
+    ) -> None:
+        if index in (ngrams := NGrams(self.text, self.config)).layers:
+            name = f"layers.{index}.ple"
+            weights = ngrams.weights(checkpoint, name, partial(self.norm, checkpoint))
+            residual.change(
+                lambda x: ngram_block(mixing.graph, index, name, x, weights, mixing.tokens)
+            )
 
 
 class Moe(Experimental):

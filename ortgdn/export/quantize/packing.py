@@ -72,10 +72,10 @@ class QuantisedMatrix:
         codes, scales, zero_points = self._parts(rows)
         if self.scheme.bits == 8:
             return codes, scales, zero_points
-        return _two_a_byte(codes), scales, _two_a_byte(zero_points)
+        return two_a_byte(codes), scales, two_a_byte(zero_points)
 
 
-def _two_a_byte(values: Array) -> Array:
+def two_a_byte(values: Array) -> Array:
     """The earlier of each two in a row goes to the low half."""
     if values.shape[1] % 2:
         values = np.pad(values, [(0, 0), (0, 1)], constant_values=8)
