@@ -19,6 +19,7 @@ from ortgdn.fusions.layer.replace import Site
 from ortgdn.fusions.native_state import NativeStatePass
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.fusions.stock_products import StockProductsPass
+from ortgdn.fusions.stream_mix.fusion import StreamMixPass
 from ortgdn.graph.flow import nested
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
@@ -32,7 +33,7 @@ class Options:
     """`contrib` leaves only ops that stock ONNX Runtime has."""
     device: Device = "cpu"
     products: bool = True
-    """With `ops="mixer"`, also make `Projection` and `Experts` nodes."""
+    """With `ops="mixer"`, also make `Projection`, `Experts` and `StreamMix` nodes."""
     fold_qk_norm: bool = False
     """Use `GatedDeltaNet`'s own q/k norm, whose epsilon is 1e-12, in place of the source's."""
     native_state: bool = False
@@ -90,7 +91,7 @@ def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
 
 
 def product_passes(device: Device) -> list[FusionPass]:
-    return [ExpertsPass(device=device), ProjectionPass(device=device)]
+    return [StreamMixPass(), ExpertsPass(device=device), ProjectionPass(device=device)]
 
 
 def before_packing(device: Device) -> Pipeline:

@@ -1,4 +1,4 @@
-"""Writing `Projection`, `Experts` and attention nodes out as stock ops."""
+"""Writing `Projection`, `Experts`, `StreamMix` and attention nodes out as stock ops."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -8,12 +8,13 @@ from ortgdn.fusions.attention.stock import GROUP_QUERY, take_rows_at_once
 from ortgdn.fusions.base import Finding, FusionPass
 from ortgdn.fusions.products.fused import EXPERTS, PROJECTION, op_name
 from ortgdn.fusions.products.matching import is_op, operand
+from ortgdn.fusions.stream_mix.reading import STREAM_MIX
 from ortgdn.graph.editing import redirect
 from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import MENTION
 
 _REWRITES: dict[str | None, str] = {
-    **dict.fromkeys((PROJECTION, EXPERTS), "stock products"),
+    **dict.fromkeys((PROJECTION, EXPERTS, STREAM_MIX), "stock products"),
     **dict.fromkeys((ATTENTION, GROUP_QUERY), "stock attention"),
 }
 

@@ -110,6 +110,15 @@ def _experts(inputs: Inputs, attributes: Attributes) -> Outputs:
     return {"output": inputs["input"]}
 
 
+def _stream_mix(inputs: Inputs, attributes: Attributes) -> Outputs:
+    (*tokens, width), count = inputs["streams"], attributes["num_branches"]
+    return {
+        "output": [*tokens, _formula(lambda width: width // count, width)],
+        "streams_out": inputs["streams"],
+        "post_gate": [*tokens, count],
+    }
+
+
 def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
     blocks, heads, rows, size = inputs["past_key"]
@@ -147,6 +156,7 @@ RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
     "GroupQueryAttention": _padded_attention,
     "Projection": _projection,
     "Sample": _sample,
+    "StreamMix": _stream_mix,
     "VarlenCausalConvWithState": _varlen_conv,
 }
 """Each raises `LookupError` or `ValueError` when a shape that it needs is unknown or malformed."""

@@ -37,8 +37,8 @@ class Call:
     gain_type: ir.DataType | None
 
     @classmethod
-    def of(cls, node: ir.Node) -> "Call":
-        op, signature, gain = op_name(node), signature_of(node), node.inputs[GAIN]
+    def of(cls, node: ir.Node, signature: Signature | None = None) -> "Call":
+        op, signature, gain = op_name(node), signature or signature_of(node), node.inputs[GAIN]
         assert op is not None
         assert signature is not None
         attributes = tuple((name, attribute.value) for name, attribute in node.attributes.items())
@@ -47,14 +47,24 @@ class Call:
 
 
 @dataclass(frozen=True)
-class _Matrix:
+class Stored:
     form: Form
     weight: ir.Value
     scales: ir.Value | None
     zero_points: ir.Value | None
 
+    @classmethod
+    def each(cls, call: Call, given: Sequence[ir.Value | None]) -> list["Stored"]:
+        """The call's matrices, from three inputs each."""
+        padded = [*given, None, None]
+        return [
+            cls(form, weight, padded[3 * i + 1], padded[3 * i + 2])
+            for i, form in enumerate(call.signature.forms)
+            if (weight := padded[3 * i])
+        ]
 
-class _Body(Builder):
+
+class Body(Builder):
     def __init__(self, call: Call, opset: int) -> None:
         super().__init__("fallback")
         self._attributes = dict(call.attributes)
@@ -76,29 +86,39 @@ class _Body(Builder):
         scaled = self.op("Mul", self.cast(unit, FLOAT, gain_type), gain)
         return self.cast(scaled, gain_type, self._dtype)
 
-    def projection(self, x: ir.Value, matrices: Sequence[_Matrix]) -> list[ir.Value]:
+    def projection(self, x: ir.Value, matrices: Sequence[Stored]) -> list[ir.Value]:
         if "activation" in self._attributes:
             return [self._swiglu(x, matrices)]
-        return [self._product(x, matrix) for matrix in matrices]
+        return [self.product(x, matrix) for matrix in matrices]
 
-    def experts(self, x: ir.Value, matrices: Sequence[_Matrix]) -> list[ir.Value]:
+    def experts(self, x: ir.Value, matrices: Sequence[Stored]) -> list[ir.Value]:
         router, gate_up, down, *shared = matrices
-        logits = self._product(x, router)
+        logits = self.product(x, router)
         output = self._routed(x, self.reshape(logits, [-1, router.form.rows]), gate_up, down)
         if down.form.bits and not self._attributes["normalize_routing_weights"]:
             output = self.op("Mul", output, self._chosen_share(logits))
         if shared:
             shared_router, shared_down, *shared_gate_up = shared
-            weight = self.op("Sigmoid", self._product(x, shared_router))
-            extra = self._product(self._swiglu(x, shared_gate_up), shared_down)
+            weight = self.op("Sigmoid", self.product(x, shared_router))
+            extra = self.product(self._swiglu(x, shared_gate_up), shared_down)
             output = self.op("Add", output, self.op("Mul", extra, weight))
         return [output]
 
-    def _floats(self, matrix: _Matrix) -> ir.Value:
+    def function(
+        self, call: Call, parameters: list[ir.Value], outputs: list[ir.Value]
+    ) -> ir.Function:
+        for inner in self.nodes:
+            inner.outputs[0].type = inner.outputs[0].shape = None
+        imports = {"": self._opset, CONTRIB_DOMAIN: 1}
+        graph = ir.Graph(parameters, outputs, nodes=self.nodes, opset_imports=imports)
+        attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in self._attributes]
+        return ir.Function(DOMAIN, call.op, graph=graph, attributes=attributes)
+
+    def _floats(self, matrix: Stored) -> ir.Value:
         """The dense weights or the scales, in the type of the activations."""
         return self.cast(matrix.scales or matrix.weight, matrix.form.stored, self._dtype)
 
-    def _product(self, x: ir.Value, matrix: _Matrix) -> ir.Value:
+    def product(self, x: ir.Value, matrix: Stored) -> ir.Value:
         form = matrix.form
         if not form.bits:
             return self.op("FusedMatMul", x, self._floats(matrix), domain=CONTRIB_DOMAIN, transB=1)
@@ -116,8 +136,8 @@ class _Body(Builder):
             **self._accuracy,
         )
 
-    def _swiglu(self, x: ir.Value, matrices: Sequence[_Matrix]) -> ir.Value:
-        products: Sequence[ir.Value] = [self._product(x, matrix) for matrix in matrices]
+    def _swiglu(self, x: ir.Value, matrices: Sequence[Stored]) -> ir.Value:
+        products: Sequence[ir.Value] = [self.product(x, matrix) for matrix in matrices]
         if len(matrices) == 1:
             products = self.split(products[0], [matrices[0].form.rows // 2] * 2)
         gate, up = products
@@ -130,7 +150,7 @@ class _Body(Builder):
         chosen = self.node("TopK", shares, k, outputs=2).outputs[0]
         return self.cast(self.op("ReduceSum", chosen, self.constant([-1])), FLOAT, self._dtype)
 
-    def _routed(self, x: ir.Value, logits: ir.Value, gate_up: _Matrix, down: _Matrix) -> ir.Value:
+    def _routed(self, x: ir.Value, logits: ir.Value, gate_up: Stored, down: Stored) -> ir.Value:
         routing = {
             "k": self._attributes["k"],
             "activation_type": "swiglu",
@@ -156,30 +176,25 @@ class _Body(Builder):
         )
 
 
-def fallback(call: Call, opset: int) -> ir.Function:
-    """The function for `call`. Its attributes are written into the body."""
+def parameters_of(call: Call) -> tuple[list[ir.Value], list[ir.Value | None]]:
+    """A function's inputs, and the same with None for those that the call leaves out."""
     ports = schemas.ops()[call.op].inputs[: len(call.given)]
     parameters = [ir.Value(name=port.name) for port in ports]
-    given = [
-        parameter if is_given else None
-        for parameter, is_given in zip(parameters, call.given, strict=True)
-    ]
-    x, gain, residual, *rest = *given, None, None
+    given = zip(parameters, call.given, strict=True)
+    return parameters, [parameter if is_given else None for parameter, is_given in given]
+
+
+def fallback(call: Call, opset: int) -> ir.Function:
+    """The function for `call`. Its attributes are written into the body."""
+    parameters, given = parameters_of(call)
+    x, gain, residual = given[:FIRST_MATRIX]
     assert x is not None
-    matrices = [
-        _Matrix(form, parameters[FIRST_MATRIX + 3 * i], rest[3 * i + 1], rest[3 * i + 2])
-        for i, form in enumerate(call.signature.forms)
-    ]
-    body = _Body(call, opset)
+    matrices = Stored.each(call, given[FIRST_MATRIX:])
+    body = Body(call, opset)
     x = mention(body, x, [parameter for parameter in parameters if parameter not in given])
     if gain:
         x = body.norm(x, gain, call.gain_type)
     outputs = (body.projection if call.op == PROJECTION else body.experts)(x, matrices)
     if residual:
         outputs = [body.op("Add", residual, outputs[0])]
-    for inner in body.nodes:
-        inner.outputs[0].type = inner.outputs[0].shape = None
-    imports = {"": opset, CONTRIB_DOMAIN: 1}
-    graph = ir.Graph(parameters, outputs, nodes=body.nodes, opset_imports=imports)
-    attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name, _ in call.attributes]
-    return ir.Function(DOMAIN, call.op, graph=graph, attributes=attributes)
+    return body.function(call, parameters, outputs)

@@ -11,14 +11,19 @@ FLOAT = ir.DataType.FLOAT
 FLOAT_TYPES = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _CONTRIB_OPS = frozenset(
     {
+        "BranchwiseRMSNorm",
         "FusedMatMul",
         "GatedAdd",
         "GatherBlockQuantized",
         "GroupQueryAttention",
+        "HyperConnectionLowRankMix",
+        "HyperConnectionPostMix",
+        "HyperConnectionPreMix",
         "MatMulNBits",
         "MoE",
         "QMoE",
         "QuickGelu",
+        "ScaledSiLU",
         "SkipSimplifiedLayerNormalization",
         "SwiGLU",
     }

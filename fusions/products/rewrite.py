@@ -127,11 +127,7 @@ class ProductPass(FusionPass):
         inputs: list[ir.Value | None] = [site.input, None, None]
         for matrix in site.matrices:
             inputs += [weights.of(matrix), matrix.scales, matrix.zero_points]
-        attributes = dict(site.attributes)
-        # No matrix may be computed more roughly than its source allows.
-        levels = {matrix.accuracy_level for matrix in site.matrices if matrix.form.bits}
-        if len(levels) == 1 and levels != {0}:
-            attributes["accuracy_level"] = levels.pop()
+        attributes = {**site.attributes, **accuracy_of(site.matrices)}
         build, place = Builder(site.outputs[0].name or ""), site.outputs[0].producer()
         node = build.node(
             self.makes, *inputs, outputs=len(site.outputs), domain=DOMAIN, **attributes
@@ -158,17 +154,23 @@ def _absorb_neighbours(model: ir.Model) -> None:
 
 
 def _attach_fallbacks(model: ir.Model) -> None:
+    alike: dict[Call, list[ir.Node]] = defaultdict(list)
+    for node in filter(signature_of, nested(model.graph)):
+        alike[Call.of(node)].append(node)
+    attach_fallbacks(model, alike, fallback)
+
+
+def attach_fallbacks(
+    model: ir.Model, alike: Mapping[Call, list[ir.Node]], write: Callable[[Call, int], ir.Function]
+) -> None:
     """Each distinct function gets a name of its own, while the op has names left."""
     model.opset_imports.setdefault(CONTRIB_DOMAIN, 1)
-    nodes = list(nested(model.graph))
+    nodes, new = list(nested(model.graph)), {node for each in alike.values() for node in each}
     before = {node.op_identifier() for node in nodes}
-    taken = {node.op_type for node in nodes if not signature_of(node)}
+    taken = {node.op_type for node in nodes if node not in new}
     names: dict[bytes, str] = {}
-    alike: dict[Call, list[ir.Node]] = defaultdict(list)
-    for node in filter(signature_of, nodes):
-        alike[Call.of(node)].append(node)
     for call, callers in alike.items():
-        function = fallback(call, model.opset_imports[""])
+        function = write(call, model.opset_imports[""])
         if (body := body_of(function)) not in names:
             free = (name for name in schemas.ops()[function.name].names if name not in taken)
             names[body] = next(free, function.name)
@@ -177,3 +179,9 @@ def _attach_fallbacks(model: ir.Model) -> None:
         attach_fallback(model, callers, function)
     for identifier in before - {node.op_identifier() for node in nodes}:
         model.functions.pop(identifier, None)
+
+
+def accuracy_of(matrices: Sequence[KernelMatrix]) -> dict[str, int]:
+    """The attribute, if any. No matrix may be computed more roughly than its source allows."""
+    levels = {matrix.accuracy_level for matrix in matrices if matrix.form.bits}
+    return {"accuracy_level": levels.pop()} if len(levels) == 1 and levels != {0} else {}

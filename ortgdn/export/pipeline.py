@@ -24,7 +24,8 @@ def _allow_bfloat16(model: ir.Model) -> None:
     """Let products round their inputs to the weights' type, which nearly doubles prefill speed."""
     for node in model.graph:
         op = schemas.op_of(node.domain, node.op_type)
-        if op and op.name in ("Projection", "Experts") and "accuracy_level" not in node.attributes:
+        takes = op and any(attribute.name == "accuracy_level" for attribute in op.attributes)
+        if takes and "accuracy_level" not in node.attributes:
             node.attributes.add(ir.AttrInt64("accuracy_level", _BFLOAT16_ARITHMETIC))
 
 

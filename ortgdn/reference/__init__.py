@@ -19,6 +19,7 @@ from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
+from ortgdn.reference.streams import stream_mix
 
 __all__ = [
     "FUNCTIONS",
@@ -36,5 +37,6 @@ __all__ = [
     "sample",
     "split_capsule",
     "state_commit",
+    "stream_mix",
     "varlen_causal_conv_with_state",
 ]

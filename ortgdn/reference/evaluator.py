@@ -20,6 +20,7 @@ from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
+from ortgdn.reference.streams import stream_mix
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "CausalConvWithState": causal_conv_with_state,
@@ -32,6 +33,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "Projection": projection,
     "Sample": sample,
     "StateCommit": state_commit,
+    "StreamMix": stream_mix,
     "VarlenCausalConvWithState": varlen_causal_conv_with_state,
 }
 """Each op's reference, by the op's name."""

@@ -2,13 +2,13 @@
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm, add_and_norm, normalised
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import LazyMatrix, filled
+from ortgdn.export.matrix import LazyMatrix
 
 
 class Residual(abc.ABC):
@@ -83,25 +83,16 @@ class Streams(Residual):
         normed = graph.contrib(
             "BranchwiseRMSNorm", self._streams, gain, num_branches=count, epsilon=gate.norm.epsilon
         )
-        low = graph.contrib("ScaledSiLU", self._down(name, normed, gate), alpha=1 / count)
+        low = graph.linear(normed, f"{name}.down", "gate", gate.down)
+        low = graph.contrib("ScaledSiLU", low, alpha=1 / count)
         mix = graph.op("Sigmoid", graph.linear(low, f"{name}.up", "gate", gate.up))
+        if gate.inject:
+            logits = graph.linear(normed, f"{name}.inject", "exact", gate.inject)
+            half = graph.op("Sigmoid", graph.op("Div", logits, graph.constant(count, graph.dtype)))
+            self._shares = graph.op("Mul", half, graph.constant(2, graph.dtype))
         return graph.contrib(
             "HyperConnectionPreMix", normed, mix, num_branches=count, reduction_scale=1 / count
         )
-
-    def _down(self, name: str, normed: ir.Value, gate: StreamGate) -> ir.Value:
-        """One product gives the low-rank part, and each stream's share of the next write."""
-        graph, rank, count = self._graph, gate.down.rows, self._count
-        if not gate.inject:
-            return graph.linear(normed, f"{name}.down", "gate", gate.down)
-        # Releases leave so few rows as floats, and one product has one format.
-        parts = [replace(gate.down, integers=None), replace(gate.inject, integers=None)]
-        alignment = filled(-(rank + count) % 8, gate.down.columns)
-        both = graph.linear(normed, f"{name}.down", "gate", *parts, alignment)
-        logits = graph.slice(both, rank, rank + count)
-        shares = graph.op("Sigmoid", graph.op("Div", logits, graph.constant(count, graph.dtype)))
-        self._shares = graph.op("Mul", shares, graph.constant(2, graph.dtype))
-        return graph.slice(both, 0, rank)
 
     def write(self, x: ir.Value, name: str | None = None) -> None:
         self._streams = self._graph.contrib(

@@ -1,0 +1,36 @@
+"""The stock ops that compute a `StreamMix` node where the library is not loaded."""
+
+import onnx_ir as ir
+
+from ortgdn.fusions.products.fallback import Body, Call, Stored, parameters_of
+from ortgdn.fusions.stream_mix.reading import NORM, POST_MIX, PRE_MIX
+from ortgdn.graph.functions import mention
+from ortgdn.schemas import CONTRIB_DOMAIN
+
+_FIRST_MATRIX = 4
+
+
+def fallback(call: Call, opset: int) -> ir.Function:
+    parameters, given = parameters_of(call)
+    streams, gain, block_output, block_gate = given[:_FIRST_MATRIX]
+    assert streams is not None
+    down, up, *inject = Stored.each(call, given[_FIRST_MATRIX:])
+    body, attributes, dtype = Body(call, opset), dict(call.attributes), call.signature.dtype
+
+    def branchwise(op_type: str, *inputs: ir.Value | None, names: str = "") -> ir.Value:
+        chosen = {name: attributes[name] for name in ("num_branches", *names.split())}
+        return body.op(op_type, *inputs, domain=CONTRIB_DOMAIN, **chosen)
+
+    streams = mention(body, streams, [each for each in parameters if each not in given])
+    if block_output:
+        streams = branchwise(POST_MIX, streams, block_output, block_gate)
+    normed = branchwise(NORM, streams, gain, names="epsilon")
+    alpha = attributes["silu_alpha"]
+    low = body.op("ScaledSiLU", body.product(normed, down), domain=CONTRIB_DOMAIN, alpha=alpha)
+    mix = body.op("Sigmoid", body.product(low, up))
+    outputs = [branchwise(PRE_MIX, normed, mix, names="reduction_scale"), streams]
+    for matrix in inject:
+        divisor, factor = (body.constant(attributes[f"gate_{n}"], dtype) for n in ("div", "mul"))
+        share = body.op("Sigmoid", body.op("Div", body.product(normed, matrix), divisor))
+        outputs.append(body.op("Mul", share, factor))
+    return body.function(call, parameters, outputs)

@@ -1,0 +1,93 @@
+"""Making a `StreamMix` node of each gate on several residual streams."""
+
+from collections import defaultdict
+
+import onnx_ir as ir
+
+from ortgdn.fusions.base import Finding, FusionPass
+from ortgdn.fusions.products.fallback import Call
+from ortgdn.fusions.products.fused import Signature, op_name
+from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
+from ortgdn.fusions.products.matching import is_op
+from ortgdn.fusions.products.matrices import Layout, read_product
+from ortgdn.fusions.products.rewrite import REFUSALS, accuracy_of, attach_fallbacks
+from ortgdn.fusions.stream_mix import reading
+from ortgdn.fusions.stream_mix.fallback import fallback
+from ortgdn.fusions.stream_mix.reading import PRE_MIX, STREAM_MIX, WHOLE, Gate
+from ortgdn.graph.builder import Builder
+from ortgdn.graph.editing import insert, redirect, sweep
+from ortgdn.graph.flow import nested
+from ortgdn.schemas import DOMAIN
+
+
+class StreamMixPass(FusionPass):
+    """Replaces the gates that a graph has as ONNX Runtime's hyper-connection ops.
+
+    1. A `HyperConnectionLowRankMix` becomes one node.
+    2. So does `BranchwiseRMSNorm`, product, `ScaledSiLU`, product, `Sigmoid` and
+       `HyperConnectionPreMix`, with the product and sigmoid that gate the next write.
+    3. A `HyperConnectionPostMix` between two such gates moves into the second.
+    4. A gate with a step that something else reads, or with a bias, is declined.
+    """
+
+    def rewrite(self, model: ir.Model) -> list[Finding]:
+        nodes, gates, findings = list(nested(model.graph)), [], []
+        for node in nodes:
+            finding = Finding(rewrite=STREAM_MIX, subject="", status="already fused")
+            if is_op(node, PRE_MIX, WHOLE):
+                try:
+                    gates.append(_read(node))
+                    finding.status = "fused"
+                except (*REFUSALS, ValueError) as error:
+                    finding.status, finding.reason = "declined", str(error)
+            elif op_name(node) != STREAM_MIX:
+                continue
+            finding.subject = node.outputs[0].name or ""
+            findings.append(finding)
+        if gates:
+            _replace(model, gates, nodes)
+        return findings
+
+
+def _read(node: ir.Node) -> Gate:
+    whole = node.op_type == WHOLE
+    gate = reading.read_whole(node) if whole else reading.read_parts(node, read_product)
+    for matrix in gate.matrices:
+        if matrix.layout is Layout.COLUMNS and not whole:
+            require_transposable(matrix.weight)
+    return gate
+
+
+def _replace(model: ir.Model, gates: list[Gate], nodes: list[ir.Node]) -> None:
+    post_gates = {gate.post_gate: gate.count for gate in gates if gate.post_gate}
+    weights, alike = RowMajorWeights(model), defaultdict(list)
+    replaced: dict[ir.Value, ir.Value] = {}
+    for gate in gates:
+        reading.absorb_write(gate, post_gates)
+        node, dtype = _write(gate, weights), gate.matrices[0].dtype
+        signature = Signature(dtype, tuple(matrix.form for matrix in gate.matrices))
+        alike[Call.of(node, signature)].append(node)
+        for old, new in zip(
+            (gate.output, gate.streams_out, gate.post_gate), node.outputs, strict=False
+        ):
+            new.dtype = dtype
+            if old and old not in replaced:
+                replaced[old] = new
+    for old, new in replaced.items():  # only now, because a gate's input may be another's output
+        name, new.shape = old.name, old.shape
+        redirect(old, new)
+        new.name = name or new.name
+    sweep(model, [*replaced, *weights.replaced], nodes)
+    attach_fallbacks(model, alike, fallback)
+
+
+def _write(gate: Gate, weights: RowMajorWeights) -> ir.Node:
+    inputs: list[ir.Value | None] = [gate.streams, gate.gain, *(gate.written or (None, None))]
+    for matrix in gate.matrices:
+        inputs += [weights.of(matrix), matrix.scales, matrix.zero_points]
+    attributes = {"num_branches": gate.count, **gate.scales, **accuracy_of(gate.matrices)}
+    build, place = Builder(gate.output.name or ""), gate.output.producer()
+    node = build.node(STREAM_MIX, *inputs, outputs=len(gate.matrices), domain=DOMAIN, **attributes)
+    assert place is not None
+    insert(build, place)
+    return node
