@@ -40,7 +40,7 @@ UPDATE_NAMES = {
 VERIFY_LOGITS = "verify_logits"
 ROTARY_TABLES = ("rotary.cos", "rotary.sin")
 LAYER_OUTPUT = "layers.%d.output"
-"""The residual stream after a layer, which drafters read."""
+"""The residual after a layer, with its streams side by side, which drafters read."""
 
 HEAD_FILES = {"mtp": ("mtp.onnx",), "dflash": ("dflash.context.onnx", "dflash.onnx")}
 """The graphs of the drafters that read the target's hidden states."""

@@ -140,7 +140,12 @@ def absorb_write(gate: Gate, post_gates: dict[ir.Value, int]) -> None:
     write = made_by(gate.streams, POST_MIX)
     if gate.written or gate.streams_out or not write or input_at(write, 3):
         return
-    counts = post_gates.get(operand(write, 2)), write.attributes.get_int("num_branches", 0)
+    chosen = made_by(operand(write, 2), "Gather")  # a head goes on with some of its tokens
+    source = operand(chosen) if chosen and chosen.attributes.get_int("axis") == 1 else None
+    counts = (
+        post_gates.get(source or operand(write, 2)),
+        write.attributes.get_int("num_branches", 0),
+    )
     if counts == (gate.count, gate.count) and write.graph is gate.output.graph:
         gate.streams_out, gate.streams = gate.streams, operand(write)
         gate.written = [operand(write, 1), operand(write, 2)]

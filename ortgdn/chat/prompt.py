@@ -82,10 +82,12 @@ class Prompter:
 
     def effort(self, effort: str) -> dict[str, Any]:
         """The variables for OpenAI's `reasoning_effort`: the nearest that the template names."""
+        quoted = re.findall(r"""(?<=['"])\w+(?=['"])""", self._tokenizer.template or "")
         if effort == "none":
-            return {"enable_thinking": False}
-        template, wanted = self._tokenizer.template or "", _EFFORTS.index(effort)
-        named = [i for i, name in enumerate(_EFFORTS) if re.search(f"['\"]{name}['\"]", template)]
+            off = {"reasoning_effort": "off"} if "off" in quoted else {}
+            return {"enable_thinking": False, **off}
+        wanted = _EFFORTS.index(effort)
+        named = [i for i, name in enumerate(_EFFORTS) if name in quoted]
         nearest = min(reversed(named), key=lambda i: abs(i - wanted), default=wanted)
         return {"enable_thinking": True, "reasoning_effort": _EFFORTS[nearest]}
 

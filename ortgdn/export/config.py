@@ -19,4 +19,7 @@ class ModelConfig:
     head_size: int
     rotary: Rotary
     streams: int = 1
-    """The residual is so many times `hidden_size` wide."""
+
+    @property
+    def residual_size(self) -> int:
+        return self.streams * self.hidden_size

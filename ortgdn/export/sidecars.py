@@ -10,7 +10,7 @@ from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
 from ortgdn.export.options import ExportOptions
-from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, Source
+from ortgdn.export.source import COMPAT_FOLDER, TEMPLATE_FILES, TOKENIZER_FILES, Source
 from ortgdn.export.stopping import pad_token, stop_tokens
 from ortgdn.folder import (
     FORMAT,
@@ -25,6 +25,7 @@ from ortgdn.jsonfile import Settings, read_text, write_json
 from ortgdn.library import library_path
 from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE, Tokenizer
 from ortgdn.tokenizer.files import has_tokenizer
+from ortgdn.tokenizer.template import read_templates
 from ortgdn.version import __version__
 
 COPIED_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_CONFIG)
@@ -61,17 +62,26 @@ def write_sidecars(source: Source, folder: Path, family: Family, options: Export
 
 def _write_tokenizer(source: Source, folder: Path, family: Family) -> Tokenizer | None:
     """As transformers would use it, so that readers of `tokenizer.json` alone get its tokens."""
-    home = next(filter(has_tokenizer, source.folders), source.base)
+    places = ((root, inside) for root in source.folders for inside in ("", COMPAT_FOLDER))
+    root, inside = next((p for p in places if has_tokenizer(Path(*p))), (source.base, ""))
+    home = root / inside
     for name in TOKENIZER_FILES:
-        _copy(home, name, folder)
-    for name in TEMPLATE_FILES:
-        _copy(home, name, folder)
-        if source.adapter and source.adapter != home:
+        _copy(root, name, folder, inside)
+    for name in TEMPLATE_FILES:  # each over the one before
+        if inside or not read_templates(
+            root, Settings.read(root / TOKENIZER_CONFIG, optional=True)
+        ):
+            _copy(root, name, folder, COMPAT_FOLDER)
+        _copy(root, name, folder)
+        if source.adapter and source.adapter != root:
             _copy(source.adapter, name, folder)
     if not has_tokenizer(home):
         family.notes.append(f"the checkpoint has no {TOKENIZER_FILE}, which generating text needs")
         return None
-    definition = Tokenizer(home, family.model_type).definition  # errors name the user's own files
+    if inside:
+        family.notes.append(f"took the tokenizer from {inside}/, and ran none of the model's code")
+    # Errors name the user's own files. No class overrules one that was converted to stand alone.
+    definition = Tokenizer(home, None if inside else family.model_type).definition
     family.notes += definition.notes
     if (
         last := max(definition.backend.get_vocab().values(), default=0)
@@ -87,11 +97,11 @@ def _write_tokenizer(source: Source, folder: Path, family: Family) -> Tokenizer 
     return Tokenizer(folder)
 
 
-def _copy(home: Path, name: str, folder: Path) -> None:
-    if (home / name).exists():
+def _copy(home: Path, name: str, folder: Path, inside: str = "") -> None:
+    if (home / inside / name).exists():
         (folder / name).parent.mkdir(exist_ok=True)
         # Other readers take only plain UTF-8.
-        (folder / name).write_bytes(read_text(member(home, name)).encode())
+        (folder / name).write_bytes(read_text(member(home, str(Path(inside, name)))).encode())
 
 
 def _genai_config(

@@ -42,6 +42,8 @@ TOKENIZER_FILES = (
     files.MERGES,
 )
 TEMPLATE_FILES = (template.TEMPLATE_FILE, template.OLD_TEMPLATE_FILE, template.TOOL_TEMPLATE_FILE)
+COMPAT_FOLDER = "tokenizer-compat"
+"""Where a checkpoint whose own tokenizer is code keeps those files."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,8 @@ def _locate(
         vet(folder)
         read_quantization(folder)
     # The snapshot's name is its commit, which keeps all downloads to one version.
-    rest = (ADAPTER_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES)
+    texts = (*TOKENIZER_FILES, *TEMPLATE_FILES)
+    rest = (ADAPTER_WEIGHTS, GENERATION_CONFIG, *texts, *(f"{COMPAT_FOLDER}/{n}" for n in texts))
     download(SINGLE_FILE, *rest, revision=folder.name)
     if not (has_weights(folder) or (folder / ADAPTER_WEIGHTS).exists()):
         with _failing_to_fetch(source, revision):

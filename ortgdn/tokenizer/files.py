@@ -37,7 +37,9 @@ _SPLIT_RULES = {
 _CLASS_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 _IMPOSED_CLASS = dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), QWEN3_5)
 """For these model types transformers overrules the class that the files name."""
-_DEFAULT_CLASS = {"qwen3_5_text": QWEN3_5, "qwen3_next": QWEN2}
+_DEFAULT_CLASS = {"qwen3_next": QWEN2} | dict.fromkeys(
+    ("qwen3_5_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"), QWEN3_5
+)
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

@@ -23,7 +23,7 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
-from support.op_products import DENSE, INT4, Form, experts_case, projection_case
+from support.op_products import DENSE, INT4, Form, experts_case, projection_case, stream_mix_case
 from support.op_runner import needs_stock_ops
 from support.op_steps import attention_case, sample_case
 
@@ -48,6 +48,7 @@ CASES = [
     projection_case(F16, 3, 64, 8, DENSE, activation="swiglu"),
     projection_case(F16, 3, 64, [8, 8], INT4, activation="swiglu"),
     experts_case(BF16, (2, 3), form=INT4),
+    stream_mix_case(F16, (2, 3), form=INT4),
 ]
 
 

@@ -16,7 +16,15 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
-from support.op_products import DENSE, INT4, INT8, Form, experts_case, projection_case
+from support.op_products import (
+    DENSE,
+    INT4,
+    INT8,
+    Form,
+    experts_case,
+    projection_case,
+    stream_mix_case,
+)
 from support.op_steps import (
     attention_case,
     check_attention,
@@ -71,6 +79,10 @@ CASES = {
     "experts_decode": lambda: experts_case(BF16, 1, 512, 512, form=INT4, shared=(512,)),
     "experts_prefill": lambda: experts_case(F16, 200, 256, 256, form=INT4, shared=(512,)),
     "experts_generic": lambda: experts_case(F32, 21, 23, 7, 5, shared=(6,)),
+    "stream_mix_decode": lambda: stream_mix_case(BF16, 1, 544, 64, INT8),
+    "stream_mix_lanes": lambda: stream_mix_case(F16, 11, 96, count=3),
+    "stream_mix_prefill": lambda: stream_mix_case(BF16, 70, form=INT8),
+    "stream_mix_generic": lambda: stream_mix_case(F32, 3, 23, 7),
 }
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import numpy_helper
 
+from ortgdn import schemas
 from ortgdn.reference.product import matrices_of, rms_norm
 from support.op_case import Case
 
@@ -117,12 +118,42 @@ def experts_case(
     return Case("Experts", inputs, {"k": k, **attributes})
 
 
+def stream_mix_case(
+    dtype, tokens, size=64, rank=32, form=DENSE, *, count=4, write=True, inject=DENSE, **attributes
+):
+    """`inject` is that matrix's form, or None."""
+    rng, width = np.random.default_rng(0), count * size
+    tokens = tokens if isinstance(tokens, tuple) else (tokens,)
+    streams = _activations(rng, dtype, (*tokens, count), size, norm=True)["input"]
+    inputs = {
+        "streams": streams.reshape(*tokens, width),
+        "gain": rng.uniform(0.5, 1.5, width).astype(dtype),
+    }
+    if write:
+        inputs["block_output"] = rng.standard_normal((*tokens, size)).astype(dtype)
+        inputs["block_gate"] = rng.uniform(0, 2, (*tokens, count)).astype(dtype)
+    inputs |= matrix(rng, "down", form, dtype, rank, width) | matrix(
+        rng, "up", form, dtype, width, rank
+    )
+    if inject is not None:
+        inputs |= matrix(rng, "inject", inject, dtype, count, width)
+    usual = {
+        "epsilon": 1e-6,
+        "silu_alpha": 0.75,
+        "reduction_scale": 0.25,
+        "gate_div": 1.5,
+        "gate_mul": 2.0,
+    }
+    unnamed = ("post_gate",) if inject is None else ()
+    return Case("StreamMix", inputs, {"num_branches": count, **usual, **attributes}, unnamed)
+
+
 def check_token_counts(runner, case, counts):
     """Check the case's first tokens, for each of `counts`, against one run of the reference.
 
     The weights are initializers, as in a real model: kernels may read those earlier than inputs.
     """
-    varying = [name for name in ("input", "residual") if name in case.inputs]
+    varying = [name for name in schemas.ops()[case.op].step.tokens if name in case.inputs]
     model = case.model()
     for value in [value for value in model.graph.input if value.name not in varying]:
         model.graph.initializer.append(numpy_helper.from_array(case.inputs[value.name], value.name))

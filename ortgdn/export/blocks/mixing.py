@@ -45,6 +45,6 @@ class Mixing:
                 start = graph.op("Neg", graph.dim(tokens.places, 1))
                 ends, axes = graph.constant([END]), graph.constant([1])
                 columns = graph.op("Slice", columns, start, ends, axes)
-        width = graph.constant([1, 1, graph.config.streams * graph.config.hidden_size])
+        width = graph.constant([1, 1, graph.config.residual_size])
         wanted = graph.op("Expand", graph.unsqueeze(columns, 2), width)
         return graph.op("GatherElements", x, wanted, axis=1)

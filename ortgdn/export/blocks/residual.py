@@ -12,6 +12,8 @@ from ortgdn.export.matrix import LazyMatrix
 
 
 class Residual(abc.ABC):
+    value: ir.Value
+    """`[B, S, streams * hidden]`, as the last read saw it."""
     norms: list[Norm]
     """Those that have been read."""
 
@@ -25,22 +27,26 @@ class Residual(abc.ABC):
 
     @abc.abstractmethod
     def change(self, function: Callable[[ir.Value], ir.Value]) -> None:
-        """Replace the residual, `[B, S, streams * hidden]`, with a function of it."""
+        """Replace the residual with a function of it."""
+
+    def select(self, tokens: Callable[[ir.Value], ir.Value]) -> None:
+        """Between a read and its write, go on with the tokens that this takes of any value."""
+        self.change(tokens)
 
 
 class OneStream(Residual):
     """A sum, read through a norm. A write waits for the next read, so that both are one node."""
 
     def __init__(self, graph: Graph, x: ir.Value, norm: Callable[[str], Norm]) -> None:
-        self._graph, self._sum, self._norm = graph, x, norm
+        self._graph, self.value, self._norm = graph, x, norm
         self._written: tuple[ir.Value, str | None] | None = None
         self.norms = []
 
     def read(self, name: str) -> ir.Value:
         self.norms.append(norm := self._norm(name))
         if not self._written:
-            return normalised(self._graph, self._sum, norm)
-        x, total = add_and_norm(self._graph, self._sum, self._written[0], norm)
+            return normalised(self._graph, self.value, norm)
+        x, total = add_and_norm(self._graph, self.value, self._written[0], norm)
         self._settle(total)
         return x
 
@@ -49,13 +55,13 @@ class OneStream(Residual):
 
     def change(self, function: Callable[[ir.Value], ir.Value]) -> None:
         if self._written:
-            self._settle(self._graph.op("Add", self._sum, self._written[0]))
-        self._sum = function(self._sum)
+            self._settle(self._graph.op("Add", self.value, self._written[0]))
+        self.value = function(self.value)
 
     def _settle(self, total: ir.Value) -> None:
         assert self._written
         total.name = self._written[1] or total.name
-        self._sum, self._written = total, None
+        self.value, self._written = total, None
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Streams(Residual):
     """Several sums side by side. A low-rank gate mixes them for a block, and scales its output."""
 
     def __init__(self, graph: Graph, streams: ir.Value, gate: Callable[[str], StreamGate]) -> None:
-        self._graph, self._streams, self._gate = graph, streams, gate
+        self._graph, self.value, self._gate = graph, streams, gate
         self._count = graph.config.streams
         self._shares: ir.Value | None = None
         self.norms = []
@@ -81,7 +87,7 @@ class Streams(Residual):
         self.norms.append(gate.norm)
         gain = graph.small(gate.norm.name, gate.norm.gain)
         normed = graph.contrib(
-            "BranchwiseRMSNorm", self._streams, gain, num_branches=count, epsilon=gate.norm.epsilon
+            "BranchwiseRMSNorm", self.value, gain, num_branches=count, epsilon=gate.norm.epsilon
         )
         low = graph.linear(normed, f"{name}.down", "gate", gate.down)
         low = graph.contrib("ScaledSiLU", low, alpha=1 / count)
@@ -95,10 +101,14 @@ class Streams(Residual):
         )
 
     def write(self, x: ir.Value, name: str | None = None) -> None:
-        self._streams = self._graph.contrib(
-            "HyperConnectionPostMix", self._streams, x, self._shares, num_branches=self._count
+        self.value = self._graph.contrib(
+            "HyperConnectionPostMix", self.value, x, self._shares, num_branches=self._count
         )
-        self._streams.name = name or self._streams.name
+        self.value.name = name or self.value.name
 
     def change(self, function: Callable[[ir.Value], ir.Value]) -> None:
-        self._streams = function(self._streams)
+        self.value = function(self.value)
+
+    def select(self, tokens: Callable[[ir.Value], ir.Value]) -> None:
+        super().select(tokens)
+        self._shares = self._shares and tokens(self._shares)

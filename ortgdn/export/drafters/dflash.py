@@ -2,6 +2,7 @@
 selector. One graph caches keys and values of the target's hidden states, and another drafts."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -29,7 +30,7 @@ class DFlash:
 
     def build_context(self, graph: PackedGraph) -> None:
         config, layers = self._config, range(len(self._config.layers))
-        taps = graph.op("Concat", *map(graph.hidden, config.taps), axis=-1)
+        taps = self._means(graph, graph.op("Concat", *map(graph.hidden, config.taps), axis=-1))
         x = graph.linear(
             taps,
             "dflash.fc",
@@ -51,6 +52,15 @@ class DFlash:
                 graph.given("past_lengths"),
                 (config.heads, config.kv_heads),
             )
+
+    def _means(self, graph: PackedGraph, taps: ir.Value) -> ir.Value:
+        """Of a target with several streams, a tap is their plain mean."""
+        if (count := graph.config.streams) == 1:
+            return taps
+        rows = graph.reshape(taps, [1, -1, count * self._size])
+        shares = graph.op("Mul", rows, graph.constant(1 / count, graph.dtype))
+        means = reduce(partial(graph.op, "Add"), graph.split(shares, [self._size] * count))
+        return graph.reshape(means, [1, -1, len(self._config.taps) * self._size])
 
     def build_block(self, graph: PackedGraph, vocabulary: Vocabulary) -> None:
         """A block is the newest token and then masks. Row `j` guesses its own token."""

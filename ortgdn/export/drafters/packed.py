@@ -40,8 +40,8 @@ class PackedGraph(Graph):
         return self.op("Add", self.given(name), self.given(f"{name}_advance"))
 
     def hidden(self, layer: int) -> ir.Value:
-        """The target's residual stream after a layer."""
-        return self.given(LAYER_OUTPUT % layer, self.dtype, [1, None, self.config.hidden_size])
+        """The target's residual after a layer."""
+        return self.given(LAYER_OUTPUT % layer, self.dtype, [1, None, self.config.residual_size])
 
     def attend(
         self,

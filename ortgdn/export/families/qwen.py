@@ -138,6 +138,8 @@ class Qwen(Family):
 
     def layers(self, checkpoint: Checkpoint, mixing: Mixing, x: ir.Value) -> ir.Value:
         graph, config = mixing.graph, self.config
+        if config.streams > 1:
+            x = graph.op("Concat", *[x] * config.streams, axis=-1)
         residual = self.residual(checkpoint, graph, x)
         for index in range(config.layers):
             name = f"layers.{index}"
@@ -163,7 +165,7 @@ class Qwen(Family):
         return x
 
     def residual(self, checkpoint: Checkpoint, graph: Graph, x: ir.Value) -> Residual:
-        """The residual that starts from the embeddings `x`."""
+        """The residual that starts as `x`."""
         return OneStream(graph, x, partial(self.norm, checkpoint, size=self.config.hidden_size))
 
     def begin_layer(

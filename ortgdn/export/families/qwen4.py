@@ -46,8 +46,7 @@ class Dense(qwen3_5.Dense):
         return dataclasses.replace(super().read_config(), streams=streams)
 
     def residual(self, checkpoint: Checkpoint, graph: Graph, x: ir.Value) -> Streams:
-        copies = graph.op("Concat", *[x] * self.config.streams, axis=-1)
-        return Streams(graph, copies, partial(self.stream_gate, checkpoint))
+        return Streams(graph, x, partial(self.stream_gate, checkpoint))
 
     def attention_weights(self, checkpoint: Checkpoint, name: str) -> AttentionWeights:
         layer = read_indexer(self.text, self.config.rotary)
