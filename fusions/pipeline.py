@@ -13,6 +13,7 @@ from ortgdn.fusions.contrib_ops import ContribOpsPass
 from ortgdn.fusions.experts import ExpertsPass
 from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
 from ortgdn.fusions.gated_delta_mixer.fusion import GatedDeltaMixerPass, Progress
+from ortgdn.fusions.indexer.fusion import IndexerPass
 from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.fusions.layer.mixer_pass import MixerPass
 from ortgdn.fusions.layer.replace import Site
@@ -86,7 +87,7 @@ def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
         passes.insert(0, StockProductsPass())
     else:
         products = product_passes(device) if chosen.products else []
-        passes.append(_AroundMixers([AttentionPass(), *products]))
+        passes.append(_AroundMixers([IndexerPass(), AttentionPass(), *products]))
     return Pipeline(passes)
 
 
@@ -96,4 +97,4 @@ def product_passes(device: Device) -> list[FusionPass]:
 
 def before_packing(device: Device) -> Pipeline:
     """A step has only the library's attention, so it fuses that also where stock's is as good."""
-    return Pipeline([AttentionPass(for_packing=True), pipeline(device=device)])
+    return Pipeline([IndexerPass(), AttentionPass(for_packing=True), pipeline(device=device)])

@@ -7,6 +7,7 @@ from ortgdn.fusions.contrib_ops import ContribOpsPass
 from ortgdn.fusions.experts import ExpertsPass
 from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
 from ortgdn.fusions.gated_delta_mixer.fusion import GatedDeltaMixerPass, LayerReport
+from ortgdn.fusions.indexer.fusion import IndexerPass
 from ortgdn.fusions.native_state import NativeStatePass
 from ortgdn.fusions.pipeline import Options, pipeline
 from ortgdn.fusions.projection import ProjectionPass
@@ -22,6 +23,7 @@ __all__ = [
     "FusionPass",
     "FusionResult",
     "GatedDeltaMixerPass",
+    "IndexerPass",
     "LayerReport",
     "NativeStatePass",
     "Options",

@@ -136,6 +136,15 @@ def _padded_attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     return {"output": inputs["query"], "present_key": cache, "present_value": cache}
 
 
+def _indexer(inputs: Inputs, attributes: Attributes) -> Outputs:
+    capacity = attributes["token_budget"] + attributes["compress_ratio"] - 1
+    blocks, planes, rows, size = inputs["past_key"]
+    return {
+        "selection": [*inputs["projection"][:-1], capacity],
+        "present_key": [blocks, planes, rows if "cu_seqlens" in inputs else None, size],
+    }
+
+
 def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
     described = inputs.get("settings", [0])[0]
     return {
@@ -147,6 +156,7 @@ def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
 
 
 RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
+    "BlockIndexer": _indexer,
     "CausalConvWithState": _conv,
     "Experts": _experts,
     "GatedAttention": _attention,

@@ -28,7 +28,8 @@ class AttentionPass(FusionPass):
        Splits, slices, reshapes and casts between those go too, where they provably change nothing.
     2. Any other node on those paths ends them, and stays. So does all that is done to the caches,
        the lengths and the positions, which the new node reads and writes as the old one did.
-    3. A window, a soft cap, a bias, a sink, a quantised cache or another rotation is declined.
+       A bias that stands for the choice of a `BlockIndexer` becomes the `selection`.
+    3. A window, a soft cap, another bias or rotation, a sink or a quantised cache is declined.
     4. So is half precision with heads that CUDA's tensor cores do not take, and `PagedAttention`.
 
     `for_packing` lifts the last rule, for the engine, which has no other attention. The graph's
@@ -70,7 +71,7 @@ class AttentionPass(FusionPass):
         except (LookupError, TypeError, ValueError) as error:
             raise DeclinedError(f"it is malformed ({error!r})") from error
         slower = site.dialect.cache_type != FLOAT and site.layer.size not in _TENSOR_CORE_HEADS
-        if slower and not self.for_packing:
+        if slower and not (self.for_packing or site.layer.selection):
             raise DeclinedError(f"on CUDA, heads of {site.layer.size} are faster on the stock op")
         if node.op_type == PAGED:
             _require_own_pages(node)

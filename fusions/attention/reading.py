@@ -9,10 +9,13 @@ import onnx_ir as ir
 from ortgdn.fusions.attention.layer import Attention, Sections
 from ortgdn.fusions.attention.paths import Path, Tracer
 from ortgdn.fusions.attention.rotation import Rotations, require_plain
-from ortgdn.fusions.attention.stock import FIRST_GAIN, GROUP_QUERY, WIDTHS, Dialect
+from ortgdn.fusions.attention.selection import selection_of
+from ortgdn.fusions.attention.stock import BIAS, FIRST_GAIN, GROUP_QUERY, WIDTHS, Dialect
 from ortgdn.fusions.attention.tensors import Tensors
 from ortgdn.fusions.attention.widths import counts_every_column
 from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.indexer.layer import INDEXER
+from ortgdn.fusions.products.fused import op_name
 from ortgdn.fusions.products.matching import FLOAT, FLOAT_TYPES, only_reader, operand
 from ortgdn.graph.flow import declared_type, input_at, static_dims
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
@@ -66,6 +69,17 @@ def read_attention(node: ir.Node, tensors: Tensors) -> Site:
     return _Reader(node, tensors).site()
 
 
+def _selection(node: ir.Node) -> ir.Value | None:
+    """A bias is taken only if it stands for what an indexer chose among the same cache rows."""
+    bias, total = input_at(node, BIAS), input_at(node, 6)
+    if node.op_type != GROUP_QUERY or not (bias and total):
+        return None
+    selection = selection_of(bias, total, declared_type(bias) or FLOAT)
+    indexer = selection.producer() if selection else None
+    fits = indexer and op_name(indexer) == INDEXER and input_at(indexer, 6) is input_at(node, 5)
+    return selection if fits else None
+
+
 class _Reader:
     def __init__(self, node: ir.Node, tensors: Tensors) -> None:
         self.node, self.tensors, ports = node, tensors, _PORTS[node.op_type]
@@ -74,6 +88,8 @@ class _Reader:
             raise DeclinedError(f"it has {self.heads} query heads for {self.kv_heads} key heads")
         tables = 3 + len(ports.state)
         known = {*range(tables + 2), ports.first_gain, ports.first_gain + 1, WIDTHS}
+        self.selection = _selection(node)
+        known |= {BIAS} if self.selection else set()
         extra = [x for index, x in enumerate(node.inputs) if x and index not in known]
         extra += [x for x in node.outputs[3:] if x.uses() or x.is_graph_output()]
         if extra:
@@ -118,6 +134,7 @@ class _Reader:
             epsilon=epsilon,
             scale=scale,
             rotation=query.rotation,
+            selection=self.selection,
             state=self.state,
         )
         continues = bool(widths) or node.domain == DOMAIN

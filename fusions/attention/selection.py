@@ -1,9 +1,12 @@
 """A selection of keys as the `attention_bias` of the stock op."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.template import match
 
 _HIDDEN = -60000.0
 """Within the range of float16."""
@@ -23,3 +26,13 @@ def selection_bias(
     zeros = build.op("ConstantOfShape", shape)
     bias = build.slice(build.op("ScatterElements", hidden, selection, zeros, axis=2), 0, -1)
     return build.cast(build.unsqueeze(bias, 1), ir.DataType.FLOAT, dtype)
+
+
+def selection_of(bias: ir.Value, total: ir.Value, dtype: ir.DataType) -> ir.Value | None:
+    """What `selection_bias` made this from, if it did."""
+
+    def write(build: Builder, given: Mapping[str, ir.Value]) -> list[ir.Value]:
+        return [selection_bias(build, given["selection"], given["total"], dtype)]
+
+    found = match(bias, write, ("selection", "total"))
+    return found[0]["selection"] if found and found[0]["total"] is total else None

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from ortgdn import schemas
 from ortgdn.fusions.attention.layer import ATTENTION, Attention, Heads, Rotation
+from ortgdn.fusions.attention.selection import selection_bias
 from ortgdn.graph.builder import Builder, dims_of, dtype_of, typed
 from ortgdn.graph.editing import discard, redirect
 from ortgdn.graph.flow import nested
@@ -21,11 +22,11 @@ from ortgdn.graph.functions import mention
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 GROUP_QUERY = "GroupQueryAttention"
-FIRST_GAIN, WIDTHS = 14, 16
+BIAS, FIRST_GAIN, WIDTHS = 10, 14, 16
 """Among its inputs."""
 FLOAT = ir.DataType.FLOAT
-_BY_ROW = 6
-"""So many of its inputs, the first, have a batch axis."""
+_TOTAL = 6
+"""Its inputs before this one have a batch axis, as has the bias."""
 _STATE = ("past_key", "past_value", "seqlens_k", "total_sequence_length")
 
 Inputs = Sequence[ir.Value | None]
@@ -101,6 +102,10 @@ class _Writer:
         if turn and not turn.position_ids:
             inputs += self._tables(turn, dialect.cache_type)
             inside["do_rotary"] = 1
+        if layer.selection:
+            selection, total = self.given["selection"], self.given["total_sequence_length"]
+            inputs += [None] * (BIAS - len(inputs))
+            inputs.append(selection_bias(build, selection, total, dialect.cache_type))
         if dialect.norms_inside:
             inside["gains"] = [self._gain(name) for name in ("query", "key")]
             inside["qk_norm_epsilon"] = layer.epsilon
@@ -195,7 +200,7 @@ def _widths(build: Builder, query: ir.Value) -> ir.Value:
 
 def _whole_or_by_row(body: Builder, inputs: Inputs, attributes: dict[str, Any]) -> ir.Node:
     """The stock op on the whole batch or, where it would refuse that, on each row in turn."""
-    query, total = inputs[0], inputs[_BY_ROW]
+    query, total = inputs[0], inputs[_TOTAL]
     assert query is not None
     whole, apart, row = map(Builder, ("whole", "apart", "row"))
 
@@ -207,10 +212,11 @@ def _whole_or_by_row(body: Builder, inputs: Inputs, attributes: dict[str, Any]) 
 
     index = typed(ir.Value(name="row/index"), ir.DataType.INT64, [])
     going = typed(ir.Value(name="row/going"), ir.DataType.BOOL, [])
-    parts = [x and row.op("Gather", x, row.unsqueeze(index, 0)) for x in inputs[:_BY_ROW]]
-    results = [
-        row.op("Squeeze", x, row.constant([0])) for x in attend(row, [*parts, *inputs[_BY_ROW:]])
+    parts = [
+        row.op("Gather", x, row.unsqueeze(index, 0)) if x and (i < _TOTAL or i == BIAS) else x
+        for i, x in enumerate(inputs)
     ]
+    results = [row.op("Squeeze", x, row.constant([0])) for x in attend(row, parts)]
     each = subgraph(row, [row.op("Identity", going), *results], index, going)
     rows, always = apart.op("Squeeze", apart.dim(query, 0)), apart.constant(True, ir.DataType.BOOL)
     loop = apart.node("Loop", rows, always, outputs=3, body=each)

@@ -4,27 +4,23 @@ It holds the scores of all new tokens at once, so long prompts need chunks.
 """
 
 import json
+import operator
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn import schemas
 from ortgdn.fusions.attention.layer import Sections
-from ortgdn.fusions.indexer.layer import Indexer
+from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.indexer.layer import INDEXER, Indexer
 from ortgdn.graph.builder import Builder
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
-INPUTS = (
-    "projection",
-    "query_gain",
-    "key_gain",
-    "cos",
-    "sin",
-    "past_key",
-    "seqlens_k",
-    "total_sequence_length",
-)
+INPUTS = [port.name for port in schemas.ops()[INDEXER].inputs[:8]]
+"""Those of the padded form."""
 _NOTE = "ortgdn.indexer"
 
 
@@ -49,9 +45,28 @@ class PlainIndexer:
         """What the node that gives a selection says of itself. The nodes must still bear it out."""
         if _NOTE not in node.metadata_props:
             return None
-        note = json.loads(node.metadata_props[_NOTE])
+        try:
+            return cls._read(json.loads(node.metadata_props[_NOTE]))
+        except (LookupError, TypeError, ValueError) as error:
+            raise DeclinedError(f"its note is malformed ({error!r})") from error
+
+    @classmethod
+    def _read(cls, note: dict[str, Any]) -> "PlainIndexer":
         layer = Indexer(**note["layer"] | {"sections": Sections(**note["layer"]["sections"])})
-        return cls(layer, ir.DataType(note["dtype"]), note["pairs"])
+        for attribute in schemas.ops()[INDEXER].attributes:
+            value = layer.attributes()[attribute.name]
+            if attribute.max and operator.index(value) not in range(
+                attribute.min or 0, attribute.max + 1
+            ):
+                raise ValueError(attribute.name)
+        return cls(layer, ir.DataType(note["dtype"]), operator.index(note["pairs"]))
+
+    def function(self, opset: int) -> ir.Function:
+        build, given = Builder("indexer"), {name: ir.Value(name=name) for name in INPUTS}
+        outputs = self.write(build, given)
+        graph = ir.Graph([*given.values()], outputs, nodes=build.nodes, opset_imports={"": opset})
+        declared = [ir.Attr(x, ir.AttributeType.UNDEFINED, None) for x in self.layer.attributes()]
+        return ir.Function(schemas.DOMAIN, INDEXER, graph=graph, attributes=declared)
 
 
 class _Writer:

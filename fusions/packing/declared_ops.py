@@ -71,9 +71,18 @@ def read(site: Site, op: Op, step: Step, block_size: int) -> tuple[Declared, Out
     found = onnx_shapes.RULES[op.name](shapes, attributes)
     of_states = {name for each in step.states.values() for name in (each.output, each.update)}
     widths = [None if name in of_states else found[name][-1] for name in outputs]
-    results = [first.resized(-1, width) if isinstance(width, int) else None for width in widths]
-    types = {name: ir.DataType.FLOAT for name, kinds in op.types.items() if kinds == ["float"]}
+    types = {
+        name: ir.DataType[kinds[0].upper()]
+        for name, kinds in op.types.items()
+        if kinds in (["float"], ["int32"])
+    }
     types |= {port.type: dtypes[port.name] for port in op.inputs if port.name in tokens}
+    results = [
+        Layout(types.get(port.type, first.dtype), first.resized(-1, width).dims)
+        if isinstance(width, int)
+        else None
+        for port, width in zip(op.outputs, widths, strict=False)
+    ]
     positions = layouts[step.positions].size(0) if step.positions in layouts else None
     return Declared(node, op, step, types, positions, rows), results
 

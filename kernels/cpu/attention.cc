@@ -1,5 +1,5 @@
 // GatedAttention: appending to the cache, then a running softmax over it, a chunk at a time.
-#include "params/attention.h"
+#include "cpu/attention.h"
 
 #include <algorithm>
 #include <atomic>
@@ -20,63 +20,16 @@ constexpr int kTileQueries = 96;
 // A request's context is cut into segments until it makes this many tasks.
 constexpr int kWantedTasks = 32, kShortestSegment = 128;
 
-struct alignas(kCacheLine) Head {
-  float x[kLargestAttentionHead];
-
-  Target View() { return cpu::View(x, 0); }
-};
-
-// Normalises and rotates the query and key heads of one token.
-class Rotation {
- public:
-  Rotation(const AttentionParams& p, const Context& context, int t)
-      : p_(p), token_(context.start + t) {
-    const Rotary& r = p.rotary;
-    const int time = r.ids ? r.Id(token_, 0) : context.past + t;
-    LookUp(time, cos_, sin_);
-    for (int axis = 1; r.ids && axis < r.kAxes; ++axis) {
-      if (r.Id(token_, axis) == time) continue;
-      Head cos, sin;
-      LookUp(r.Id(token_, axis), cos, sin);
-      for (int c = 0; c < r.pairs; ++c) {
-        if (r.Axis(c) == axis) cos_.x[c] = cos.x[c], sin_.x[c] = sin.x[c];
-      }
-    }
-  }
-
-  Head Apply(const HeadRows& rows, const float* gain, int head) const {
-    Head result;
-    float* x = result.x;
-    const Products& simd = SimdProducts();
-    simd.prepare(Source{rows.rows.data, p_.type, 0}.At(0, rows.At(token_, head)), p_.size,
-                 {gain, DType::kFloat32, p_.epsilon},
-                 {Form::kFloat, 0, 1, reinterpret_cast<char*>(x), simd.piece(Form::kFloat).bytes});
-    for (int c = 0, pairs = p_.rotary.pairs; c < pairs; ++c) {
-      const float a = x[c], b = x[c + pairs];
-      x[c] = a * cos_.x[c] - b * sin_.x[c], x[c + pairs] = b * cos_.x[c] + a * sin_.x[c];
-    }
-    return result;
-  }
-
- private:
-  void LookUp(int position, Head& cos, Head& sin) const {
-    const Rotary& r = p_.rotary;
-    Simd().copy(Source{r.cos, r.type, r.pairs}.At(position, 0), cos.View(), 1, r.pairs);
-    Simd().copy(Source{r.sin, r.type, r.pairs}.At(position, 0), sin.View(), 1, r.pairs);
-  }
-
-  const AttentionParams& p_;
-  const int64_t token_;
-  Head cos_, sin_;
-};
-
-Target Cached(const AttentionParams& p, void* cache, const Context& context, int position,
-              int kv_head) {
-  return Target{cache, p.cache_type, p.size}.At(0, p.CacheRow(context, position, kv_head));
+// Whether a token's selection leaves out any row up to its own.
+bool IsSparse(const AttentionParams& p, const Context& context, int t) {
+  const int position = context.past + t;
+  return p.selection &&
+         (position >= p.selection_width || p.Chosen(context.start + t)[position] < 0);
 }
 
 // Some tokens of a request, with the query heads of some key heads. A query is numbered by its key
-// head, then its token, then its place in the group.
+// head, then its token, then its place in the group. A sparse token is alone in its tile, whose
+// positions are then places in its selection.
 class Tile {
  public:
   Tile(const AttentionParams& p, const Context& context, int first, int tokens, int first_head,
@@ -87,7 +40,8 @@ class Tile {
         tokens_(tokens),
         first_head_(first_head),
         heads_(heads),
-        span_(RoundUp(DivideUp(End() - Begin(), segments), kAttentionChunk)),
+        chosen_(IsSparse(p, context, first) ? p.Chosen(context.start + first) : nullptr),
+        span_(RoundUp(std::max<int64_t>(DivideUp(End() - Begin(), segments), 1), kAttentionChunk)),
         parts_(p.heads ? DivideUp(End() - Begin(), span_) : 0),
         unfinished_(parts_.size()) {}
 
@@ -98,11 +52,11 @@ class Tile {
       const Rotation rotation(p_, context_, t);
       for (int head = first_head_; head < first_head_ + heads_; ++head) {
         const int position = context_.past + t;
-        Simd().copy(rotation.Apply(p_.key, p_.key_gain, head).View(),
-                    Cached(p_, p_.keys, context_, position, head), 1, p_.size);
         Simd().copy(
-            Source{p_.value.rows.data, p_.type, 0}.At(0, p_.value.At(context_.start + t, head)),
-            Cached(p_, p_.values, context_, position, head), 1, p_.size);
+            rotation.Apply(HeadOf(p_, p_.key, context_.start + t, head), p_.key_gain).View(),
+            Cached(p_, p_.keys, context_, position, head), 1, p_.size);
+        Simd().copy(HeadOf(p_, p_.value, context_.start + t, head),
+                    Cached(p_, p_.values, context_, position, head), 1, p_.size);
       }
     }
   }
@@ -120,23 +74,26 @@ class Tile {
     for (int t = 0; t < tokens_; ++t) {
       const Rotation rotation(p_, context_, first_ + t);
       ForEachQuery(t, [&](int query, int head) {
-        SimdProducts().prepare(rotation.Apply(p_.query, p_.query_gain, head).View(), p_.size, {},
+        const Source raw = HeadOf(p_, p_.query, context_.start + first_ + t, head);
+        SimdProducts().prepare(rotation.Apply(raw, p_.query_gain).View(), p_.size, {},
                                queries(query, 1));
       });
     }
 
     parts_[segment] = std::make_unique<Part>(count, p_.size);
     const Scratch scores(each_, kAttentionChunk);
+    const Scratch gathered(chosen_ ? 1 : 0, kAttentionChunk * p_.size);
     const int end = std::min<int64_t>(End(), Begin() + (segment + int64_t{1}) * span_);
     for (int position = Begin() + segment * span_, length; position < end; position += length) {
-      length =
-          std::min({kAttentionChunk, end - position, p_.block_size - position % p_.block_size});
+      length = std::min(kAttentionChunk, end - position);
+      if (!chosen_) length = std::min(length, p_.block_size - position % p_.block_size);
       for (int h = 0; h < heads_; ++h) {
         WeightMatrix keys;
         keys.rows = length, keys.columns = p_.size, keys.type = p_.cache_type;
-        keys.data = Cached(p_, p_.keys, context_, position, first_head_ + h).data;
+        keys.data = Chunk(p_.keys, h, position, length, gathered).data;
         SimdProducts().multiply(keys, queries(h * each_, each_), {scores.Row(0), scores.Stride()});
-        AddChunk(*parts_[segment], h, scores, position, length);
+        const Source values = Chunk(p_.values, h, position, length, gathered);
+        AddChunk(*parts_[segment], h, scores, values, position, length);
       }
     }
     if (--unfinished_ == 0) Finish();
@@ -153,7 +110,22 @@ class Tile {
 
   int Position(int t) const { return context_.past + first_ + t; }
   int Begin() const { return p_.First(Position(0)); }
-  int End() const { return p_.Last(context_, Position(tokens_ - 1)) + 1; }
+  int End() const {
+    if (!chosen_) return p_.Last(context_, Position(tokens_ - 1)) + 1;
+    const auto is_row = [](int32_t row) { return row >= 0; };
+    return std::partition_point(chosen_, chosen_ + p_.selection_width, is_row) - chosen_;
+  }
+
+  // Keys or values, one after another: where the cache has them, or else gathered in `room`.
+  Source Chunk(void* cache, int h, int position, int length, const Scratch& room) const {
+    if (!chosen_) return Cached(p_, cache, context_, position, first_head_ + h);
+    const Target to{room.Row(0), p_.cache_type, p_.size};
+    for (int i = 0; i < length; ++i) {
+      const Source row = Cached(p_, cache, context_, chosen_[position + i], first_head_ + h);
+      std::memcpy(to.At(i, 0).data, row.data, p_.size * SizeOf(p_.cache_type));
+    }
+    return to;
+  }
 
   template <typename Visit>
   void ForEachQuery(int t, Visit visit) const {
@@ -164,8 +136,8 @@ class Tile {
   }
 
   // Neighbouring tokens that see the same part of the chunk go together.
-  void AddChunk(Part& part, int h, const Scratch& scores, int position, int length) const {
-    const Source values = Cached(p_, p_.values, context_, position, first_head_ + h);
+  void AddChunk(Part& part, int h, const Scratch& scores, Source values, int position,
+                int length) const {
     const auto seen_by = [&](int t) {
       return std::pair(std::max(p_.First(Position(t)) - position, 0),
                        std::min(p_.Last(context_, Position(t)) + 1 - position, length));
@@ -197,8 +169,7 @@ class Tile {
           SimdProducts().scale_and_add(fade, {part->sums.Row(query), 0}, sum.View(), sum.View(), 1,
                                        p_.size);
         }
-        Simd().gate(sum.x, 1 / total,
-                    Source{p_.gate.rows.data, p_.type, 0}.At(0, p_.gate.At(token, head)),
+        Simd().gate(sum.x, 1 / total, HeadOf(p_, p_.gate, token, head),
                     Target{p_.output, p_.type, p_.size}.At(token * p_.heads + head, 0), p_.size);
       });
     }
@@ -208,6 +179,7 @@ class Tile {
   const AttentionParams& p_;
   const Context context_;
   const int first_, tokens_, first_head_, heads_;
+  const int32_t* const chosen_;                             // or null
   const int group_ = p_.Group(), each_ = tokens_ * group_;  // queries of a key head
   const int span_;                                          // of a segment
   std::vector<std::unique_ptr<Part>> parts_;
@@ -220,9 +192,17 @@ void AddTiles(const AttentionParams& p, const Context& context, std::deque<Tile>
   const int group = std::max(p.Group(), 1), step = std::max(kTileQueries / group, 1);
   const int heads = context.length <= SimdProducts().most_streamed / group ? p.kv_heads : 1;
   const int64_t count = DivideUp(context.length, step) * (p.kv_heads / heads);
-  for (int first = 0; first < context.length; first += step) {
-    const int tokens = std::min(step, context.length - first);
-    const int segments = std::min(DivideUp(kWantedTasks, count),
+  for (int first = 0, tokens; first < context.length; first += tokens) {
+    const int most = IsSparse(p, context, first) ? 1 : std::min(step, context.length - first);
+    tokens = 1;
+    while (tokens < most && !IsSparse(p, context, first + tokens)) ++tokens;
+    if (p.selection && *p.Chosen(context.start + first) < 0) {
+      const int64_t width = int64_t{p.heads} * p.size;
+      Zero(Target{p.output, p.type, width}.At(context.start + first, 0), 1, width);
+    }
+    const int64_t tasks =
+        IsSparse(p, context, first) ? context.length * (p.kv_heads / heads) : count;
+    const int segments = std::min(DivideUp(kWantedTasks, tasks),
                                   DivideUp(context.past + first + tokens, kShortestSegment));
     for (int head = 0; head < p.kv_heads; head += heads) {
       tiles.emplace_back(p, context, first, tokens, head, heads, segments);
@@ -230,21 +210,64 @@ void AddTiles(const AttentionParams& p, const Context& context, std::deque<Tile>
   }
 }
 
-// Task 2 * n fills the keys of the n-th head of the batch, and the next its values.
-void FillCache(const AttentionParams& p, int64_t task) {
-  const int64_t head = task / 2, row = p.size * SizeOf(p.cache_type);
-  const char* from = static_cast<const char*>(task % 2 ? p.old_values : p.old_keys);
-  char* to = static_cast<char*>(task % 2 ? p.values : p.keys) + head * p.block_size * row;
-  char* rest =
-      std::copy_n(from + head * p.old_block_size * row, p[head / p.kv_heads].past * row, to);
-  std::fill(rest, to + p.block_size * row, 0);
+}  // namespace
+
+Rotation::Rotation(const AttentionParams& p, const Context& context, int t) : p_(p) {
+  const Rotary& r = p.rotary;
+  const int64_t token = context.start + t;
+  const int time = r.ids ? r.Id(token, 0) : context.past + t;
+  LookUp(time, cos_, sin_);
+  for (int axis = 1; r.ids && axis < r.kAxes; ++axis) {
+    if (r.Id(token, axis) == time) continue;
+    Head cos, sin;
+    LookUp(r.Id(token, axis), cos, sin);
+    for (int c = 0; c < r.pairs; ++c) {
+      if (r.Axis(c) == axis) cos_.x[c] = cos.x[c], sin_.x[c] = sin.x[c];
+    }
+  }
 }
 
-}  // namespace
+Rotation::Rotation(const AttentionParams& p, Source angles) : p_(p) {
+  Simd().copy(angles, cos_.View(), 1, p.rotary.pairs);
+  Simd().copy(angles.At(0, p.rotary.pairs), sin_.View(), 1, p.rotary.pairs);
+}
+
+void Rotation::Store(Target angles) {
+  Simd().copy(cos_.View(), angles, 1, p_.rotary.pairs);
+  Simd().copy(sin_.View(), angles.At(0, p_.rotary.pairs), 1, p_.rotary.pairs);
+}
+
+Head Rotation::Apply(Source head, const float* gain) const {
+  Head result;
+  float* x = result.x;
+  const Products& simd = SimdProducts();
+  simd.prepare(head, p_.size, {gain, DType::kFloat32, p_.epsilon},
+               {Form::kFloat, 0, 1, reinterpret_cast<char*>(x), simd.piece(Form::kFloat).bytes});
+  for (int c = 0, pairs = p_.rotary.pairs; c < pairs; ++c) {
+    const float a = x[c], b = x[c + pairs];
+    x[c] = a * cos_.x[c] - b * sin_.x[c], x[c + pairs] = b * cos_.x[c] + a * sin_.x[c];
+  }
+  return result;
+}
+
+void Rotation::LookUp(int position, Head& cos, Head& sin) const {
+  const Rotary& r = p_.rotary;
+  Simd().copy(Source{r.cos, r.type, r.pairs}.At(position, 0), cos.View(), 1, r.pairs);
+  Simd().copy(Source{r.sin, r.type, r.pairs}.At(position, 0), sin.View(), 1, r.pairs);
+}
+
+void FillHead(const AttentionParams& p, const void* old, void* fresh, int64_t n) {
+  const int64_t row = p.size * SizeOf(p.cache_type);
+  const char* from = static_cast<const char*>(old) + n * p.old_block_size * row;
+  char* to = static_cast<char*>(fresh) + n * p.block_size * row;
+  std::fill(std::copy_n(from, p[n / p.kv_heads].past * row, to), to + p.block_size * row, 0);
+}
 
 void Run(const AttentionParams& p, const Pool& pool) {
   if (p.fresh) {
-    ParallelFor(pool, 2 * p.batch.requests * p.kv_heads, [&](int64_t i) { FillCache(p, i); });
+    ParallelFor(pool, 2 * p.batch.requests * p.kv_heads, [&](int64_t i) {
+      FillHead(p, i % 2 ? p.old_values : p.old_keys, i % 2 ? p.values : p.keys, i / 2);
+    });
   }
   std::deque<Tile> tiles;
   for (int64_t i = 0; i < p.batch.requests; ++i) {

@@ -1,16 +1,10 @@
-#include "params/attention.h"
+#include "ort/attention.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "ort/ops.h"
-
 namespace ortgdn {
-namespace {
 
-using Op = schema::GatedAttention;
-
-// What does not depend on how tokens divide into requests.
 AttentionParams ReadSizes(const Tensor& key, const Tensor& keys, const Tensor& values,
                           int64_t heads) {
   const char* layout = "[B or blocks, Hkv, rows, D]";
@@ -38,6 +32,10 @@ HeadRows ReadHeads(const Tensor& tensor, const Shape& tokens, int64_t column, in
   Require(width >= needed, tensor.name, " must be at least ", needed, " wide, not ", tensor.shape);
   return {tensor.Columns(column, width), static_cast<int>(stride)};
 }
+
+namespace {
+
+using Op = schema::GatedAttention;
 
 void ReadRotary(AttentionParams& p, const Tensor& cos, const Tensor& sin, const Tensor& ids = {}) {
   sin.RequireIf(static_cast<bool>(cos), "the cosines are");
@@ -78,12 +76,11 @@ void CheckIds(AttentionParams& p, const Call& call, const Tensor& ids, const Sha
   }
 }
 
-void ReadPacked(AttentionParams& p, const Call& call, const Shape& tokens) {
+void ReadPacked(AttentionParams& p, const Call& call, const Shape& tokens, const Places& places) {
   Require(tokens.size() == 1 || tokens[0] == 1, "key must have one token axis, not ", tokens);
   Require(p.block_size > 0, "the blocks of past_key must have rows");
-  p.batch = call.RaggedBatch(call.Input(Op::kCuSeqlens), tokens.back(), call.Input(Op::kMaxLength));
-  const Tensor past = call.Input(Op::kPastLengths), starts = call.Input(Op::kTableStarts);
-  const Tensor table = call.Input(Op::kBlockTable);
+  p.batch = call.RaggedBatch(places.offsets, tokens.back(), places.longest);
+  const Tensor &past = places.past, &starts = places.starts, &table = places.table;
   past.RequireShape({p.batch.requests}, "[B]");
   starts.RequireShape({p.batch.requests}, "[B]");
   table.RequireRank(1, 1, "[n]");
@@ -126,6 +123,26 @@ void ReadPadded(AttentionParams& p, const Call& call, const Shape& tokens, const
   }
 }
 
+void ReadSelection(AttentionParams& p, const Call& call, const Shape& tokens,
+                   const Tensor& selection) {
+  selection.RequireRank(2, 3, "[tokens..., width]");
+  selection.RequireShape(Extend(tokens, {selection.shape.back()}), "[tokens..., width]");
+  Require(selection.shape.back() > 0, selection.name, " must have columns");
+  p.selection = selection.As<int32_t>();
+  p.selection_width = Extent(selection.shape.back(), "the width of selection");
+  for (int64_t i = 0; call.OnHost() && i < p.batch.requests; ++i) {
+    const Context context = p[i];
+    for (int t = 0; t < context.length; ++t) {
+      const int32_t *first = p.Chosen(context.start + t), *end = first + p.selection_width;
+      const auto is_seen = [&](int32_t row) { return 0 <= row && row <= context.past + t; };
+      const int32_t* rest =
+          std::find_if_not(first, first + p.MostChosen(context.past + t), is_seen);
+      Require(std::count(rest, end, -1) == end - rest, selection.name,
+              " must hold distinct rows up to each token's own, and then -1s");
+    }
+  }
+}
+
 // Both ops have the outputs of GatedAttention.
 void Launch(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& keys,
             const Tensor& values) {
@@ -148,6 +165,19 @@ void Launch(AttentionParams& p, const Call& call, const Shape& tokens, const Ten
 }
 
 }  // namespace
+
+void ReadPlaces(AttentionParams& p, const Call& call, const Shape& tokens, const Places& places) {
+  const Tensor &last = places.last, &total = places.total;
+  ReadRotary(p, places.cos, places.sin, places.ids);
+  p.rotary.interleaved = places.interleaved;
+  p.rotary.height = places.height, p.rotary.width = places.width;
+  for (const Tensor* packed : {&places.offsets, &places.past, &places.table, &places.starts}) {
+    packed->RequireIf(!last, "seqlens_k is not");
+  }
+  total.RequireIf(static_cast<bool>(last), "seqlens_k is");
+  last ? ReadPadded(p, call, tokens, last, total) : ReadPacked(p, call, tokens, places);
+  if (places.ids && p.rotary.cos) CheckIds(p, call, places.ids, tokens);
+}
 
 void Compute(const Op& op, const Call& call) {
   const Tensor query = call.Input(op.kQuery), key = call.Input(op.kKey);
@@ -175,19 +205,13 @@ void Compute(const Op& op, const Call& call) {
   key_gain.RequireShape({p.size}, "[D]");
   p.query_gain = query_gain.As<float>(), p.key_gain = key_gain.As<float>();
 
-  const Tensor ids = call.Input(op.kPositionIds);
-  ReadRotary(p, call.Input(op.kCos), call.Input(op.kSin), ids);
-  p.rotary.interleaved = op.mrope_layout == "interleaved";
-  p.rotary.height = op.mrope_height, p.rotary.width = op.mrope_width;
-
-  const Tensor last = call.Input(op.kSeqlensK), total = call.Input(op.kTotalSequenceLength);
-  for (const size_t packed : {op.kCuSeqlens, op.kPastLengths, op.kBlockTable, op.kTableStarts}) {
-    call.Input(packed).RequireIf(!last, "seqlens_k is not");
+  Require(!call.Input(op.kSeqlensK) || (op.causal && !op.window),
+          "causal and window need cu_seqlens");
+  ReadPlaces(p, call, tokens, Places(op, call));
+  if (const Tensor selection = call.Input(op.kSelection)) {
+    Require(op.causal && !op.window, "selection goes with neither window nor causal=0");
+    ReadSelection(p, call, tokens, selection);
   }
-  total.RequireIf(static_cast<bool>(last), "seqlens_k is");
-  Require(!last || (op.causal && !op.window), "causal and window need cu_seqlens");
-  last ? ReadPadded(p, call, tokens, last, total) : ReadPacked(p, call, tokens);
-  if (ids && p.rotary.cos) CheckIds(p, call, ids, tokens);
   Launch(p, call, tokens, keys, values);
 }
 

@@ -76,7 +76,18 @@ struct AttentionParams {
   const void *old_keys, *old_values;  // [blocks, kv_heads, old_block_size, size]
   int old_block_size;
 
+  const int32_t* selection;  // [tokens, selection_width], or null
+  int selection_width;
+
   void* output;  // [tokens, heads, size]
+
+  // A token's selection, and the most rows that it can name from a position.
+  ORTGDN_ANYWHERE const int32_t* Chosen(int64_t token) const {
+    return selection + token * selection_width;
+  }
+  ORTGDN_ANYWHERE int MostChosen(int position) const {
+    return position < selection_width ? position + 1 : selection_width;
+  }
 
   ORTGDN_ANYWHERE int Group() const { return heads / kv_heads; }
 

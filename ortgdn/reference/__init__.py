@@ -14,6 +14,7 @@ from ortgdn.reference.conv import (
 )
 from ortgdn.reference.delta import gated_delta_net, replay_capsule, split_capsule
 from ortgdn.reference.evaluator import FUNCTIONS, onnx_ops
+from ortgdn.reference.indexer import block_indexer
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
@@ -23,6 +24,7 @@ from ortgdn.reference.streams import stream_mix
 
 __all__ = [
     "FUNCTIONS",
+    "block_indexer",
     "causal_conv_with_state",
     "experts",
     "gated_attention",

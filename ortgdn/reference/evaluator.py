@@ -15,6 +15,7 @@ from ortgdn.reference.conv import causal_conv_with_state, varlen_causal_conv_wit
 from ortgdn.reference.delta import gated_delta_net
 from ortgdn.reference.elementwise import Array
 from ortgdn.reference.fallbacks import let_fallbacks_load
+from ortgdn.reference.indexer import block_indexer
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
 from ortgdn.reference.norm import gated_rms_norm
@@ -23,6 +24,7 @@ from ortgdn.reference.sampling import sample
 from ortgdn.reference.streams import stream_mix
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    "BlockIndexer": block_indexer,
     "CausalConvWithState": causal_conv_with_state,
     "Experts": experts,
     "GatedAttention": gated_attention,

@@ -14,6 +14,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 from ortgdn import reference, schemas
 from ortgdn.schemas import manual, onnx_defs
 from support.op_case import BF16, F16, F32
+from support.op_indexers import indexer_case
 from support.op_inputs import (
     commit_case,
     conv_case,
@@ -43,6 +44,7 @@ CASES = [
     mixer_case(F16, (2, 5), state_layout="kv").without_inputs("past_conv", "past_recurrent"),
     commit_case(BF16, [1, 2]),
     attention_case(F32, [(3, 2)], cache=F16),
+    indexer_case(F16, [(3, 2)]),
     sample_case(np.zeros((2, 9), BF16), [{}, {}], drafts=[1, -1], first_rows=[0]),
     projection_case(F32, (2, 3), 64, [8, 4], [INT4, Form(dtype=BF16)], norm=True),
     projection_case(F16, 3, 64, 8, DENSE, activation="swiglu"),

@@ -151,7 +151,9 @@ class Case:
             actual = np.where(expected == 0, 0, actual.astype(np.float64))
         if "conv" in name or ("Conv" in self.op and name != "output"):  # copies of raw inputs
             return mismatch(actual, expected, 0)
-        activation_type = next(iter(self.output_types.values()))
+        if actual.dtype == np.int32:
+            return mismatch(actual, expected, 0)
+        activation_type = next(x for x in self.output_types.values() if x in TOLERANCE)
         if self.op == "StateCommit":
             activation_type = F32
         tolerance = max(TOLERANCE[activation_type], TOLERANCE[self.output_types[name]])
