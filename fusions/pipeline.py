@@ -18,6 +18,7 @@ from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.fusions.layer.mixer_pass import MixerPass
 from ortgdn.fusions.layer.replace import Site
 from ortgdn.fusions.native_state import NativeStatePass
+from ortgdn.fusions.ngram.fusion import NGramPass
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.fusions.stock_products import StockProductsPass
 from ortgdn.fusions.stream_mix.fusion import StreamMixPass
@@ -87,7 +88,7 @@ def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
         passes.insert(0, StockProductsPass())
     else:
         products = product_passes(device) if chosen.products else []
-        passes.append(_AroundMixers([IndexerPass(), AttentionPass(), *products]))
+        passes.append(_AroundMixers([NGramPass(), IndexerPass(), AttentionPass(), *products]))
     return Pipeline(passes)
 
 

@@ -7,6 +7,7 @@ from ortgdn.fusions.attention.layer import ATTENTION
 from ortgdn.fusions.attention.stock import GROUP_QUERY, take_rows_at_once
 from ortgdn.fusions.base import Finding, FusionPass
 from ortgdn.fusions.indexer.layer import INDEXER
+from ortgdn.fusions.ngram.stock import EMBEDDING, MIXER
 from ortgdn.fusions.products.fused import EXPERTS, PROJECTION, op_name
 from ortgdn.fusions.products.matching import is_op, operand
 from ortgdn.fusions.stream_mix.reading import STREAM_MIX
@@ -18,6 +19,7 @@ _REWRITES: dict[str | None, str] = {
     **dict.fromkeys((PROJECTION, EXPERTS, STREAM_MIX), "stock products"),
     **dict.fromkeys((ATTENTION, GROUP_QUERY), "stock attention"),
     INDEXER: "stock indexer",
+    **dict.fromkeys((EMBEDDING, MIXER), "stock n-grams"),
 }
 
 

@@ -66,6 +66,13 @@ def build_info() -> BuildInfo:
     )
 
 
+def is_replayable(host_function: int) -> bool:
+    """Whether a CUDA graph's host node calls the library, and so may run any number of times."""
+    ask = ctypes.CDLL(library_path()).OrtgdnIsReplayable
+    ask.restype = ctypes.c_bool
+    return bool(ask(ctypes.c_void_p(host_function)))
+
+
 def runtime_version() -> tuple[int, ...]:
     return tuple(map(int, ort.__version__.split(".")[:2]))
 

@@ -62,6 +62,8 @@ class Op:
     variants: int = 1
     """How many names it has. Tools that drop overloads keep only one fallback for each name."""
     cpu_only: bool = False
+    commits: int = 0
+    """Of an op that undoes drafts: how many states it takes for each layer."""
     step: Step | None = None
 
     @property
@@ -92,6 +94,7 @@ def read(path: Path) -> Op:
         attributes=tuple(Attribute(name, **rest) for name, rest in fields["attributes"].items()),
         variants=fields.get("variants", 1),
         cpu_only=fields.get("cpu_only", False),
+        commits=fields.get("commits", 0),
         step=Step.read(fields["step"]) if "step" in fields else None,
     )
 

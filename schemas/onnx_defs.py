@@ -39,7 +39,7 @@ def op_schema(op: schemas.Op, name: str | None = None) -> OpSchema:
         type_constraints=[(name, _tensor_types(op, name), "") for name in op.types],
         attributes=[_attribute(attribute) for attribute in op.attributes],
     )
-    infer = _infer_commit if op.name == "StateCommit" else functools.partial(_infer, op)
+    infer = functools.partial(_infer_commit if op.commits else _infer, op)
     schema.set_type_and_shape_inference_function(infer)
     return schema
 
@@ -95,10 +95,10 @@ def _infer(op: schemas.Op, context: InferenceContext) -> None:
         context.set_output_type(i, helper.make_tensor_type_proto(element, outputs.get(port.name)))
 
 
-def _infer_commit(context: InferenceContext) -> None:
+def _infer_commit(op: schemas.Op, context: InferenceContext) -> None:
     for i in range(context.get_num_outputs()):
-        layer, state = divmod(i, 2)
-        if given := _input_type(context, 2 + 4 * layer + state):
+        layer, state = divmod(i, op.commits)
+        if given := _input_type(context, 2 + 2 * op.commits * layer + state):
             context.set_output_type(i, given)
 
 

@@ -145,6 +145,28 @@ def _indexer(inputs: Inputs, attributes: Attributes) -> Outputs:
     }
 
 
+def _history(inputs: Inputs, attributes: Attributes, tokens: Shape, state: Shape) -> Shape:
+    """The update of a state that is a request's last rows."""
+    batch = tokens[0] if len(tokens) == 2 else _requests(inputs["cu_seqlens"])
+    return [batch, attributes["state_update_capacity"], state[2]]
+
+
+def _ngram_embedding(inputs: Inputs, attributes: Attributes) -> Outputs:
+    tokens, state = inputs["input_ids"], inputs["past_ids"]
+    sizes = inputs["vocab_sizes"][0], inputs["table"][1], inputs.get("codebook", [256, 1])[1]
+    return {
+        "output": [*tokens, _formula(lambda heads, codes, each: heads * codes * each, *sizes)],
+        "present_ids": state,
+        "ids_update": _history(inputs, attributes, tokens, state),
+    }
+
+
+def _ngram_mixer(inputs: Inputs, attributes: Attributes) -> Outputs:
+    x, state = inputs["input"], inputs["past_conv"]
+    update = _history(inputs, attributes, x[:-1], state)
+    return {"output": x, "present_conv": state, "conv_update": update}
+
+
 def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
     described = inputs.get("settings", [0])[0]
     return {
@@ -164,6 +186,8 @@ RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
     "GatedDeltaNet": _delta,
     "GatedRMSNorm": _norm,
     "GroupQueryAttention": _padded_attention,
+    "NGramEmbedding": _ngram_embedding,
+    "NGramMixer": _ngram_mixer,
     "Projection": _projection,
     "Sample": _sample,
     "StreamMix": _stream_mix,

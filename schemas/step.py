@@ -49,6 +49,8 @@ class Step:
 
     tokens: list[str]
     """The inputs that are `[tokens..., width]`. So are all outputs that belong to no state."""
+    ids: list[str] = field(default_factory=list)
+    """Those of `tokens` that are one integer a token, and so have no width."""
     takes: list[str] = field(default_factory=list)
     """Inputs that get the step's input of the same name, such as `cu_seqlens`."""
     drops: list[str] = field(default_factory=list)

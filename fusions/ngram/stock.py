@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from ortgdn.graph.builder import END, Builder
+from ortgdn.graph.streamed import Array
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
+EMBEDDING, MIXER = "NGramEmbedding", "NGramMixer"
 HASH, GATE, CONV = "NGramHashMapping", "EngramGate", "CausalConvWithState"
 
 
@@ -37,17 +40,16 @@ class Lookup:
         return {"eos_token_id": self.eos_token_id}
 
     def write(self, build: Builder) -> tuple[ir.Value, ir.Value]:
-        """The embeddings, as float, and the present ids."""
-        eos, before = build.constant(self.eos_token_id), self.order - 1
-        earlier = build.cast(build.reshape(self.past_ids, [0, before]), FLOAT, INT64)
+        """The embeddings and the present state."""
+        before = self.order - 1
         rows = build.node(
             HASH,
             self.input_ids,
             self.multipliers,
             self.vocab_sizes,
-            build.op("Add", earlier, eos),
+            self.earlier_ids(build, self.past_ids),
             self.head_offsets,
-            eos,
+            build.constant(self.eos_token_id),
             outputs=2,
             domain=CONTRIB_DOMAIN,
             max_ngram_size=self.order,
@@ -55,6 +57,21 @@ class Lookup:
             pad_id=self.eos_token_id,
             reset_on_eos=1,
         ).outputs[0]
+        new = self.remembered(build, self.input_ids)
+        present = last_rows(build, self.past_ids, new, self.lengths, before, 1)
+        return self.decode(build, rows), present
+
+    def remembered(self, build: Builder, ids: ir.Value) -> ir.Value:
+        """`ids [B, S]` as the state holds them."""
+        less_eos = build.op("Sub", ids, build.constant(self.eos_token_id))
+        return build.unsqueeze(build.cast(less_eos, INT64, FLOAT), 2)
+
+    def earlier_ids(self, build: Builder, state: ir.Value) -> ir.Value:
+        less_eos = build.cast(build.reshape(state, [0, self.order - 1]), FLOAT, INT64)
+        return build.op("Add", less_eos, build.constant(self.eos_token_id))
+
+    def decode(self, build: Builder, rows: ir.Value) -> ir.Value:
+        """The table's `rows [B, S, heads]`, joined and as float."""
         values = build.op("Gather", self.table, rows)
         if self.codebook:
             values = build.op("Gather", self.codebook, build.op("Cast", values, to=int(INT32)))
@@ -64,9 +81,7 @@ class Lookup:
             scales = build.op("Cast", build.op("Gather", self.scales, rows), to=int(FLOAT))
             blocks = [0, 0, self.heads * self.row_scales, -1]
             values = build.op("Mul", build.reshape(values, blocks), build.reshape(scales, blocks))
-        new = build.cast(build.op("Sub", self.input_ids, eos), INT64, FLOAT)
-        present = last_rows(build, self.past_ids, build.unsqueeze(new, 2), self.lengths, before, 1)
-        return build.reshape(values, [0, 0, self.heads * self.row_size]), present
+        return build.reshape(values, [0, 0, self.heads * self.row_size])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,3 +155,9 @@ def last_rows(
     places = build.op("Add", build.unsqueeze(lengths, 1, 2), steps)
     wanted = build.op("Expand", places, build.constant([1, 1, width]))
     return build.op("GatherElements", joined, wanted, axis=1)
+
+
+def integer_codebook(bits: int) -> Array:
+    """What each byte stands for, in symmetric int4 or int8 whose low half comes first."""
+    codes = np.arange(256)[:, None]
+    return np.hstack([codes % 16, codes // 16]) - 8 if bits == 4 else codes - 128

@@ -51,6 +51,8 @@ def read(site: Site, op: Op, step: Step, block_size: int) -> tuple[Declared, Out
             layouts[name] = site.layout_of(value)
     site.weights(layout for name, layout in layouts.items() if name not in step.tokens)
     tokens = {name: layouts[name] for name in step.tokens if name in layouts}
+    for name in tokens.keys() & step.ids:
+        tokens[name] = tokens[name]._replace(dims=(*tokens[name].dims, 1))
     first = next(iter(tokens.values()))
     if not first.tokens or len({layout.resized(-1).dims for layout in tokens.values()}) > 1:
         raise DeclinedError(MIXES)

@@ -57,6 +57,8 @@ class StepSpec:
     block_size: int
     verifies: bool
     """Whether it takes drafts."""
+    host_weights: tuple[str, ...] = ()
+    """The initializers that an op takes in host memory, whatever the device."""
 
     def form(self, name: str) -> Form:
         return self.words.get(name, Form())

@@ -68,6 +68,7 @@ class StepWriter(Builder):
             positions=min(filter(None, limits), default=None),
             block_size=block_size,
             verifies=self._verify_tokens > 0,
+            host_weights=_host_weights(self._graph),
         )
 
     def _make_view(self, value: ir.Value, source: ir.Value) -> None:
@@ -110,7 +111,8 @@ class StepWriter(Builder):
         attributes = {name: each.value for name, each in old.attributes.items()}
         attributes |= step.attributes
         for name in inputs.keys() & step.tokens:
-            inputs[name] = self._as_tokens(inputs[name])
+            x = inputs[name]
+            inputs[name] = self.reshape(x, [-1]) if name in step.ids else self._as_tokens(x)
         inputs |= {name: self._input(name) for name in step.takes}
         for name, state in step.states.items():
             inputs[name] = self._pool(state.kept_by, declared.rows[name])
@@ -239,6 +241,15 @@ class StepWriter(Builder):
         """Make `successor` an output that shares the buffer of `state`."""
         self._output(successor, name := f"{state.name}'", dtype_of(state))
         next(pool for pool in self._pools if state.name in pool.names).names.append(name)
+
+
+def _host_weights(graph: ir.Graph) -> tuple[str, ...]:
+    def is_on_host(node: ir.Node, index: int) -> bool:
+        op = schemas.op_of(node.domain, node.op_type)
+        return op is not None and index < len(op.inputs) and op.inputs[index].on_host
+
+    weights = graph.initializers.items()
+    return tuple(name for name, value in weights if any(is_on_host(*use) for use in value.uses()))
 
 
 def _forms(vocab_size: int, width: int) -> dict[str, Form]:

@@ -1,5 +1,5 @@
 // The CUDA kernels. Everything is queued on the caller's stream, with no synchronisation and no
-// copy to or from the host, so it can be captured in a CUDA graph. Failures throw.
+// copy of pageable memory, so it can be captured in a CUDA graph. Failures throw.
 #pragma once
 
 #include "params.h"
@@ -28,6 +28,8 @@ struct Switches {
 };
 Switches SwitchesFromEnvironment();
 
+class Staging;
+
 // A stream, and what the kernels may use on its device. Routes ask this, and never the device.
 struct Queue {
   void* stream;
@@ -36,6 +38,7 @@ struct Queue {
   int shared_bytes;  // the most that a block may have
   int window_bytes;  // the most that one L2 policy may cover
   bool overlap, clusters, wgmma;
+  Staging* staging = nullptr;  // the node's
 };
 Queue Open(void* stream, Scratch& scratch, const Switches& switches);
 

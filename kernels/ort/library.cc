@@ -10,6 +10,7 @@
 #include "ort/ops.h"
 #ifdef ORTGDN_CUDA
 #include "cuda/entry.h"
+#include "cuda/staging.h"
 #endif
 
 ORTGDN_EXPORT const char* OrtgdnCpuPath() {
@@ -23,6 +24,9 @@ ORTGDN_EXPORT const char* OrtgdnCpuPath() {
 #ifdef ORTGDN_CUDA
 ORTGDN_EXPORT const char* OrtgdnCudaArchitectures() { return ORTGDN_CUDA; }
 ORTGDN_EXPORT const char* OrtgdnCudaProblem() { return ortgdn::cuda::Problem(); }
+ORTGDN_EXPORT bool OrtgdnIsReplayable(void (*host_function)(void*)) {
+  return host_function == ortgdn::cuda::GatherOnHost;
+}
 #else
 ORTGDN_EXPORT const char* OrtgdnCudaArchitectures() { return ""; }
 ORTGDN_EXPORT const char* OrtgdnCudaProblem() {

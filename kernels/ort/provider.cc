@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "cuda/staging.h"
 #include "ort/node.h"
 
 namespace ortgdn {
@@ -83,7 +84,8 @@ class CudaProvider final : public Provider {
   bool OnHost() const override { return false; }
   void Run(const AnyParams& params, abi::OrtKernelContext* context) const override {
     OrtScratch scratch(context, allocator_);
-    const cuda::Queue queue = cuda::Open(StreamOf(context), scratch, switches_);
+    cuda::Queue queue = cuda::Open(StreamOf(context), scratch, switches_);
+    queue.staging = &staging_;
     params.on_cuda(params.data, queue);
   }
   void Zero(void* data, size_t bytes, abi::OrtKernelContext* context) const override {
@@ -96,6 +98,7 @@ class CudaProvider final : public Provider {
 
  private:
   const cuda::Switches switches_ = cuda::SwitchesFromEnvironment();
+  mutable cuda::Staging staging_;
   abi::OrtAllocator* allocator_;
 };
 #endif

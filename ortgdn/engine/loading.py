@@ -52,11 +52,12 @@ def load(
     model = modelfile.load(folder.model)  # refuses damaged files and escaping paths
     if head is None:
         spec = pack(model, folder, device=device.name, **packing)
-        return LoadedModel(Session(model, device, threads), spec)
+        return LoadedModel(Session(model, device, threads, spec.host_weights), spec)
     graphs = HeadGraphs(folder, head, model, device)
     spec = pack(model, folder, device=device.name, taps=graphs.taps, **packing)
     spec = dataclasses.replace(spec, pools=(*spec.pools, *graphs.pools(spec.block_size)))
-    return LoadedModel(graphs.session(model, threads), spec, graphs.head(spec.taps, threads))
+    session = graphs.session(model, threads, spec.host_weights)
+    return LoadedModel(session, spec, graphs.head(spec.taps, threads))
 
 
 def pack(model: ir.Model, folder: ModelFolder, **options: Any) -> StepSpec:

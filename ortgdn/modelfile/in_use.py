@@ -8,9 +8,10 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -26,6 +27,7 @@ if sys.platform == "linux":
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _WRITERS_START_SECONDS = 0.25
+_LOOK_SECONDS = 0.05
 _watched: "weakref.WeakSet[_WatchedFile]" = weakref.WeakSet()
 
 
@@ -68,6 +70,49 @@ class WeightsInUse:
         finally:
             for file in self._files:
                 file.release_writers()
+
+
+class QueuedReads:
+    """Mapped files that a device's work reads after the call that queued it has returned.
+
+    Writers are held off from then on. When one waits, a thread calls `finish` and lets it in.
+    """
+
+    def __init__(self, paths: Iterable[Path], finish: Callable[[], None]) -> None:
+        self._files, self._finish = [_WatchedFile(path) for path in paths], finish
+        self._lock = threading.Lock()
+        if self._files:
+            threading.Thread(target=self._watch, args=[weakref.ref(self)], daemon=True).start()
+
+    @contextlib.contextmanager
+    def queuing(self) -> Iterator[None]:
+        """Raises before the block if a file is not as it was at first."""
+        with self._lock:
+            for file in self._files:
+                file.hold_writers()
+            self.check()
+            yield
+
+    def check(self) -> None:
+        """Call it when the work is done, and before its results are used."""
+        for file in self._files:
+            file.check()
+
+    @staticmethod
+    def _watch(reference: "weakref.ref[QueuedReads]") -> None:
+        while reads := reference():
+            if any(file.writer_waits() for file in reads._files):
+                reads._admit_writers()
+            del reads
+            time.sleep(_LOOK_SECONDS)
+
+    def _admit_writers(self) -> None:
+        with self._lock:
+            try:
+                self._finish()
+            finally:
+                for file in self._files:
+                    file.release_writers()
 
 
 def room_beside_weights() -> int:
@@ -116,7 +161,7 @@ class _WatchedFile:
 
         It gives none for another user's file, on most network file systems, or beside a writer.
         """
-        if sys.platform != "linux":
+        if sys.platform != "linux" or self._leased:
             return
         try:
             fcntl.fcntl(self._stream, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end the process
@@ -126,6 +171,11 @@ class _WatchedFile:
             if self._could_lease:  # a writer has just been let in, and may be about to cut the file
                 time.sleep(_WRITERS_START_SECONDS)
         self._could_lease = self._leased
+
+    def writer_waits(self) -> bool:
+        if sys.platform != "linux" or not self._leased:
+            return False
+        return fcntl.fcntl(self._stream, fcntl.F_GETLEASE) != fcntl.F_RDLCK
 
     def release_writers(self) -> None:
         if sys.platform == "linux" and self._leased:

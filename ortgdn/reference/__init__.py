@@ -17,6 +17,7 @@ from ortgdn.reference.evaluator import FUNCTIONS, onnx_ops
 from ortgdn.reference.indexer import block_indexer
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
+from ortgdn.reference.ngram import history_commit, ngram_embedding, ngram_mixer
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
@@ -32,6 +33,9 @@ __all__ = [
     "gated_delta_net",
     "gated_rms_norm",
     "group_query_attention",
+    "history_commit",
+    "ngram_embedding",
+    "ngram_mixer",
     "onnx_ops",
     "projection",
     "replay_capsule",

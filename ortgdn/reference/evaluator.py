@@ -18,6 +18,7 @@ from ortgdn.reference.fallbacks import let_fallbacks_load
 from ortgdn.reference.indexer import block_indexer
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
+from ortgdn.reference.ngram import history_commit, ngram_embedding, ngram_mixer
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
@@ -32,6 +33,9 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "GatedDeltaNet": gated_delta_net,
     "GatedRMSNorm": gated_rms_norm,
     "GroupQueryAttention": group_query_attention,
+    "HistoryCommit": history_commit,
+    "NGramEmbedding": ngram_embedding,
+    "NGramMixer": ngram_mixer,
     "Projection": projection,
     "Sample": sample,
     "StateCommit": state_commit,
@@ -54,8 +58,9 @@ class _ReferenceOp(OpRun):
 
 def output_types(op: schemas.Op, inputs: Sequence[Array | None]) -> list[np.dtype[Any]]:
     """The element type of each output that `op` gives for these inputs."""
-    if op.name == "StateCommit":
-        return [x.dtype for i, x in enumerate(inputs[2:]) if x is not None and i % 4 < 2]
+    if states := op.commits:
+        layers = enumerate(inputs[2:])
+        return [x.dtype for i, x in layers if x is not None and i % (2 * states) < states]
     bound = {
         port.type: x.dtype for port, x in zip(op.inputs, inputs, strict=False) if x is not None
     }

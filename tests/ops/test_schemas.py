@@ -13,6 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from ortgdn import reference, schemas
 from ortgdn.schemas import manual, onnx_defs
+from support.ngrams import embedding_case, history_commit_case, ngram_mixer_case
 from support.op_case import BF16, F16, F32
 from support.op_indexers import indexer_case
 from support.op_inputs import (
@@ -43,6 +44,9 @@ CASES = [
     mixer_case(BF16, [3, 2], state_dtype=F16, slots=[4, 0], pool_rows=5, **CAPTURE),
     mixer_case(F16, (2, 5), state_layout="kv").without_inputs("past_conv", "past_recurrent"),
     commit_case(BF16, [1, 2]),
+    embedding_case([3, 2], (2, F16), **CAPTURE),
+    ngram_mixer_case(BF16, (2, 5), **CAPTURE),
+    history_commit_case(F16, [1, 2]),
     attention_case(F32, [(3, 2)], cache=F16),
     indexer_case(F16, [(3, 2)]),
     sample_case(np.zeros((2, 9), BF16), [{}, {}], drafts=[1, -1], first_rows=[0]),

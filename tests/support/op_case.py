@@ -23,6 +23,7 @@ PAST_OF = {
     "final_state": "initial_state",
     "present_conv": "past_conv",
     "present_recurrent": "past_recurrent",
+    "present_ids": "past_ids",
     "present_key": "past_key",
     "present_value": "past_value",
 }
@@ -81,8 +82,8 @@ class Case:
     @cached_property
     def past_of(self):
         """The input that each state output may share its buffer with."""
-        if self.op == "StateCommit":
-            states = [name for i, name in enumerate(self.input_names[2:]) if i % 4 < 2]
+        if each := schemas.ops()[self.op].commits:
+            states = [name for i, name in enumerate(self.input_names[2:]) if i % (2 * each) < each]
             return {f"new_{name}": name for name in states}
         return {
             port.name: PAST_OF[port.name]
@@ -140,7 +141,7 @@ class Case:
 
     @property
     def _output_names(self):
-        if self.op == "StateCommit":
+        if schemas.ops()[self.op].commits:
             return list(self.past_of)
         names = [port.name for port in schemas.ops()[self.op].outputs]
         return ["" if name in self.unnamed_outputs else name for name in names]
@@ -149,7 +150,8 @@ class Case:
         partly_specified = name.endswith("update") and self.op.startswith("GatedDelta")
         if partly_specified and actual.shape == expected.shape:
             actual = np.where(expected == 0, 0, actual.astype(np.float64))
-        if "conv" in name or ("Conv" in self.op and name != "output"):  # copies of raw inputs
+        is_conv_state = "conv" in name and self.op != "NGramMixer"
+        if is_conv_state or "ids" in name or ("Conv" in self.op and name != "output"):  # copies
             return mismatch(actual, expected, 0)
         if actual.dtype == np.int32:
             return mismatch(actual, expected, 0)

@@ -1,7 +1,7 @@
 """Loading a head's graphs beside the target's, with the weights that they share held once."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -57,7 +57,9 @@ class HeadGraphs:
             names = [str(value.name), f"{value.name}'"]
             yield PoolSpec("blocks", names, dtype_of(value), (heads, block_size, size))
 
-    def session(self, model: ir.Model, threads: int | None) -> Session:
+    def session(
+        self, model: ir.Model, threads: int | None, on_host: Collection[str] = ()
+    ) -> Session:
         """On the CPU, sessions share the pages of a file. Elsewhere the weights become inputs."""
         graph = model.graph
         for name in (
@@ -69,7 +71,7 @@ class HeadGraphs:
                 value = graph.initializers.pop(name)
                 value.const_value = None
                 graph.inputs.append(value)
-        session = Session(model, self._device, threads)
+        session = Session(model, self._device, threads, on_host)
         session.bind(self._weights, keep=self._memory)
         return session
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ortgdn.engine.execution import cudart
 from ortgdn.errors import OrtgdnError
+from ortgdn.library import is_replayable
 from ortgdn.modelfile import room_beside_weights
 from ortgdn.runtime import Device, require_cuda
 
@@ -166,7 +167,7 @@ class Cuda(Cpu):
             ended = runtime.cudaStreamEndCapture(self._stream, byref(graph))
         cudart.check("cudaStreamEndCapture", ended)
         try:
-            if not self._stays_on_device(graph):
+            if not self._can_replay(graph):
                 return None
             cudart.call(
                 "cudaGraphInstantiateWithFlags", byref(program), graph, ctypes.c_ulonglong(0)
@@ -177,16 +178,18 @@ class Cuda(Cpu):
         weakref.finalize(replay, runtime.cudaGraphExecDestroy, program).atexit = False
         return replay
 
-    def _stays_on_device(self, graph: c_void_p) -> bool:
+    def _can_replay(self, graph: c_void_p) -> bool:
         """Some stock kernels upload their arguments from a buffer that a callback then frees."""
-        count, kind = c_size_t(), c_int()
+        count, kind, callback = c_size_t(), c_int(), (c_void_p * 2)()  # a function and its data
         cudart.call("cudaGraphGetNodes", graph, None, byref(count))
         nodes = (c_void_p * count.value)()
         cudart.call("cudaGraphGetNodes", graph, nodes, byref(count))
         for node in nodes:
             cudart.call("cudaGraphNodeGetType", c_void_p(node), byref(kind))
             if kind.value == self._CALLBACK_NODE:
-                return False
+                cudart.call("cudaGraphHostNodeGetParams", c_void_p(node), callback)
+                if not is_replayable(callback[0]):
+                    return False
         return True
 
     def _allocate(self, allocate: str, free: str, size: int) -> Memory:

@@ -117,7 +117,8 @@ class ModelRunner:
         self._fill(ticket)
         try:
             self._words.upload(ticket.mailbox, plan.end)
-            self._run(plan, inputs)
+            with self._session.host_weights.guard.queuing():
+                self._run(plan, inputs)
             self._words.download(ticket.mailbox, plan.start)
         finally:
             ticket.mailbox.arrived.set()
@@ -129,6 +130,7 @@ class ModelRunner:
         """Wait for a step. Gives an outcome for each piece."""
         pieces, inputs = ticket.pieces, ticket.inputs
         ticket.mailbox.arrived.wait()
+        self._session.host_weights.guard.check()
         if self._sequel:
             self._sequel.receive(pieces, ticket.read("guesses"), len(inputs.words["table_starts"]))
         tokens = ticket.read("tokens").tolist()

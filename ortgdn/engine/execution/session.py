@@ -2,13 +2,14 @@
 
 import ctypes
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime as ort
 
 from ortgdn.engine.execution.device import Cpu, Tensor
+from ortgdn.engine.execution.host_weights import HostWeights
 from ortgdn.modelfile import WeightsInUse
 from ortgdn.runtime import create_session, failing_as, require_utf8
 from ortgdn.scratch import temporary_folder
@@ -28,7 +29,10 @@ def options_for_turns(threads: int | None) -> ort.SessionOptions:
 class Session:
     """`run` only queues work: the device's `wait` finishes it."""
 
-    def __init__(self, model: ir.Model, device: Cpu, threads: int | None) -> None:
+    def __init__(
+        self, model: ir.Model, device: Cpu, threads: int | None, on_host: Collection[str] = ()
+    ) -> None:
+        """The weights that `on_host` names stay in their files. See `host_weights.guard`."""
         options = options_for_turns(threads)
         options.enable_mem_pattern = False  # it would keep a plan for every shape that occurs
         if device.name == "cuda":
@@ -38,6 +42,7 @@ class Session:
             self._weights.loading(model, mapped=device.name == "cpu"),
             temporary_folder() as scratch,
         ):
+            self.host_weights = HostWeights(model, on_host, device)
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path",
                 _place_weights(model, scratch),
@@ -52,6 +57,8 @@ class Session:
             **{value.name: self._binding.bind_input for value in model.graph.inputs},
             **{value.name: self._binding.bind_output for value in model.graph.outputs},
         }
+        for name, tensor in self.host_weights.tensors.items():
+            self._binders.pop(name)(name, "cpu", 0, int(tensor.dtype), tensor.shape, tensor.address)
         self._bound: dict[str, Tensor] = {}
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")

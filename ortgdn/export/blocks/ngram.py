@@ -15,7 +15,7 @@ from ortgdn.export.graph import BATCH, FLOAT, SEQUENCE, Graph
 from ortgdn.export.matrix import Array, LazyMatrix
 from ortgdn.export.quantize.packing import two_a_byte
 from ortgdn.export.quantize.rounding import Scheme, quantise
-from ortgdn.fusions.ngram.stock import Lookup, Mixer
+from ortgdn.fusions.ngram.stock import Lookup, Mixer, integer_codebook
 from ortgdn.graph.builder import Dim, typed
 from ortgdn.graph.streamed import StreamedTensor
 
@@ -76,7 +76,7 @@ def ngram_block(
 
     conv_dims: list[Dim] = [BATCH, (taps - 1) * order, count * hidden]
     output, present = Mixer(
-        input=streams,
+        input=typed(streams, graph.dtype, [BATCH, SEQUENCE, count * hidden]),
         key=projected("key_proj", weights.key),
         value=projected("value_proj", weights.value),
         key_gain=gain(weights.key_norm),
@@ -105,16 +105,13 @@ def _store(graph: Graph, name: str, table: Table) -> dict[str, Any]:
         tensors: dict[str, ir.TensorProtocol] = {"table": _streamed(rows, UINT8)}
     elif graph.options.quantize and block >= _LEAST_BLOCK:
         bits = 4 if graph.options.quantize == "int4" else 8
-        codes = np.arange(256)[:, None]
-        codebook = np.hstack([codes % 16, codes // 16]) - 8 if bits == 4 else codes - 128
+        codebook = integer_codebook(bits)
         scale_type = FLOAT16 if graph.stored_type == FLOAT else graph.stored_type
         tensors = _rounded(rows, Scheme(bits, block, searched=graph.recipe.searches), scale_type)
         fields["row_scales"] = rows.columns // block
     else:
         if graph.options.quantize:
-            graph.notes.add(
-                f"cannot quantise an n-gram table with rows of {rows.columns}"
-            )
+            graph.notes.add(f"cannot quantise an n-gram table with rows of {rows.columns}")
         codebook, tensors = None, {"table": _streamed(rows, table.half_type or graph.stored_type)}
     if codebook is not None:
         tensors["codebook"] = ir.tensor(codebook.astype(np.float32))

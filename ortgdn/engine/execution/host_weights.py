@@ -1,0 +1,36 @@
+"""Weights that stay in their files on every device, and that a step reads while it runs."""
+
+import weakref
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgdn.engine.execution.device import Cpu, Tensor
+from ortgdn.modelfile import QueuedReads
+
+
+class HostWeights:
+    """Makes them inputs of `model`, so that the runtime has no say in where they lie."""
+
+    def __init__(self, model: ir.Model, names: Collection[str], device: Cpu) -> None:
+        graph = model.graph
+        stored = {
+            name: tensor
+            for name in names
+            if isinstance(tensor := graph.initializers[name].const_value, ir.ExternalTensor)
+        }
+        self.guard = QueuedReads({Path(tensor.path) for tensor in stored.values()}, device.wait)
+        self.tensors: dict[str, Tensor] = {}
+        maps = []
+        for name, tensor in stored.items():
+            with self.guard.queuing():
+                data = np.memmap(tensor.path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
+            maps.append(data)
+            self.tensors[name] = Tensor(tensor.dtype, tensor.shape.numpy(), data.ctypes.data)
+            value = graph.initializers.pop(name)
+            value.const_value = None
+            graph.inputs.append(value)
+        if maps:  # a step that was never collected may still be reading
+            weakref.finalize(self, lambda _: device.wait(), maps)
