@@ -3,13 +3,18 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from ortgdn.export import export
-from ortgdn.export.options import Dtype, Quantize
+from ortgdn.bench import qwen4
+from ortgdn.export.drafters.build import Drafters
+from ortgdn.export.options import Dtype, ExportChoices, Quantize
+from ortgdn.export.pipeline import export_checkpoint
+from ortgdn.export.source import Source
 from ortgdn.export.synthetic import GEOMETRIES, write_random_checkpoint
 from ortgdn.export.synthetic_drafters import write_random_dflash
 from ortgdn.folder import MOST_DRAFT_TOKENS
+from ortgdn.library import require_runtime_for_model
 from ortgdn.runtime import Device
 
+RANDOM_MODELS = (*GEOMETRIES, *qwen4.GEOMETRIES)
 _PUBLISHED_CONTEXT = 262144
 
 
@@ -38,17 +43,25 @@ def export_random_model(
     """
     name = geometry + (f"-{layers}-layers" if layers else "")
     checkpoint = folder / f"checkpoint-{name}"
-    if not checkpoint.exists():
+    source = Source(checkpoint)
+    if geometry in qwen4.GEOMETRIES:
+        bits = int(quantize.removeprefix("int")) if quantize else None
+        source = qwen4.RandomSource(qwen4.write_config(checkpoint, geometry, layers), bits=bits)
+    elif not checkpoint.exists():
         write_geometry(checkpoint, geometry, layers)
-    return export(
-        checkpoint,
+    dflash = write_random_dflash(folder / "dflash", checkpoint) if "dflash" in heads else None
+    require_runtime_for_model(device, "mixer")
+    return export_checkpoint(
+        source,
         folder / "-".join(filter(None, (name, device, dtype, quantize))),
-        mtp="mtp" in heads,
-        drafter=write_random_dflash(folder / "dflash", checkpoint) if "dflash" in heads else None,
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        recipe="plain" if quantize else None,
-        draft_tokens=MOST_DRAFT_TOKENS,
+        ExportChoices(
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            recipe="plain" if quantize else None,
+            draft_tokens=MOST_DRAFT_TOKENS,
+        ),
+        drafters=Drafters(keep_mtp="mtp" in heads, dflash=dflash),
         check=False,
+        progress=None,
     ).folder

@@ -15,13 +15,12 @@ from ortgdn.bench.decoders import PREFILLS, Speedup, StepTime, open_decoder, spe
 from ortgdn.bench.genai import time_genai
 from ortgdn.bench.generation import time_lanes, time_stock
 from ortgdn.bench.model import time_rounds, time_steps
-from ortgdn.bench.random_model import export_random_model
+from ortgdn.bench.random_model import RANDOM_MODELS, export_random_model
 from ortgdn.bench.workloads import KEY_HEADS, Size
 from ortgdn.cli.output import JsonFlag, err, out, print_json
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.graph import FLOAT_TYPES
 from ortgdn.export.options import Dtype, Quantize
-from ortgdn.export.synthetic import GEOMETRIES
 from ortgdn.folder import HEAD_FILES, ModelFolder
 from ortgdn.runtime import Device, default_device
 from ortgdn.scratch import temporary_folder
@@ -83,7 +82,7 @@ def command(
         str | None,
         typer.Option(
             help="Time a whole model instead: its folder, or for random weights one of "
-            f"{', '.join(GEOMETRIES)}."
+            f"{', '.join(RANDOM_MODELS)}."
         ),
     ] = None,
     quantize: Annotated[Quantize | None, typer.Option(help="For random weights.")] = None,
@@ -144,7 +143,7 @@ def command(
 
     with temporary_folder() as scratch, err.status("timing the model"):
         folder, cores = Path(model), threads or None
-        if (geometry := model.lower()) in GEOMETRIES:
+        if (geometry := model.lower()) in RANDOM_MODELS:
             folder = export_random_model(
                 scratch,
                 device,

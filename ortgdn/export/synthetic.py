@@ -67,7 +67,8 @@ GEOMETRIES = {
 """How each published model differs from the 0.8B."""
 _SHARD_ELEMENTS = 2**30
 _END = "<|endoftext|>"
-_POOL_SIZE = 1_000_003
+SPREAD = 0.02
+POOL_SIZE = 1_000_003
 """Weights repeat after this prime, so that no two rows line up and a billion take a second."""
 
 
@@ -78,20 +79,27 @@ def write_random_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CONFIG_FILE).write_text(json.dumps(QWEN3_5_0_8B | changes, indent=2))
     write_random_tensors(folder, _shapes(read_family(folder), mtp), seed=seed)
-    _write_byte_tokenizer(folder)
+    write_byte_tokenizer(folder)
     return folder
+
+
+def draw_special(name: str, shape: tuple[int, ...], generator: np.random.Generator) -> Array | None:
+    """A tensor whose values are not small and around zero, or None."""
+    if name.endswith("A_log"):  # from heads that remember for long to heads that do not
+        return np.linspace(-5, 1, shape[0], dtype=np.float32)
+    if name.endswith(("conv1d.weight", "linear_attn.norm.weight")):
+        return generator.uniform(-1, 1, shape).astype(ml_dtypes.bfloat16)
+    return None
 
 
 def write_random_tensors(folder: Path, shapes: Shapes, *, seed: int) -> None:
     generator = np.random.default_rng(seed)
-    pool = generator.normal(0, 0.02, _POOL_SIZE).astype(ml_dtypes.bfloat16)
+    pool = generator.normal(0, SPREAD, POOL_SIZE).astype(ml_dtypes.bfloat16)
 
     def draw(name: str, shape: tuple[int, ...]) -> Array:
-        if name.endswith("A_log"):  # from heads that remember for long to heads that do not
-            return np.linspace(-5, 1, shape[0], dtype=np.float32)
-        if name.endswith(("conv1d.weight", "linear_attn.norm.weight")):
-            return generator.uniform(-1, 1, shape).astype(ml_dtypes.bfloat16)
-        values = np.roll(pool, generator.integers(_POOL_SIZE))[: math.prod(shape)]
+        if (special := draw_special(name, shape, generator)) is not None:
+            return special
+        values = np.roll(pool, generator.integers(POOL_SIZE))[: math.prod(shape)]
         return np.resize(values, shape)
 
     ends = itertools.accumulate(map(math.prod, shapes.values()))
@@ -179,7 +187,7 @@ def _feed_forward_shapes(family: Family) -> Shapes:
     }
 
 
-def _write_byte_tokenizer(folder: Path) -> None:
+def write_byte_tokenizer(folder: Path) -> None:
     """One token for each byte, then the end of text."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {character: index for index, character in enumerate(alphabet)}

@@ -44,9 +44,10 @@ class Recipe:
         """The one scheme of the matrices of these shapes, or None if they stay as they are."""
         if self._bits is None or role == "exact" or (self._plain and role == "embedding"):
             return None
+        if role == "gate":  # its rank need not be a multiple of the other matrices' blocks
+            block = math.gcd(self._block or _COARSE, *(columns for _, columns in shapes))
+            return Scheme(8, block) if block >= _FINE else None
         request = self._requests[name] = _Request(role, shapes)
-        if role == "gate":
-            return self._fitted(request, 8, _COARSE)
         first = self._fitted(request, self._bits, _COARSE if self.searches else _FINE)
         return self._schemes.setdefault(name, first)
 
