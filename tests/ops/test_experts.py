@@ -95,6 +95,21 @@ def test_published_widths(form):
     check_token_counts(CUDA, case, [1, 8, 32, 300])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "width", "form"),
+    [
+        (BF16, 640, INT4),
+        (F16, 640, Form(4, 128, True)),
+        (BF16, 96, Form(8, 32, True)),
+        (F16, 224, DENSE),
+    ],
+)
+def test_widths_that_are_no_multiple_of_256(each_path, dtype, width, form):
+    """Flash-Next's is 640. The counts give groups of every size."""
+    case = experts_case(dtype, 150, 512, width, 4, form, shared=(width, width), **QWEN)
+    check_token_counts(each_path, case, [1, 4, 5, 20, 40, 150])
+
+
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_ties_go_to_the_lower_experts(runner, tokens):
     """It also sends every token to the same two."""

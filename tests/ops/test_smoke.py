@@ -78,6 +78,8 @@ CASES = {
     "projection_generic": lambda: projection_case(F32, 21, 37, 13, Form(dtype=BF16), norm=True),
     "experts_decode": lambda: experts_case(BF16, 1, 512, 512, form=INT4, shared=(512,)),
     "experts_prefill": lambda: experts_case(F16, 200, 256, 256, form=INT4, shared=(512,)),
+    "experts_runs_decode": lambda: experts_case(BF16, 2, 512, 224, form=INT4, shared=(192,)),
+    "experts_runs_prefill": lambda: experts_case(F16, 150, 256, 96, form=INT8, shared=()),
     "experts_generic": lambda: experts_case(F32, 21, 23, 7, 5, shared=(6,)),
     "stream_mix_decode": lambda: stream_mix_case(BF16, 1, 544, 64, INT8),
     "stream_mix_lanes": lambda: stream_mix_case(F16, 11, 96, count=3),

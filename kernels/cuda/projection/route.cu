@@ -38,6 +38,7 @@ void Run(const Product& product, const Queue& queue) {
   const bool quantised = tasks.count && tasks.Largest().bits;
   const int most = !quantised ? kGemvTokens : queue.wgmma ? kStreamKTokens : kGemmSm80Tokens;
   if (!routed && p.tokens > most && p.columns > 0) return RunCublasLt(p, queue);
+  if (!tasks.count && TryRuns(p, queue)) return;
   if (!tasks.count) return RunGeneric(p, queue);
   queue.wgmma ? RunStreamK(p, tasks, queue) : RunGemmSm80(p, tasks, queue);
 }

@@ -51,6 +51,9 @@ const void* Normalize(const void* input, DType type, int tokens, int columns, co
 void RunGemmSm80(const Product& p, const MatrixTasks& tasks, const Queue& queue);
 void RunStreamK(const Product& p, const MatrixTasks& tasks, const Queue& queue);
 
+// The same for one routed matrix with a multiple of 32 columns. False if it is anything else.
+bool TryRuns(const Product& p, const Queue& queue);
+
 // Any shape, type and alignment, without a norm.
 void RunGeneric(const Product& p, const Queue& queue);
 

@@ -4,22 +4,17 @@
 // shared memory, as T, while the kernel before it still runs. What is left is one round of loads
 // and a few tensor-core steps.
 //
-// A step multiplies 16 rows by 8 tokens over 32 columns. Lane 4g + q holds columns 8q to 8q + 7 of
-// rows g and g + 8, and of token g: the order of a sum's terms is free, so each is one 16-byte
-// piece. It gets rows g and g + 8 of tokens 2q and 2q + 1.
-#include "cuda/common/launch.cuh"
-#include "cuda/common/mma.cuh"
-#include "cuda/projection/scalar.cuh"
+// Products go in runs of 16 rows, 32 columns and 8 tokens: see held_runs.cuh.
+#include "cuda/projection/held_runs.cuh"
 #include "cuda/stream_mix/routes.h"
 
 namespace ortgdn::cuda {
 namespace {
 
-constexpr int kRows = 16, kTokens = 8, kColumns = 32;  // of a step
-constexpr int kStepPieces = 64;
+constexpr int kRows = kWeightTileRows, kTokens = 8;
+constexpr int kRunPieces = 64;
 constexpr int kMostTokens = 4 * kTokens;
 constexpr int kDownWarps = 16;
-constexpr int kHeld = 5;  // steps whose loads a warp has in flight, and all of one in DownKernel
 
 // What the first launch leaves for the second.
 struct Between {
@@ -28,91 +23,45 @@ struct Between {
   int stride;
 };
 
-// Two rows' pieces from `column` on, for up to kHeld steps that lie `stride` apart.
-template <DType T, int kBits>
-ORTGDN_DEVICE void StageCodes(const WeightMatrix& w, const int (&rows)[2], int column, int stride,
-                              int steps, uint4* to) {
-  constexpr uint32_t kTwoTo23 = 0x4b000000;  // a float whose last bits count ones
-  uint2 codes[kHeld][2];
-  uint32_t scales[kHeld][2], zeros[kHeld][2];
-#pragma unroll
-  for (int s = 0; s < kHeld; ++s) {
-    const int at = column + min(s, steps - 1) * stride * kColumns, block = BlockOf(w, at);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const void* row = w.Data(rows[r]);
-      codes[s][r] = kBits == 8 ? static_cast<const uint2*>(row)[at / 8]
-                               : uint2{static_cast<const uint32_t*>(row)[at / 8], 0};
-      scales[s][r] = LoadBits(w.Scales(rows[r]), T, block);
-      zeros[s][r] = ZeroPoint(w, rows[r], block);
-    }
-  }
-#pragma unroll
-  for (int s = 0; s < kHeld; ++s) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float scale = Decode(scales[s][r], T), zero = __uint_as_float(kTwoTo23 | zeros[s][r]);
-      float x[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const uint32_t word = i * kBits < 32 ? codes[s][r].x : codes[s][r].y;
-        const uint32_t code = word >> i * kBits % 32 & ((1 << kBits) - 1);
-        x[i] = (__uint_as_float(kTwoTo23 | code) - zero) * scale;
-      }
-      if (s < steps) to[s * stride * kStepPieces + 32 * r] = PackBlock<T>(x);
-    }
-  }
-}
-
-// Stages a warp's `steps` steps of the tile that starts at `row`. They lie `stride` steps apart,
-// from `column` on in the matrix and from `to` on in shared memory. A lane reads back only its own
-// pieces, after AwaitCopyGroups. Rows past the last repeat it.
+// Stages `count` runs of the tile that begins at `row`. They lie `stride` runs apart, from `first`
+// on in the matrix and from `to` on in shared memory. A lane reads back only what it wrote.
 template <DType T>
-ORTGDN_DEVICE void Stage(const WeightMatrix& w, int row, int column, int stride, int steps,
+ORTGDN_DEVICE void Stage(const WeightMatrix& w, int row, int first, int stride, int count,
                          uint4* to) {
-  const int lane = Lane();
-  const int rows[2] = {min(row + lane / 4, w.rows - 1), min(row + lane / 4 + 8, w.rows - 1)};
-  column += lane % 4 * 8, to += lane;
-  for (int s = 0; s < steps; s += w.bits ? kHeld : 1) {
-    const int at = column + s * stride * kColumns;
-    uint4* const step = to + s * stride * kStepPieces;
-    if (w.bits == 8) {
-      StageCodes<T, 8>(w, rows, at, stride, steps - s, step);
-    } else if (w.bits == 4) {
-      StageCodes<T, 4>(w, rows, at, stride, steps - s, step);
-    } else {
-      CopyPiece(step, Advance(w.Data(rows[0]), T, at));
-      CopyPiece(step + 32, Advance(w.Data(rows[1]), T, at));
+  SwitchRuns<T>(w, [&](auto tag) {
+#pragma unroll 1
+    for (int done = 0; done < count; done += kHeldRuns) {
+      const typename decltype(tag)::Type held(w, row, w.rows, first + done * stride, stride,
+                                              count - done);
+#pragma unroll
+      for (int i = 0; i < kHeldRuns; ++i) {
+        if (done + i >= count) break;
+        const Operands weights = held[i];
+        uint4* const run = to + (done + i) * stride * kRunPieces + Lane();
+        run[0] = weights.first, run[32] = weights.second;
+      }
     }
-  }
-  CommitCopies();
+  });
 }
 
-template <DType T>
-ORTGDN_DEVICE void MultiplyStep(float (&sum)[4], const uint4* step, const uint4& x) {
-  const uint4 a = step[Lane()], b = step[32 + Lane()];
-  MmaHalf<T>(sum, {a.x, b.x, a.y, b.y}, x.x, x.y);
-  MmaHalf<T>(sum, {a.z, b.z, a.w, b.w}, x.z, x.w);
-}
+ORTGDN_DEVICE Operands Staged(const uint4* run) { return {run[Lane()], run[32 + Lane()]}; }
 
 using Tile = float[kTokens][kRows];
-
-ORTGDN_DEVICE int TokenOfSum(int i) { return Lane() % 4 * 2 + i % 2; }
-ORTGDN_DEVICE int RowOfSum(int i) { return Lane() / 4 + i / 2 * 8; }
 
 // A block takes one stream, whose norm it can then find alone, and 16 rows of down or inject. The
 // blocks of the first rows also store the stream.
 template <DType T>
 __global__ void __launch_bounds__(32 * kDownWarps, 2)
     DownKernel(const __grid_constant__ StreamMixParams p, const Between between) {
-  extern __shared__ uint4 staged[];  // the weights' steps, then the stream's gain
+  extern __shared__ uint4 staged[];  // the weights' runs, then the stream's gain
   __shared__ float squares[kTokens][kDownWarps];
   __shared__ Tile sums[kDownWarps];
   const int stream = blockIdx.x % p.count, row = blockIdx.x / p.count * kRows;
-  const int warp = Warp(), lane = Lane(), all_steps = p.size / kColumns;
-  const int steps = (all_steps - warp + kDownWarps - 1) / kDownWarps;
+  const int warp = Warp(), lane = Lane(), all_runs = p.size / kRunColumns;
+  const int runs = (all_runs - warp + kDownWarps - 1) / kDownWarps;
   const bool injects = row >= p.down.rows;
-  uint4* const gains = staged + all_steps * kStepPieces;
+  const WeightMatrix& w = injects ? p.inject : p.down;
+  uint4* const gains = staged + all_runs * kRunPieces;
   const auto piece = [&](int s) { return 4 * (warp + s * kDownWarps) + lane % 4; };
 
   ReleaseSuccessor();
@@ -120,8 +69,9 @@ __global__ void __launch_bounds__(32 * kDownWarps, 2)
   for (int i = threadIdx.x; i < p.size / 8; i += blockDim.x) {
     CopyPiece(gains + i, Advance(p.gain, T, stream * p.size + 8 * i));
   }
-  Stage<T>(injects ? p.inject : p.down, injects ? 0 : row, stream * p.size + warp * kColumns,
-           kDownWarps, steps, staged + warp * kStepPieces);
+  CommitCopies();
+  Stage<T>(w, injects ? 0 : row, stream * all_runs + warp, kDownWarps, runs,
+           staged + warp * kRunPieces);
   AwaitCopyGroups<0>(0);
   AwaitPredecessor();
 
@@ -130,16 +80,16 @@ __global__ void __launch_bounds__(32 * kDownWarps, 2)
     const bool real = token < p.tokens, adds = real && p.block_output;
     const auto* streams = static_cast<const uint4*>(p.streams) + at * (p.size / 8);
     const auto* block = static_cast<const uint4*>(p.block_output) + token * (p.size / 8);
-    uint4 held[kHeld] = {}, added[kHeld] = {};
+    uint4 held[kHeldRuns] = {}, added[kHeldRuns] = {};
     const uint32_t gate = LoadBitsIf<T>(adds, static_cast<const uint16_t*>(p.block_gate) + at);
 #pragma unroll
-    for (int s = 0; s < kHeld; ++s) {
-      LoadWordsIf(real && s < steps, streams + piece(s), held[s]);
-      LoadWordsIf(adds && s < steps, block + piece(s), added[s]);
+    for (int s = 0; s < kHeldRuns; ++s) {
+      LoadWordsIf(real && s < runs, streams + piece(s), held[s]);
+      LoadWordsIf(adds && s < runs, block + piece(s), added[s]);
     }
     float square = 0;
 #pragma unroll
-    for (int s = 0; s < kHeld; ++s) {
+    for (int s = 0; s < kHeldRuns; ++s) {
       float x[8], y[8];
       UnpackBlock<T>(held[s], x), UnpackBlock<T>(added[s], y);
 #pragma unroll
@@ -157,14 +107,14 @@ __global__ void __launch_bounds__(32 * kDownWarps, 2)
     const float inverse = real ? rsqrtf(square / p.size + p.epsilon) : 0;
     float sum[4] = {};
 #pragma unroll
-    for (int s = 0; s < kHeld; ++s) {
-      if (s >= steps) break;
+    for (int s = 0; s < kHeldRuns; ++s) {
+      if (s >= runs) break;
       float x[8], gain[8];
       UnpackBlock<T>(held[s], x), UnpackBlock<T>(gains[piece(s)], gain);
 #pragma unroll
       for (int i = 0; i < 8; ++i) x[i] *= inverse * gain[i];
       const uint4 normed = PackBlock<T>(x);
-      MultiplyStep<T>(sum, staged + (warp + s * kDownWarps) * kStepPieces, normed);
+      MultiplyRun<T>(sum, Staged(staged + (warp + s * kDownWarps) * kRunPieces), normed);
       if (real && row == 0) {
         static_cast<uint4*>(p.streams_out)[at * (p.size / 8) + piece(s)] = held[s];
         static_cast<uint4*>(between.normed)[at * (p.size / 8) + piece(s)] = normed;
@@ -179,7 +129,8 @@ __global__ void __launch_bounds__(32 * kDownWarps, 2)
       float total = 0;
 #pragma unroll
       for (int i = 0; i < kDownWarps; ++i) total += sums[i][t][r];
-      between.parts[((first + t) * p.count + stream) * between.stride + row + r] = total;
+      between.parts[((first + t) * p.count + stream) * between.stride + row + r] =
+          RunScale<T>(w) * total;
     }
   }
 }
@@ -199,25 +150,24 @@ ORTGDN_DEVICE void SumParts(const StreamMixParams& p, const Between& between, in
   }
 }
 
-// Its rows are apart by an odd multiple of 64 bytes, which spreads a step over all banks.
+// Its rows are apart by an odd multiple of 64 bytes, which spreads a run over all banks.
 ORTGDN_ANYWHERE int LowPieces(int rank) { return rank / 8 | 4; }
 
 // A block takes 16 columns of the output, with a warp for each stream's rows of up.
 template <DType T>
 __global__ void __launch_bounds__(32 * kMaxStreams)
     UpKernel(const __grid_constant__ StreamMixParams p, const Between between) {
-  extern __shared__ uint4 staged[];  // each warp's steps, then the tokens' activations
+  extern __shared__ uint4 staged[];  // each warp's runs, then the tokens' activations
   __shared__ Tile terms[kMaxStreams];
-  const int stream = Warp(), lane = Lane(), rank = p.down.rows, steps = rank / kColumns;
+  const int stream = Warp(), lane = Lane(), rank = p.down.rows, runs = rank / kRunColumns;
   const int column = blockIdx.x * kRows, row = stream * p.size + column;
-  uint4* const weights = staged + stream * steps * kStepPieces;
-  uint4* const low = staged + p.count * steps * kStepPieces;
+  uint4* const weights = staged + stream * runs * kRunPieces;
+  uint4* const low = staged + p.count * runs * kRunPieces;
   // Only the first block sums inject's rows, which follow those of down.
   const int quads = (rank + (blockIdx.x ? 0 : p.inject.rows) + 3) / 4;
 
   if (!p.constant_weights) AwaitPredecessor();
-  Stage<T>(p.up, row, 0, 1, steps, weights);
-  AwaitCopyGroups<0>(0);
+  Stage<T>(p.up, row, 0, 1, runs, weights);
   ReleaseSuccessor();
   AwaitPredecessor();
 
@@ -252,10 +202,12 @@ __global__ void __launch_bounds__(32 * kMaxStreams)
     const uint4* const own = low + min(lane / 4, tokens - 1) * LowPieces(rank) + lane % 4;
     float sum[4] = {};
 #pragma unroll 2
-    for (int s = 0; s < steps; ++s) MultiplyStep<T>(sum, weights + s * kStepPieces, own[4 * s]);
+    for (int s = 0; s < runs; ++s)
+      MultiplyRun<T>(sum, Staged(weights + s * kRunPieces), own[4 * s]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      terms[stream][TokenOfSum(i)][RowOfSum(i)] = Decode(normed[i], T) * Sigmoid(sum[i]);
+      terms[stream][TokenOfSum(i)][RowOfSum(i)] =
+          Decode(normed[i], T) * Sigmoid(RunScale<T>(p.up) * sum[i]);
     }
     __syncthreads();
 
@@ -271,13 +223,13 @@ __global__ void __launch_bounds__(32 * kMaxStreams)
 int Tiles(const StreamMixParams& p) { return p.down.rows / kRows + (p.inject.rows > 0); }
 
 Grid DownGrid(const StreamMixParams& p) {
-  const size_t pieces = p.size / kColumns * kStepPieces + p.size / 8;
+  const size_t pieces = p.size / kRunColumns * kRunPieces + p.size / 8;
   return {Tiles(p) * p.count, 32 * kDownWarps, pieces * sizeof(uint4)};
 }
 
 Grid UpGrid(const StreamMixParams& p) {
-  const size_t steps = size_t{1} * p.count * p.down.rows / kColumns;
-  const size_t pieces = steps * kStepPieces + size_t{kTokens} * LowPieces(p.down.rows);
+  const size_t runs = size_t{1} * p.count * p.down.rows / kRunColumns;
+  const size_t pieces = runs * kRunPieces + size_t{kTokens} * LowPieces(p.down.rows);
   return {p.size / kRows, 32 * p.count, pieces * sizeof(uint4)};
 }
 
@@ -290,8 +242,8 @@ bool FitsFew(const StreamMixParams& p, const Queue& queue) {
     if (!Aligned(data, 16)) return false;
   }
   const size_t room = SharedRoom(queue);
-  return p.type != DType::kFloat32 && p.tokens <= kMostTokens && p.down.rows % kColumns == 0 &&
-         p.size % kColumns == 0 && p.size <= kDownWarps * kHeld * kColumns &&
+  return p.type != DType::kFloat32 && p.tokens <= kMostTokens && p.down.rows % kRunColumns == 0 &&
+         p.size % kRunColumns == 0 && p.size <= kDownWarps * kHeldRuns * kRunColumns &&
          DownGrid(p).shared_bytes + kDownWarps * sizeof(Tile) <= room &&
          UpGrid(p).shared_bytes + kMaxStreams * sizeof(Tile) <= room;
 }
