@@ -31,7 +31,8 @@ _COMMON = {
     "indexer_n_heads": 4,
     "output_gate_type": "sigmoid",
     "ple_layer_ids": [2],
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
+    "partial_rotary_factor": 0.25,
     # 16 heads with so many rows of 160 take 8 GB in bf16. The published model has 20,000,000.
     "ngram_vocab_size_base": 1_562_491,
 }

@@ -24,6 +24,7 @@ _COMMON = DEFAULTS | {
     "hidden_size": 2048,
     "num_hidden_layers": 40,
     "num_key_value_heads": 2,
+    "partial_rotary_factor": 1.0,
     "vocab_size": 248320,
 }
 
