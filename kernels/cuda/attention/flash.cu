@@ -40,21 +40,23 @@ ORTGDN_DEVICE void StoreGated(const AttentionParams& p, int64_t at, const Quad<T
 }
 
 // A head has kHalves times 128 channels.
-template <DType T, int kHalves, int kTeams, typename Products>
+template <DType T, int kHalves, int kTeams, Keys kWhich, typename Products>
 class Block {
  public:
   ORTGDN_DEVICE Block(const AttentionParams& p, const Work& work, int kv_head,
                       Shared<kHalves, kTeams>& shared)
       : p_(p), work_(work), m_(shared), kv_head_(kv_head), team_(Warp() / 4) {
     const int begin = p.First(Position(0)) / kKeys;
-    const int64_t blocks = Last(work.rows - 1) / kKeys + 1 - begin;
+    const int last = kGathers ? p.MostChosen(Position(0)) - 1 : Last(work.rows - 1);
+    const int64_t blocks = last / kKeys + 1 - begin;
     first_ = begin + blocks * work.split / work.splits;
     count_ = begin + blocks * (work.split + 1) / work.splits - first_;
   }
 
   ORTGDN_DEVICE void Run(const Plan& plan, const void* queries) {
     // The predecessor writes only the queries and the new tokens.
-    if ((first_ + kTeams) * kKeys > work_.context.past) AwaitPredecessor();
+    if (kGathers || (first_ + kTeams) * kKeys > work_.context.past) AwaitPredecessor();
+    if constexpr (kGathers) LookUp(0);
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) Fetch(step);
     AwaitPredecessor();
@@ -64,6 +66,7 @@ class Block {
     const int all_see_from = p_.First(Position(work_.rows - 1)), all_see_to = Last(0);
     for (int n = 0; n < count_; ++n) {
       float scores[32];
+      const uint64_t seen[2] = {Seen(plan, n, 0), Seen(plan, n, 1)};
       const TokenTile* keys = Arrived(2 * n);
       Products::Begin();
 #pragma unroll
@@ -75,7 +78,11 @@ class Block {
       Products::template Await<0>(scores);
 
       const int key = (first_ + n) * kKeys;
-      if (key < all_see_from || key + kKeys - 1 > all_see_to) Mask(scores, key);
+      if constexpr (kWhich != Keys::kAll) {
+        Hide(scores, seen);
+      } else if (key < all_see_from || key + kKeys - 1 > all_see_to) {
+        Mask(scores, key);
+      }
       Weigh(scores);
       uint4 weights[4];
 #pragma unroll
@@ -104,11 +111,16 @@ class Block {
   static constexpr int kStages = Shared<kHalves, kTeams>::kStages, kThreads = 128 * kTeams;
   static constexpr int kSize = 128 * kHalves, kParts = 2 * kHalves;
   static constexpr int kPieces = kSize / 8, kRowsAtOnce = kThreads / kPieces;
+  static constexpr bool kGathers = kWhich == Keys::kGathered;
+  static_assert(!kGathers || kStages == 2, "rows_ serves one block of keys at a time");
 
   ORTGDN_DEVICE int OwnRow(int which) const { return threadIdx.x / 32 * 16 + PairRow(which); }
   // Rows past the last pose as it.
   ORTGDN_DEVICE int Position(int row) const {
     return work_.context.past + (work_.first_row + min(row, work_.rows - 1)) / p_.Group();
+  }
+  ORTGDN_DEVICE int64_t Token(int row) const {
+    return work_.context.start + Position(row) - work_.context.past;
   }
   ORTGDN_DEVICE int Last(int row) const { return p_.Last(work_.context, Position(row)); }
   static ORTGDN_DEVICE uint4* Piece(TokenTile* tiles, int row, int channel) {
@@ -117,8 +129,10 @@ class Block {
 
   // Even steps are keys and odd ones values. What lies past the request's end may be anything, so
   // zeros take its place.
-  ORTGDN_DEVICE void Fetch(int step) const {
-    if (step < 2 * count_) {
+  ORTGDN_DEVICE void Fetch(int step) {
+    if constexpr (kGathers) {
+      if (step < 2 * count_) Gather(step);
+    } else if (step < 2 * count_) {
       const int key = (first_ + step / 2) * kKeys, channel = threadIdx.x % kPieces * 8;
       const int64_t row = p_.CacheRow(work_.context, key, kv_head_);
       const int real = row < 0 ? 0 : work_.context.past + work_.context.length - key;
@@ -132,6 +146,54 @@ class Block {
       }
     }
     CommitCopies();
+  }
+
+  // Finds the cache rows of the n-th block of keys. Every warp has all, two in each lane.
+  ORTGDN_DEVICE void LookUp(int n) {
+    const int own = Position(0), slots = n < count_ ? p_.MostChosen(own) : 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int slot = (first_ + n) * kKeys + 32 * half + Lane();
+      next_rows_[half] = slot < slots ? p_.Chosen(Token(0))[slot] : -1;
+    }
+#pragma unroll
+    for (int& row : next_rows_) {
+      const int64_t at = 0 <= row && row <= own ? p_.CacheRow(work_.context, row, kv_head_) : -1;
+      row = at < 0 ? -1 : at / kSize;
+    }
+  }
+
+  // The next rows are looked up while the keys are on their way.
+  ORTGDN_DEVICE void Gather(int step) {
+    if (step % 2 == 0) rows_[0] = next_rows_[0], rows_[1] = next_rows_[1];
+    const int channel = threadIdx.x % kPieces * 8;
+    const void* from = Advance(step % 2 ? p_.values : p_.keys, T, channel);
+    TokenTile* tiles = m_.ring[step % kStages];
+#pragma unroll
+    for (int i = 0; i < kKeys; i += kRowsAtOnce) {
+      const int t = i + threadIdx.x / kPieces;
+      const int row = __shfl_sync(kWholeWarp, rows_[i / 32], t % 32);
+      CopyPiece(Piece(tiles, t, channel), Advance(from, T, int64_t{max(row, 0)} * kSize), row >= 0);
+    }
+    if (step % 2 == 0) LookUp(step / 2 + 1);
+  }
+
+  // A bit for each key of the n-th block that one of this thread's two rows has chosen.
+  ORTGDN_DEVICE uint64_t Seen(const Plan& plan, int n, int which) const {
+    if constexpr (kWhich == Keys::kMasked) return plan.mask.Of(Token(OwnRow(which)))[first_ + n];
+    if constexpr (kGathers) {
+      return __ballot_sync(kWholeWarp, rows_[0] >= 0) |
+             uint64_t{__ballot_sync(kWholeWarp, rows_[1] >= 0)} << 32;
+    }
+    return 0;
+  }
+
+  static ORTGDN_DEVICE void Hide(float (&scores)[32], const uint64_t (&seen)[2]) {
+    const uint64_t own[2] = {seen[0] >> PairColumn(0), seen[1] >> PairColumn(0)};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      if (!(own[i / 2 % 2] >> (PairColumn(i / 2, 0) + i % 2) & 1)) scores[i] = -INFINITY;
+    }
   }
 
   ORTGDN_DEVICE void FetchQueries(const void* queries) const {
@@ -208,7 +270,7 @@ class Block {
 
   // Each warp's output takes the place of its queries.
   ORTGDN_DEVICE void StageOutput() {
-    Scale({1 / total_[0], 1 / total_[1]});
+    Scale({1 / Divisor(total_[0]), 1 / Divisor(total_[1])});
 #pragma unroll
     for (int k = 0; k < 8 * kHalves; ++k) {
       const int piece = TokenTile::TokensFirst(Warp() % 4 * 16, k % 8 * 16);
@@ -245,11 +307,12 @@ class Block {
   const Work& work_;
   Shared<kHalves, kTeams>& m_;
   const int kv_head_, team_;
-  int first_, count_;  // blocks of keys
+  int first_, count_;           // blocks of keys
+  int rows_[2], next_rows_[2];  // if it gathers; -1 for none
   float sums_[kParts][32] = {}, highest_[2] = {kLowest, kLowest}, total_[2] = {};
 };
 
-template <DType T, int kHalves, int kTeams>
+template <DType T, int kHalves, int kTeams, Keys kWhich>
 __global__ void __launch_bounds__(128 * kTeams)
     FlashKernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Plan plan,
                 const void* queries, bool wgmma) {
@@ -261,11 +324,11 @@ __global__ void __launch_bounds__(128 * kTeams)
   if (!Uniform(work.rows)) return OutlastPredecessor();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (wgmma) {
-    return Block<T, kHalves, kTeams, WarpgroupProducts<T>>(p, work, kv_head, shared)
+    return Block<T, kHalves, kTeams, kWhich, WarpgroupProducts<T>>(p, work, kv_head, shared)
         .Run(plan, queries);
   }
 #endif
-  Block<T, kHalves, kTeams, WarpProducts<T>>(p, work, kv_head, shared).Run(plan, queries);
+  Block<T, kHalves, kTeams, kWhich, WarpProducts<T>>(p, work, kv_head, shared).Run(plan, queries);
 }
 
 // The blocks of a tile's splits each merge a share of its quads. A few lanes take each quad.
@@ -316,15 +379,17 @@ __global__ void __launch_bounds__(kMergeThreads)
       for (float& sum : x) sum += __shfl_xor_sync(kWholeWarp, sum, step);
     }
 #pragma unroll
-    for (float& sum : x) sum /= total;
+    for (float& sum : x) sum /= Divisor(total);
     if (own < end && threadIdx.x % lanes == 0) StoreGated(p, place.dense + channel, gate, x);
   }
 }
 
-template <int kHalves, int kTeams>
-void RunTeams(const AttentionParams& p, const void* queries, const Queue& queue) {
+template <int kHalves, int kTeams, Keys kWhich>
+void RunTeams(const AttentionParams& p, const void* queries, const KeyMask& mask,
+              const Queue& queue) {
   const Batch& batch = p.batch;
-  Plan plan{kTeams * kTeamRows};
+  Plan plan{kWhich == Keys::kGathered ? p.Group() : kTeams * kTeamRows};
+  plan.keys = kWhich, plan.mask = mask;
   plan.budget = std::clamp(2 / kTeams * queue.multiprocessors / p.kv_heads, 1, kMostSplits);
   const int64_t rows = int64_t{plan.budget} * p.kv_heads * plan.tile_rows;
   plan.sums = static_cast<float*>(queue.scratch.Allocate(rows * (p.size + 2) * sizeof(float)));
@@ -333,7 +398,7 @@ void RunTeams(const AttentionParams& p, const void* queries, const Queue& queue)
       std::min(batch.requests * CeilDiv(batch.MostRows() * p.Group(), plan.tile_rows),
                batch.requests + batch.tokens * p.Group() / plan.tile_rows);
   WithHalfType(p.cache_type, [&](auto type) {
-    Launch(FlashKernel<type(), kHalves, kTeams>,
+    Launch(FlashKernel<type(), kHalves, kTeams, kWhich>,
            {(tiles + plan.budget - 1) * p.kv_heads, 128 * kTeams, sizeof(Shared<kHalves, kTeams>)},
            queue, p, plan, queries, queue.wgmma);
   });
@@ -343,10 +408,20 @@ void RunTeams(const AttentionParams& p, const void* queries, const Queue& queue)
 }
 
 template <int kHalves>
-void RunHalves(const AttentionParams& p, const void* queries, const Queue& queue) {
+void RunHalves(const AttentionParams& p, const void* queries, const KeyMask& mask,
+               const Queue& queue) {
   const bool wide =
       p.batch.MostRows() * p.Group() > kTeamRows && sizeof(Shared<kHalves, 2>) <= SharedRoom(queue);
-  (wide ? RunTeams<kHalves, 2> : RunTeams<kHalves, 1>)(p, queries, queue);
+  if (!p.selection) {
+    constexpr Keys kAll = Keys::kAll;
+    return (wide ? RunTeams<kHalves, 2, kAll> : RunTeams<kHalves, 1, kAll>)(p, queries, mask,
+                                                                            queue);
+  }
+  if (mask.words) {
+    constexpr Keys kMasked = Keys::kMasked;
+    (wide ? RunTeams<kHalves, 2, kMasked> : RunTeams<kHalves, 1, kMasked>)(p, queries, mask, queue);
+  }
+  RunTeams<kHalves, 1, Keys::kGathered>(p, queries, mask, queue);
 }
 
 }  // namespace
@@ -355,11 +430,13 @@ bool FitsFlash(const AttentionParams& p) {
   return p.cache_type != DType::kFloat32 && (p.type == p.cache_type || p.type == DType::kFloat32) &&
          (p.size == 128 || p.size == 256) && (p.last_rows || p.block_size == kKeys) &&
          p.blocks > 0 && Aligned(p.keys, 16) && Aligned(p.values, 16) && Aligned(p.output, 16) &&
-         Aligned(p.gate.rows, p.type, 4) && p.gate.head_stride % 4 == 0;
+         Aligned(p.gate.rows, p.type, 4) && p.gate.head_stride % 4 == 0 &&
+         (!p.selection || p.Group() <= kTeamRows);
 }
 
-void RunFlash(const AttentionParams& p, const void* queries, const Queue& queue) {
-  (p.size == 128 ? RunHalves<1> : RunHalves<2>)(p, queries, queue);
+void RunFlash(const AttentionParams& p, const void* queries, const KeyMask& mask,
+              const Queue& queue) {
+  (p.size == 128 ? RunHalves<1> : RunHalves<2>)(p, queries, mask, queue);
 }
 
 }  // namespace ortgdn::cuda

@@ -4,12 +4,19 @@
 // lengths are read on the device, so one CUDA graph serves every context.
 #pragma once
 
+#include "cuda/attention/routes.h"
 #include "cuda/common/tile.cuh"
-#include "params/attention.h"
 
 namespace ortgdn::cuda {
 
 inline constexpr int kMostSplits = 256, kKeys = TokenTile::kTokens;
+
+// Which keys a launch reads. With a selection, there is one for each of the last two.
+enum class Keys {
+  kAll,
+  kMasked,    // of the requests that the mask covers
+  kGathered,  // of the others. A tile is one token, and its keys are the slots of its selection.
+};
 
 struct Plan {
   int tile_rows;
@@ -18,6 +25,9 @@ struct Plan {
   // What those blocks leave to be merged, as [budget][key head][tile_rows].
   float* sums;     // a head for each row
   float2* scales;  // the highest exponent, and the total weight
+
+  Keys keys;
+  KeyMask mask;
 
   ORTGDN_DEVICE int64_t PartialRow(const AttentionParams& p, int partial, int kv_head,
                                    int row) const {
@@ -40,6 +50,12 @@ ORTGDN_DEVICE Work FindWork(const AttentionParams& p, const Plan& plan, int inde
   const auto sizes = [&](int i) {
     if (i >= p.batch.requests) return int2{0, 0};
     const Context c = p[i];
+    if (plan.keys != Keys::kAll && plan.mask.Covers(c) != (plan.keys == Keys::kMasked)) {
+      return int2{0, 0};
+    }
+    if (plan.keys == Keys::kGathered) {
+      return int2{c.length, (p.MostChosen(c.past + c.length - 1) + kKeys - 1) / kKeys};
+    }
     return int2{(c.length * p.Group() + plan.tile_rows - 1) / plan.tile_rows,
                 (c.past + c.length + kKeys - 1) / kKeys - p.First(c.past) / kKeys};
   };

@@ -13,9 +13,30 @@ void FillCaches(const AttentionParams& p, const Queue& queue);
 // It lets its successor start only after its own predecessor has ended.
 void PrepareAttention(const AttentionParams& p, void* queries, const Queue& queue);
 
+// The selections of the requests that have many new tokens and a short context. They pass by all
+// their keys, as without a selection. The others gather the chosen ones.
+struct KeyMask {
+  static constexpr int kFewTokens = kMaxCapture;
+
+  uint64_t* bits = nullptr;  // [tokens, words]
+  int words = 0;
+
+  ORTGDN_ANYWHERE int Rows() const { return 64 * words; }
+  ORTGDN_ANYWHERE uint64_t* Of(int64_t token) const { return bits + token * words; }
+  ORTGDN_ANYWHERE bool Covers(const Context& c) const {
+    return c.length > kFewTokens && c.past + c.length <= Rows();
+  }
+};
+// It has no words if it could cover no request.
+KeyMask MaskKeys(const AttentionParams& p, const Queue& queue);
+
+// A softmax's total weight, which is 0 for a token that sees no key, and else at least about 1.
+ORTGDN_ANYWHERE float Divisor(float total) { return total == 0 ? 1 : total; }
+
 // On tensor cores. It must follow PrepareAttention directly.
 bool FitsFlash(const AttentionParams& p);
-void RunFlash(const AttentionParams& p, const void* queries, const Queue& queue);
+void RunFlash(const AttentionParams& p, const void* queries, const KeyMask& mask,
+              const Queue& queue);
 
 // Any shape, key by key.
 void RunGenericAttention(const AttentionParams& p, const void* queries, const Queue& queue);

@@ -1,74 +1,10 @@
 // The kernels in which a warp takes one head of one token.
 #include "cuda/attention/routes.h"
+#include "cuda/attention/rowwise.cuh"
 #include "cuda/common/gates.cuh"
-#include "cuda/common/launch.cuh"
-#include "cuda/common/threads.cuh"
 
 namespace ortgdn::cuda {
 namespace {
-
-constexpr int kWarps = 4, kEach = kLargestAttentionHead / 32;
-
-// A warp's token. `position` is -1 if it has no cache.
-struct Place {
-  Context context;
-  int position;
-
-  ORTGDN_DEVICE Place(const AttentionParams& p, int token) {
-    int request = p.last_rows ? token / static_cast<int>(p.batch.uniform_rows) : 0;
-    for (int first = 1; !p.last_rows && first < p.batch.requests; first += 32) {
-      const int i = first + Lane();
-      request +=
-          __popc(__ballot_sync(kWholeWarp, i < p.batch.requests && p.batch.offsets[i] <= token));
-    }
-    context = p[request];
-    const int64_t t = token - context.start;
-    position = 0 <= t && t < context.length ? context.past + t : -1;
-  }
-};
-
-// Lane i holds the channels i, i + 32, ... of a row of `size`, and zeros past it.
-ORTGDN_DEVICE void LoadRow(const void* data, DType type, int64_t at, int size, float (&x)[kEach]) {
-  uint32_t bits[kEach];
-  SwitchType(type, [&](auto tag) {
-    constexpr DType T = decltype(tag)::kType;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int c = Lane() + 32 * i;
-      bits[i] = LoadBitsIf<T>(c < size, static_cast<const Bits<T>*>(data) + at + c);
-    }
-  });
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) x[i] = Decode(bits[i], type);
-}
-
-// Lane i holds the angles of the pairs i, i + 32, ..., each at the position of its own axis.
-ORTGDN_DEVICE void LoadAngles(const Rotary& r, const int (&positions)[Rotary::kAxes],
-                              float (&cos)[kEach / 2], float (&sin)[kEach / 2]) {
-  uint32_t bits[kEach / 2][2];
-  SwitchType(r.type, [&](auto tag) {
-    constexpr DType T = decltype(tag)::kType;
-#pragma unroll
-    for (int i = 0; i < kEach / 2; ++i) {
-      const int c = Lane() + 32 * i, axis = r.Axis(c);
-      const int position = axis == 0 ? positions[0] : axis == 1 ? positions[1] : positions[2];
-      const int64_t at = int64_t{max(min(position, r.positions - 1), 0)} * r.pairs + c;
-      bits[i][0] = LoadBitsIf<T>(c < r.pairs, static_cast<const Bits<T>*>(r.cos) + at);
-      bits[i][1] = LoadBitsIf<T>(c < r.pairs, static_cast<const Bits<T>*>(r.sin) + at);
-    }
-  });
-#pragma unroll
-  for (int i = 0; i < kEach / 2; ++i) {
-    cos[i] = Decode(bits[i][0], r.type), sin[i] = Decode(bits[i][1], r.type);
-  }
-}
-
-ORTGDN_DEVICE void StoreRow(void* data, DType type, int64_t at, int size, const float (&x)[kEach]) {
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    if (Lane() + 32 * i < size) Store(data, type, at + Lane() + 32 * i, x[i]);
-  }
-}
 
 template <DType T, DType kCache>
 __global__ void __launch_bounds__(32 * kWarps)
@@ -81,7 +17,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   TakeTurn();
   if (token >= p.batch.tokens) return;
 
-  float x[kEach], gain[kEach], cos[kEach / 2], sin[kEach / 2];
+  float x[kEach], gain[kEach];
   const HeadRows& from = is_query ? p.query : is_value ? p.value : p.key;
   LoadRow(from.rows.data, T, from.At(token, head), p.size, x);
   const float* gains = is_query ? p.query_gain : p.key_gain;
@@ -99,25 +35,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   if (!is_query) to = p.CacheRow(place.context, place.position, head);
   if (!is_value) {
     if (!r.ids) positions[0] = positions[1] = positions[2] = place.position;
-    LoadAngles(r, positions, cos, sin);
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) squares += x[i] * x[i];
-    const float inverse = rsqrtf(LaneSum(squares) / p.size + p.epsilon);
-    float* row = rows[Warp()];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) row[Lane() + 32 * i] = gains ? x[i] * inverse * gain[i] : x[i];
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kEach / 2; ++i) {
-      const int c = Lane() + 32 * i;
-      if (c >= r.pairs) break;
-      const float a = row[c], b = row[c + r.pairs];
-      row[c] = a * cos[i] - b * sin[i], row[c + r.pairs] = b * cos[i] + a * sin[i];
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) x[i] = row[Lane() + 32 * i];
+    Turn(p, gains != nullptr, gain, LoadAngles(r, positions), rows[Warp()], x);
   }
   if (to >= 0) StoreRow(is_query ? queries : is_value ? p.values : p.keys, kCache, to, p.size, x);
 }
@@ -132,8 +50,11 @@ __global__ void __launch_bounds__(32 * kWarps)
 
   float query[kEach], key[kEach], x[kEach], sum[kEach] = {}, highest = -INFINITY, total = 0;
   LoadRow(queries, p.cache_type, int64_t{item} * p.size, p.size, query);
-  const int last = p.Last(place.context, place.position);
-  for (int position = p.First(place.position); position <= last; ++position) {
+  const int last =
+      p.selection ? p.MostChosen(place.position) - 1 : p.Last(place.context, place.position);
+  for (int n = p.First(place.position); n <= last; ++n) {
+    const int position = p.selection ? p.Chosen(token)[n] : n;
+    if (p.selection && (position < 0 || position > place.position)) continue;
     const int64_t row = p.CacheRow(place.context, position, head / p.Group());
     if (row < 0) continue;
     LoadRow(p.keys, p.cache_type, row, p.size, key);
@@ -150,11 +71,9 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
   if (p.gate.rows.data) LoadRow(p.gate.rows.data, p.type, p.gate.At(token, head), p.size, x);
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) sum[i] *= (p.gate.rows.data ? Sigmoid(x[i]) : 1) / total;
+  for (int i = 0; i < kEach; ++i) sum[i] *= (p.gate.rows.data ? Sigmoid(x[i]) : 1) / Divisor(total);
   StoreRow(p.output, p.type, int64_t{item} * p.size, p.size, sum);
 }
-
-Grid WarpEach(int64_t items) { return {CeilDiv(items, kWarps), 32 * kWarps}; }
 
 }  // namespace
 
