@@ -9,6 +9,7 @@ from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
 from ortgdn.fusions.gated_delta_mixer.fusion import GatedDeltaMixerPass, LayerReport
 from ortgdn.fusions.indexer.fusion import IndexerPass
 from ortgdn.fusions.native_state import NativeStatePass
+from ortgdn.fusions.ngram.fusion import NGramPass
 from ortgdn.fusions.pipeline import Options, pipeline
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.fusions.stock_products import StockProductsPass
@@ -25,6 +26,7 @@ __all__ = [
     "GatedDeltaMixerPass",
     "IndexerPass",
     "LayerReport",
+    "NGramPass",
     "NativeStatePass",
     "Options",
     "ProjectionPass",

@@ -139,10 +139,10 @@ class LookupSite:
     def _read_state(self) -> None:
         half, build, self._present = self.half, self._build, self._hashing.outputs[-1]
         if self._present.uses() or self._present.is_graph_output():
-            past = half.remembered(build, half.past_ids)
+            state = half.remembered(build, half.past_ids)
             batch = (static_dims(half.past_ids) or [None])[0]
             dims = [batch if isinstance(batch, int) else ir.SymbolicDim(batch), half.order - 1, 1]
-            self.half = replace(half, past_ids=typed(past, FLOAT, dims))
+            self.half = replace(half, past_ids=typed(state, FLOAT, dims))
             return
         past = upstream(half.past_ids, 0, 0, 0)
         if past and is_written_by(partial(half.earlier_ids, state=past), half.past_ids):

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 import ortgdn
 from ortgdn import modelfile, passes, runtime
-from ortgdn.fusions.ngram.fusion import NGramPass
+from ortgdn.passes import NGramPass
 from support.ngrams import EOS, MULTIPLIERS, ngram_checkpoint
 from support.op_case import assert_close
 from support.op_runner import needs_stock_ops

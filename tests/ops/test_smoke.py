@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.ngrams import embedding_case, history_commit_case, ngram_mixer_case
 from support.op_case import BF16, F16, F32
 from support.op_inputs import (
     MIXED,
@@ -81,6 +82,10 @@ CASES = {
     "experts_runs_decode": lambda: experts_case(BF16, 2, 512, 224, form=INT4, shared=(192,)),
     "experts_runs_prefill": lambda: experts_case(F16, 150, 256, 96, form=INT8, shared=()),
     "experts_generic": lambda: experts_case(F32, 21, 23, 7, 5, shared=(6,)),
+    "ngram_embedding_decode": lambda: embedding_case([1, 8, 1], slots=[1, 4, -1], **CAPTURE),
+    "ngram_embedding_prefill": lambda: embedding_case((2, 300), (2, F16)),
+    "ngram_mixer": lambda: ngram_mixer_case(BF16, [20, 0, 1, 8], slots=[4, 0, -1, 2], **CAPTURE),
+    "history_commit": lambda: history_commit_case(BF16, [0, 2, 8], slots=[4, -1, 0]),
     "stream_mix_decode": lambda: stream_mix_case(BF16, 1, 544, 64, INT8),
     "stream_mix_lanes": lambda: stream_mix_case(F16, 11, 96, count=3),
     "stream_mix_prefill": lambda: stream_mix_case(BF16, 70, form=INT8),

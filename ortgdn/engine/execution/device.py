@@ -188,7 +188,7 @@ class Cuda(Cpu):
             cudart.call("cudaGraphNodeGetType", c_void_p(node), byref(kind))
             if kind.value == self._CALLBACK_NODE:
                 cudart.call("cudaGraphHostNodeGetParams", c_void_p(node), callback)
-                if not is_replayable(callback[0]):
+                if not is_replayable(callback[0] or 0):
                     return False
         return True
 
