@@ -130,6 +130,18 @@ def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     }
 
 
+def _sparse_attention(inputs: Inputs, attributes: Attributes) -> Outputs:
+    width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
+    return {**_padded_attention(inputs, attributes), "output": [*inputs["query"][:-1], width]}
+
+
+def _masked_indexer(inputs: Inputs, attributes: Attributes) -> Outputs:
+    capacity = attributes["token_budget"] + attributes["compress_ratio"] - 1
+    batch, _, size = inputs["past_key"]
+    selection = [*inputs["query"][:-1], capacity]
+    return {"selected_indices": selection, "present_key": [batch, None, size]}
+
+
 def _padded_attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     batch, heads, _, size = inputs["past_key"]
     cache = [batch, heads, None, size]
@@ -180,6 +192,7 @@ def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
 RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
     "BlockIndexer": _indexer,
     "CausalConvWithState": _conv,
+    "DynamicSparseAttention": _sparse_attention,
     "Experts": _experts,
     "GatedAttention": _attention,
     "GatedDeltaMixer": _mixer,
@@ -190,6 +203,7 @@ RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
     "NGramMixer": _ngram_mixer,
     "Projection": _projection,
     "Sample": _sample,
+    "SparseAttentionIndexer": _masked_indexer,
     "StreamMix": _stream_mix,
     "VarlenCausalConvWithState": _varlen_conv,
 }

@@ -64,19 +64,12 @@ class Tile {
   // Whichever segment ends last writes the output.
   void Attend(int segment) {
     const int count = heads_ * each_;
-    const Piece piece = SimdProducts().piece(Form::kFloat);
-    const Scratch memory(DivideUp(p_.size, piece.columns), count * piece.columns);
-    const auto queries = [&](int first, int tokens) {
-      return Operand{Form::kFloat, 0, tokens,
-                     reinterpret_cast<char*>(memory.Row(0) + first * piece.columns),
-                     int64_t{count} * piece.bytes};
-    };
+    const Queries queries(count, p_.size);
     for (int t = 0; t < tokens_; ++t) {
       const Rotation rotation(p_, context_, first_ + t);
       ForEachQuery(t, [&](int query, int head) {
         const Source raw = HeadOf(p_, p_.query, context_.start + first_ + t, head);
-        SimdProducts().prepare(rotation.Apply(raw, p_.query_gain).View(), p_.size, {},
-                               queries(query, 1));
+        queries.Set(query, rotation.Apply(raw, p_.query_gain).View());
       });
     }
 
@@ -88,10 +81,8 @@ class Tile {
       length = std::min(kAttentionChunk, end - position);
       if (!chosen_) length = std::min(length, p_.block_size - position % p_.block_size);
       for (int h = 0; h < heads_; ++h) {
-        WeightMatrix keys;
-        keys.rows = length, keys.columns = p_.size, keys.type = p_.cache_type;
-        keys.data = Chunk(p_.keys, h, position, length, gathered).data;
-        SimdProducts().multiply(keys, queries(h * each_, each_), {scores.Row(0), scores.Stride()});
+        const Source keys = Chunk(p_.keys, h, position, length, gathered);
+        queries.Multiply(h * each_, each_, keys, length, scores);
         const Source values = Chunk(p_.values, h, position, length, gathered);
         AddChunk(*parts_[segment], h, scores, values, position, length);
       }
@@ -238,11 +229,8 @@ void Rotation::Store(Target angles) {
 }
 
 Head Rotation::Apply(Source head, const float* gain) const {
-  Head result;
+  Head result = Normalised(head, p_.size, {gain, DType::kFloat32, p_.epsilon});
   float* x = result.x;
-  const Products& simd = SimdProducts();
-  simd.prepare(head, p_.size, {gain, DType::kFloat32, p_.epsilon},
-               {Form::kFloat, 0, 1, reinterpret_cast<char*>(x), simd.piece(Form::kFloat).bytes});
   for (int c = 0, pairs = p_.rotary.pairs; c < pairs; ++c) {
     const float a = x[c], b = x[c + pairs];
     x[c] = a * cos_.x[c] - b * sin_.x[c], x[c + pairs] = b * cos_.x[c] + a * sin_.x[c];

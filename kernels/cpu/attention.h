@@ -1,7 +1,11 @@
-// What GatedAttention shares with its indexer.
+// What GatedAttention shares with the indexers.
 #pragma once
 
+#include <algorithm>
+
+#include "cpu/primitives.h"
 #include "cpu/products.h"
+#include "cpu/scratch.h"
 #include "params/attention.h"
 
 namespace ortgdn::cpu {
@@ -10,6 +14,63 @@ struct alignas(kCacheLine) Head {
   float x[kLargestAttentionHead];
 
   Target View() { return cpu::View(x, 0); }
+};
+
+inline Head Normalised(Source head, int size, const InputNorm& norm) {
+  Head result;
+  const Products& simd = SimdProducts();
+  simd.prepare(
+      head, size, norm,
+      {Form::kFloat, 0, 1, reinterpret_cast<char*>(result.x), simd.piece(Form::kFloat).bytes});
+  return result;
+}
+
+// Of row(0), row(1), ...
+template <typename Row>
+Head MeanOf(int count, int size, Row row) {
+  Head mean{}, x;
+  for (int i = 0; i < count; ++i) {
+    Simd().copy(row(i), x.View(), 1, size);
+    SimdProducts().scale_and_add(1.0f / count, {x.x, 0}, mean.View(), mean.View(), 1, size);
+  }
+  return mean;
+}
+
+// A NaN adds nothing, so scores can always be sorted.
+inline void AddRelu(const float* from, float* to, int count) {
+  for (int i = 0; i < count; ++i) to[i] += std::max(0.0f, from[i]);
+}
+
+// Query heads in the form that products take.
+class Queries {
+ public:
+  Queries(int count, int size)
+      : count_(count),
+        size_(size),
+        memory_(DivideUp(size, piece_.columns), count * piece_.columns) {}
+
+  void Set(int query, Source head) const {
+    SimdProducts().prepare(head, size_, {}, Some(query, 1));
+  }
+
+  // Gives `products` a row for each of some queries. The keys follow one another.
+  void Multiply(int first, int count, Source keys, int key_count, const Scratch& products) const {
+    WeightMatrix matrix;
+    matrix.rows = key_count, matrix.columns = size_, matrix.type = keys.type,
+    matrix.data = keys.data;
+    SimdProducts().multiply(matrix, Some(first, count), {products.Row(0), products.Stride()});
+  }
+
+ private:
+  Operand Some(int first, int count) const {
+    return {Form::kFloat, 0, count,
+            reinterpret_cast<char*>(memory_.Row(0) + first * piece_.columns),
+            int64_t{count_} * piece_.bytes};
+  }
+
+  const Piece piece_ = SimdProducts().piece(Form::kFloat);
+  const int count_, size_;
+  const Scratch memory_;
 };
 
 // Normalises and rotates the query and key heads of one token.

@@ -48,11 +48,8 @@ void PoolBlocks(const IndexerParams& p, const Span& blocks) {
   const Context& c = blocks.context;
   for (int block = blocks.begin; block < blocks.end; ++block) {
     const int first = block * p.ratio;
-    Head mean{}, key;
-    for (int i = 0; i < p.ratio; ++i) {
-      Simd().copy(Cached(p, p.keys, c, first + i, p.kRaw), key.View(), 1, p.size);
-      SimdProducts().scale_and_add(1.0f / p.ratio, {key.x, 0}, mean.View(), mean.View(), 1, p.size);
-    }
+    Head mean =
+        MeanOf(p.ratio, p.size, [&](int i) { return Cached(p, p.keys, c, first + i, p.kRaw); });
     const Rotation rotation = p.last_rows ? Rotation(p, c, first - c.past)
                                           : Rotation(p, Cached(p, p.keys, c, first, p.kPooled));
     Simd().copy(rotation.Apply(mean.View(), p.key_gain).View(), PooledKey(p, c, block), 1, p.size);
@@ -68,7 +65,7 @@ class Tile {
         first_(tokens.begin),
         tokens_(tokens.end - tokens.begin),
         blocks_(p.Whole(context_.past + tokens.end - 1)),
-        memory_(DivideUp(p.size, piece_.columns), tokens_ * p.heads * piece_.columns),
+        queries_(tokens_ * p.heads, p.size),
         scores_(tokens_, blocks_) {
     for (int t = 0; t < tokens_; ++t) {
       const Rotation rotation(p, context_, first_ + t);
@@ -78,7 +75,7 @@ class Tile {
         Head room;
         const Target rounded{room.x, p.type, 0};
         Simd().copy(query.View(), rounded, 1, p.size);
-        SimdProducts().prepare(rounded, p.size, {}, Queries(t * p.heads + h, 1));
+        queries_.Set(t * p.heads + h, rounded);
       }
     }
   }
@@ -89,19 +86,14 @@ class Tile {
     const Scratch gathered(1, kChunkBlocks * p_.size), products(tokens_ * p_.heads, kChunkBlocks);
     const int end = std::min(blocks_, (segment + 1) * kSegmentBlocks);
     for (int first = segment * kSegmentBlocks; first < end; first += kChunkBlocks) {
-      WeightMatrix keys;
-      keys.rows = std::min(kChunkBlocks, end - first), keys.columns = p_.size;
-      keys.type = DType::kFloat32, keys.data = gathered.Row(0);
-      for (int i = 0; i < keys.rows; ++i) {
-        Simd().copy(PooledKey(p_, context_, first + i), View(gathered.Row(0) + i * p_.size, 0), 1,
-                    p_.size);
+      const int count = std::min(kChunkBlocks, end - first);
+      const Target keys = View(gathered.Row(0), p_.size);
+      for (int i = 0; i < count; ++i) {
+        Simd().copy(PooledKey(p_, context_, first + i), keys.At(i, 0), 1, p_.size);
       }
-      SimdProducts().multiply(keys, Queries(0, tokens_ * p_.heads),
-                              {products.Row(0), products.Stride()});
+      queries_.Multiply(0, tokens_ * p_.heads, keys, count, products);
       for (int query = 0; query < tokens_ * p_.heads; ++query) {
-        const float* from = products.Row(query);
-        float* to = scores_.Row(query / p_.heads) + first;
-        for (int i = 0; i < keys.rows; ++i) to[i] += std::max(0.0f, from[i]);  // never NaN
+        AddRelu(products.Row(query), scores_.Row(query / p_.heads) + first, count);
       }
     }
   }
@@ -126,17 +118,11 @@ class Tile {
   }
 
  private:
-  Operand Queries(int first, int count) const {
-    return {Form::kFloat, 0, count,
-            reinterpret_cast<char*>(memory_.Row(0) + first * piece_.columns),
-            int64_t{tokens_} * p_.heads * piece_.bytes};
-  }
-
   const IndexerParams& p_;
   const Context context_;
   const int first_, tokens_, blocks_;
-  const Piece piece_ = SimdProducts().piece(Form::kFloat);
-  const Scratch memory_, scores_;
+  const Queries queries_;
+  const Scratch scores_;
 };
 
 void FillUnranked(const IndexerParams& p, const Span& tokens) {

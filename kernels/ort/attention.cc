@@ -143,13 +143,15 @@ void ReadSelection(AttentionParams& p, const Call& call, const Shape& tokens,
   }
 }
 
-// Both ops have the outputs of GatedAttention.
-void Launch(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& keys,
-            const Tensor& values) {
+}  // namespace
+
+void LaunchAttention(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& keys,
+                     const Tensor& values) {
   Extent(p.batch.tokens * (p.heads + int64_t{2} * p.kv_heads), "tokens times heads");
   const Shape shape{p.blocks, p.kv_heads, p.block_size, p.size};
   const Tensor new_keys = call.StateOutput(Op::kPresentKey, shape, keys);
   const Tensor new_values = call.StateOutput(Op::kPresentValue, shape, values);
+  Require(new_keys && new_values, "present_key and present_value are required");
   p.keys = new_keys.data, p.values = new_values.data;
   const bool shared = keys.Count() && (p.keys == keys.data || p.values == values.data);
   Require(!shared || shape == keys.shape, keys.name, " cannot grow in its own buffer");
@@ -163,8 +165,6 @@ void Launch(AttentionParams& p, const Call& call, const Shape& tokens, const Ten
   p.output = call.Output(Op::kOutput, Extend(tokens, {int64_t{p.heads} * p.size})).data;
   if (p.fresh || (p.batch.requests && p.batch.tokens)) call.Run(p);
 }
-
-}  // namespace
 
 void ReadPlaces(AttentionParams& p, const Call& call, const Shape& tokens, const Places& places) {
   const Tensor &last = places.last, &total = places.total;
@@ -212,7 +212,7 @@ void Compute(const Op& op, const Call& call) {
     Require(op.causal && !op.window, "selection goes with neither window nor causal=0");
     ReadSelection(p, call, tokens, selection);
   }
-  Launch(p, call, tokens, keys, values);
+  LaunchAttention(p, call, tokens, keys, values);
 }
 
 void Compute(const schema::GroupQueryAttention& op, const Call& call) {
@@ -231,7 +231,7 @@ void Compute(const schema::GroupQueryAttention& op, const Call& call) {
   cos.RequireIf(op.do_rotary, "do_rotary is 1");
   ReadRotary(p, cos, call.Input(op.kSinCache));
   ReadPadded(p, call, tokens, call.Input(op.kSeqlensK), call.Input(op.kTotalSequenceLength));
-  Launch(p, call, tokens, keys, values);
+  LaunchAttention(p, call, tokens, keys, values);
 }
 
 }  // namespace ortgdn

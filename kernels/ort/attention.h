@@ -1,4 +1,4 @@
-// Reading what GatedAttention shares with its indexer: the cache, the rotation and the requests.
+// Reading what GatedAttention shares with its kin: the cache, the rotation and the requests.
 #pragma once
 
 #include "ort/ops.h"
@@ -14,6 +14,7 @@ HeadRows ReadHeads(const Tensor& tensor, const Shape& tokens, int64_t column, in
 
 // The inputs that tell where each token is.
 struct Places {
+  Places() = default;
   template <typename Op>
   Places(const Op& op, const Call& call)
       : cos(call.Input(op.kCos)),
@@ -31,10 +32,14 @@ struct Places {
         width(op.mrope_width) {}
 
   Tensor cos, sin, ids, last, total, offsets, past, table, starts, longest;
-  bool interleaved;
-  int height, width;
+  bool interleaved = false;
+  int height = 0, width = 0;
 };
 
 void ReadPlaces(AttentionParams& p, const Call& call, const Shape& tokens, const Places& places);
+
+// For any op whose first outputs are those of GatedAttention.
+void LaunchAttention(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& keys,
+                     const Tensor& values);
 
 }  // namespace ortgdn

@@ -115,7 +115,7 @@ abi::OrtCustomOp Callbacks() {
 class Registry {
  public:
   template <typename... Ops>
-  explicit Registry(std::tuple<Ops...>*) {
+  Registry(std::tuple<Ops...>*, bool cpu_alone) : cpu_alone_(cpu_alone) {
     (Add<Ops>(kCpuProvider), ...);
 #ifdef ORTGDN_CUDA
     (Add<Ops>(kCudaProvider), ...);
@@ -131,6 +131,8 @@ class Registry {
   void Add(const ProviderKind& provider) {
     if (Op::kCpuOnly && &provider != &kCpuProvider) return;
     const Schema schema = Op::Describe();
+    // It would take the place of the stock kernels of other providers.
+    if (Op::kCpuOnly && !cpu_alone_ && schema.domain == std::string("com.microsoft")) return;
     abi::OrtCustomOpDomain*& domain = domains_[schema.domain];
     if (!domain) Check(ort.CreateCustomOpDomain(schema.domain, &domain));
     for (const std::vector<Element>& signature : schema.signatures) {
@@ -139,6 +141,7 @@ class Registry {
     }
   }
 
+  const bool cpu_alone_;
   std::deque<Registration> registrations_;  // ORT keeps their addresses
   std::map<std::string, abi::OrtCustomOpDomain*> domains_;
 };
@@ -150,37 +153,49 @@ bool HasCudaDriver() {
 }
 
 // GetAvailableProviders lists only the providers that are compiled into the runtime.
-bool HasPluginProvider() {
+bool HasPluginProvider(bool unless_replaced) {
   abi::OrtEnv* shared;  // the process has one, which counts its owners
   Check(ort.CreateEnv(abi::kWarnings, "ortgdn", &shared));
   const std::unique_ptr<abi::OrtEnv, decltype(ort.ReleaseEnv)> env(shared, ort.ReleaseEnv);
   const abi::OrtEpDevice* const* devices;
   size_t count;
   Check(ort.GetEpDevices(env.get(), &devices, &count));
-  return std::any_of(devices, devices + count, [](const abi::OrtEpDevice* device) {
+  return std::any_of(devices, devices + count, [&](const abi::OrtEpDevice* device) {
     const std::string name = ort.EpDevice_EpName(device);
     return name != "CPUExecutionProvider" &&
-           (name != "CUDAExecutionProvider" || *OrtgdnCudaProblem());
+           (!unless_replaced || name != "CUDAExecutionProvider" || *OrtgdnCudaProblem());
   });
 }
+
+bool Promises(const abi::OrtSessionOptions* options, const char* entry) {
+  int given;
+  Check(ort.HasSessionConfigEntry(options, entry, &given));
+  return given;
+}
+
+bool IsAvailable(const std::string& provider) {
+  int count;
+  char** names;
+  Check(ort.GetAvailableProviders(&names, &count));
+  const bool found = std::find(names, names + count, provider) != names + count;
+  Check(ort.ReleaseAvailableProviders(names, count));
+  return found;
+}
+
+bool CouldUseCuda() { return IsAvailable("CUDAExecutionProvider") && HasCudaDriver(); }
 
 // Registering an op removes the stock kernels of every provider. Where a session could use one
 // that this build cannot replace, its nodes would fall to the CPU.
 bool WouldDisplaceAccelerator(const abi::OrtSessionOptions* options) {
-  for (const char* promise : {"ortgdn.cpu_only", "ortgdn.cuda_only"}) {
-    int given;
-    Check(ort.HasSessionConfigEntry(options, promise, &given));
-    if (given) return false;
-  }
-  int count;
-  char** names;
-  Check(ort.GetAvailableProviders(&names, &count));
-  const bool displaced = std::any_of(names, names + count, [](const std::string& name) {
-    return name == "WebGpuExecutionProvider" ||
-           (name == "CUDAExecutionProvider" && HasCudaDriver() && *OrtgdnCudaProblem());
-  });
-  Check(ort.ReleaseAvailableProviders(names, count));
-  return displaced || HasPluginProvider();
+  if (Promises(options, "ortgdn.cpu_only") || Promises(options, "ortgdn.cuda_only")) return false;
+  return IsAvailable("WebGpuExecutionProvider") || (CouldUseCuda() && *OrtgdnCudaProblem()) ||
+         HasPluginProvider(true);
+}
+
+// For a session in which the library displaces nothing.
+bool HasCpuAlone(const abi::OrtSessionOptions* options) {
+  if (Promises(options, "ortgdn.cpu_only")) return true;
+  return !Promises(options, "ortgdn.cuda_only") && !CouldUseCuda() && !HasPluginProvider(false);
 }
 
 }  // namespace
@@ -195,11 +210,12 @@ ORTGDN_EXPORT abi::OrtStatus* RegisterCustomOps(abi::OrtSessionOptions* options,
   }
   return Guard("ortgdn", [&] {
     // Never destroyed: sessions may outlive this library's static objects.
-    static const Registry* const registry = [api] {
+    static const Registry* const registries = [api] {
       ort.Bind(api);
-      return new Registry(static_cast<schema::All*>(nullptr));
+      schema::All* const all = nullptr;
+      return new Registry[2]{{all, false}, {all, true}};
     }();
-    if (!WouldDisplaceAccelerator(options)) registry->AddTo(options);
+    if (!WouldDisplaceAccelerator(options)) registries[HasCpuAlone(options)].AddTo(options);
   });
 }
 

@@ -2,12 +2,18 @@
 #pragma once
 
 #include <memory>
+#include <type_traits>
 
 #include "cpu/cpu.h"
 #include "cuda/entry.h"
 #include "ort/abi.h"
 
 namespace ortgdn {
+
+template <typename Params, typename = void>
+inline constexpr bool kIsCpuOnly = false;
+template <typename Params>
+inline constexpr bool kIsCpuOnly<Params, std::enable_if_t<Params::kCpuOnly>> = true;
 
 // An op's parameters, with the `cpu::Run` and `cuda::Run` that take them.
 struct AnyParams {
@@ -17,9 +23,11 @@ struct AnyParams {
       Run(*static_cast<const Params*>(p), pool);
     };
 #ifdef ORTGDN_CUDA
-    on_cuda = [](const void* p, const cuda::Queue& queue) {
-      Run(*static_cast<const Params*>(p), queue);
-    };
+    if constexpr (!kIsCpuOnly<Params>) {
+      on_cuda = [](const void* p, const cuda::Queue& queue) {
+        Run(*static_cast<const Params*>(p), queue);
+      };
+    }
 #endif
   }
 

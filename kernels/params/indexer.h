@@ -1,4 +1,4 @@
-// BlockIndexer, as its kernels get it.
+// The indexers, as their kernels get them.
 #pragma once
 
 #include "params/attention.h"
@@ -41,9 +41,32 @@ struct IndexerParams : AttentionParams {
   }
 };
 
+// SparseAttentionIndexer, whose tensors all have one type.
+struct MaskedIndexerParams {
+  static constexpr bool kCpuOnly = true;
+
+  DType type;
+  int64_t requests;
+  int tokens, past;  // of each request
+  int heads, size, ratio, most, capacity;
+  Rows query, key;
+  const void *query_gain, *key_gain;
+  float epsilon;
+  const void *cos, *sin;      // [positions, rotated]
+  int64_t request_positions;  // from one request's tables to the next's
+  int rotated;
+  const int64_t* mask;  // [requests, past + tokens], or null
+
+  const void* old_keys;  // [requests, old_rows, size]
+  void* keys;            // [requests, cache_rows, size]
+  int old_rows, cache_rows;
+  int32_t* selection;  // [requests, tokens, capacity]
+};
+
 namespace cpu {
+void Run(const MaskedIndexerParams& params, const Pool& pool);
 void Run(const IndexerParams& params, const Pool& pool);
-}
+}  // namespace cpu
 namespace cuda {
 void Run(const IndexerParams& params, const Queue& queue);
 }

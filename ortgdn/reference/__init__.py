@@ -21,12 +21,14 @@ from ortgdn.reference.ngram import history_commit, ngram_embedding, ngram_mixer
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
+from ortgdn.reference.sparse import dynamic_sparse_attention, sparse_attention_indexer
 from ortgdn.reference.streams import stream_mix
 
 __all__ = [
     "FUNCTIONS",
     "block_indexer",
     "causal_conv_with_state",
+    "dynamic_sparse_attention",
     "experts",
     "gated_attention",
     "gated_delta_mixer",
@@ -41,6 +43,7 @@ __all__ = [
     "replay_capsule",
     "replay_conv_update",
     "sample",
+    "sparse_attention_indexer",
     "split_capsule",
     "state_commit",
     "stream_mix",

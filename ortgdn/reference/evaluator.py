@@ -22,11 +22,13 @@ from ortgdn.reference.ngram import history_commit, ngram_embedding, ngram_mixer
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
+from ortgdn.reference.sparse import dynamic_sparse_attention, sparse_attention_indexer
 from ortgdn.reference.streams import stream_mix
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "BlockIndexer": block_indexer,
     "CausalConvWithState": causal_conv_with_state,
+    "DynamicSparseAttention": dynamic_sparse_attention,
     "Experts": experts,
     "GatedAttention": gated_attention,
     "GatedDeltaMixer": gated_delta_mixer,
@@ -38,6 +40,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "NGramMixer": ngram_mixer,
     "Projection": projection,
     "Sample": sample,
+    "SparseAttentionIndexer": sparse_attention_indexer,
     "StateCommit": state_commit,
     "StreamMix": stream_mix,
     "VarlenCausalConvWithState": varlen_causal_conv_with_state,

@@ -6,6 +6,12 @@ from ortgdn.reference.attention import Requests, angles, rms_norm, rotate
 from ortgdn.reference.elementwise import Array, Float64, widen
 
 
+def best_blocks(heads: Float64, keys: Float64, most: int) -> Array:
+    """The best first. Unlike a matrix product, `einsum` gives equal keys equal scores."""
+    scores = np.maximum(np.einsum("hd,bd->hb", heads, keys), 0).sum(axis=0)
+    return np.argsort(-scores, kind="stable")[:most]
+
+
 def block_indexer(
     projection: Array,
     query_gain: Array,
@@ -65,8 +71,7 @@ def block_indexer(
         keys = rounded(pooled)
         for chosen, row, query in zip(selection[span], new, queries, strict=True):
             whole = (row + 1) // ratio
-            scores = np.maximum(np.einsum("hd,bd->hb", query, keys[:whole]), 0).sum(axis=0)
-            best = np.sort(np.argsort(-scores, kind="stable")[: token_budget // ratio])
+            best = np.sort(best_blocks(query, keys[:whole], token_budget // ratio))
             seen = (np.append(best, whole)[:, None] * ratio + np.arange(ratio)).ravel()
             chosen[: np.sum(seen <= row)] = seen[seen <= row]
     return selection.reshape(*projection.shape[:-1], selection.shape[1]), cache
