@@ -4,6 +4,7 @@ import pytest
 
 from support.ngrams import embedding_case, history_commit_case, ngram_mixer_case
 from support.op_case import BF16, F16, F32
+from support.op_indexers import check_indexer, indexer_case, padded_indexer_case, with_selection
 from support.op_inputs import (
     MIXED,
     ODD,
@@ -108,6 +109,14 @@ def test_attention_matches_the_reference(each_path, step, dtype, heads):
 def test_padded_attention_matches_the_reference(each_path, dtype, heads):
     case = padded_case(dtype, [75, 3], 5, 70, 75, heads)
     check_attention(each_path, with_positions(case, mrope_height=1, mrope_width=1))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_indexed_attention_matches_the_reference(each_path, dtype):
+    step = [(700, 1), (None, 5), (30, 40), (402, 9)]
+    check_indexer(each_path, indexer_case(dtype, step, 4, 128), in_place=True)
+    check_indexer(each_path, padded_indexer_case(dtype, [75, 3], 5, 70, 75, 4, 128))
+    check_attention(each_path, with_selection(attention_case(dtype, step, (4, 2, 256)), 35))
 
 
 @pytest.mark.parametrize(
