@@ -13,12 +13,15 @@ from ortgdn.fusions.contrib_ops import ContribOpsPass
 from ortgdn.fusions.experts import ExpertsPass
 from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
 from ortgdn.fusions.gated_delta_mixer.fusion import GatedDeltaMixerPass, Progress
+from ortgdn.fusions.indexer.fusion import IndexerPass
 from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.fusions.layer.mixer_pass import MixerPass
 from ortgdn.fusions.layer.replace import Site
 from ortgdn.fusions.native_state import NativeStatePass
+from ortgdn.fusions.ngram.fusion import NGramPass
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.fusions.stock_products import StockProductsPass
+from ortgdn.fusions.stream_mix.fusion import StreamMixPass
 from ortgdn.graph.flow import nested
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
@@ -32,7 +35,7 @@ class Options:
     """`contrib` leaves only ops that stock ONNX Runtime has."""
     device: Device = "cpu"
     products: bool = True
-    """With `ops="mixer"`, also make `Projection` and `Experts` nodes."""
+    """With `ops="mixer"`, also make `Projection`, `Experts` and `StreamMix` nodes."""
     fold_qk_norm: bool = False
     """Use `GatedDeltaNet`'s own q/k norm, whose epsilon is 1e-12, in place of the source's."""
     native_state: bool = False
@@ -85,14 +88,14 @@ def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
         passes.insert(0, StockProductsPass())
     else:
         products = product_passes(device) if chosen.products else []
-        passes.append(_AroundMixers([AttentionPass(), *products]))
+        passes.append(_AroundMixers([NGramPass(), IndexerPass(), AttentionPass(), *products]))
     return Pipeline(passes)
 
 
 def product_passes(device: Device) -> list[FusionPass]:
-    return [ExpertsPass(device=device), ProjectionPass(device=device)]
+    return [StreamMixPass(), ExpertsPass(device=device), ProjectionPass(device=device)]
 
 
 def before_packing(device: Device) -> Pipeline:
     """A step has only the library's attention, so it fuses that also where stock's is as good."""
-    return Pipeline([AttentionPass(for_packing=True), pipeline(device=device)])
+    return Pipeline([IndexerPass(), AttentionPass(for_packing=True), pipeline(device=device)])

@@ -31,6 +31,8 @@ PAST_NAMES = {
     "recurrent": "past.%d.recurrent",
 }
 PRESENT_NAMES = {kind: f"present.%d.{kind}" for kind in PAST_NAMES}
+INDEX_NAMES = ("past_key_values.%d.index_key", "present.%d.index_key")
+"""An indexer's raw keys, for which onnxruntime-genai has no name."""
 UPDATE_NAMES = {
     "conv": "state_update.%d.conv_value",
     "recurrent": "state_update.%d.recurrent_capsule",
@@ -38,7 +40,7 @@ UPDATE_NAMES = {
 VERIFY_LOGITS = "verify_logits"
 ROTARY_TABLES = ("rotary.cos", "rotary.sin")
 LAYER_OUTPUT = "layers.%d.output"
-"""The residual stream after a layer, which drafters read."""
+"""The residual after a layer, with its streams side by side, which drafters read."""
 
 HEAD_FILES = {"mtp": ("mtp.onnx",), "dflash": ("dflash.context.onnx", "dflash.onnx")}
 """The graphs of the drafters that read the target's hidden states."""

@@ -110,6 +110,15 @@ def _experts(inputs: Inputs, attributes: Attributes) -> Outputs:
     return {"output": inputs["input"]}
 
 
+def _stream_mix(inputs: Inputs, attributes: Attributes) -> Outputs:
+    (*tokens, width), count = inputs["streams"], attributes["num_branches"]
+    return {
+        "output": [*tokens, _formula(lambda width: width // count, width)],
+        "streams_out": inputs["streams"],
+        "post_gate": [*tokens, count],
+    }
+
+
 def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
     blocks, heads, rows, size = inputs["past_key"]
@@ -121,10 +130,53 @@ def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     }
 
 
+def _sparse_attention(inputs: Inputs, attributes: Attributes) -> Outputs:
+    width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
+    return {**_padded_attention(inputs, attributes), "output": [*inputs["query"][:-1], width]}
+
+
+def _masked_indexer(inputs: Inputs, attributes: Attributes) -> Outputs:
+    capacity = attributes["token_budget"] + attributes["compress_ratio"] - 1
+    batch, _, size = inputs["past_key"]
+    selection = [*inputs["query"][:-1], capacity]
+    return {"selected_indices": selection, "present_key": [batch, None, size]}
+
+
 def _padded_attention(inputs: Inputs, attributes: Attributes) -> Outputs:
     batch, heads, _, size = inputs["past_key"]
     cache = [batch, heads, None, size]
     return {"output": inputs["query"], "present_key": cache, "present_value": cache}
+
+
+def _indexer(inputs: Inputs, attributes: Attributes) -> Outputs:
+    capacity = attributes["token_budget"] + attributes["compress_ratio"] - 1
+    blocks, planes, rows, size = inputs["past_key"]
+    return {
+        "selection": [*inputs["projection"][:-1], capacity],
+        "present_key": [blocks, planes, rows if "cu_seqlens" in inputs else None, size],
+    }
+
+
+def _history(inputs: Inputs, attributes: Attributes, tokens: Shape, state: Shape) -> Shape:
+    """The update of a state that is a request's last rows."""
+    batch = tokens[0] if len(tokens) == 2 else _requests(inputs["cu_seqlens"])
+    return [batch, attributes["state_update_capacity"], state[2]]
+
+
+def _ngram_embedding(inputs: Inputs, attributes: Attributes) -> Outputs:
+    tokens, state = inputs["input_ids"], inputs["past_ids"]
+    sizes = inputs["vocab_sizes"][0], inputs["table"][1], inputs.get("codebook", [256, 1])[1]
+    return {
+        "output": [*tokens, _formula(lambda heads, codes, each: heads * codes * each, *sizes)],
+        "present_ids": state,
+        "ids_update": _history(inputs, attributes, tokens, state),
+    }
+
+
+def _ngram_mixer(inputs: Inputs, attributes: Attributes) -> Outputs:
+    x, state = inputs["input"], inputs["past_conv"]
+    update = _history(inputs, attributes, x[:-1], state)
+    return {"output": x, "present_conv": state, "conv_update": update}
 
 
 def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
@@ -138,15 +190,21 @@ def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
 
 
 RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
+    "BlockIndexer": _indexer,
     "CausalConvWithState": _conv,
+    "DynamicSparseAttention": _sparse_attention,
     "Experts": _experts,
     "GatedAttention": _attention,
     "GatedDeltaMixer": _mixer,
     "GatedDeltaNet": _delta,
     "GatedRMSNorm": _norm,
     "GroupQueryAttention": _padded_attention,
+    "NGramEmbedding": _ngram_embedding,
+    "NGramMixer": _ngram_mixer,
     "Projection": _projection,
     "Sample": _sample,
+    "SparseAttentionIndexer": _masked_indexer,
+    "StreamMix": _stream_mix,
     "VarlenCausalConvWithState": _varlen_conv,
 }
 """Each raises `LookupError` or `ValueError` when a shape that it needs is unknown or malformed."""

@@ -18,3 +18,8 @@ class ModelConfig:
     kv_heads: int
     head_size: int
     rotary: Rotary
+    streams: int = 1
+
+    @property
+    def residual_size(self) -> int:
+        return self.streams * self.hidden_size

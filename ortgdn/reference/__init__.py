@@ -14,27 +14,38 @@ from ortgdn.reference.conv import (
 )
 from ortgdn.reference.delta import gated_delta_net, replay_capsule, split_capsule
 from ortgdn.reference.evaluator import FUNCTIONS, onnx_ops
+from ortgdn.reference.indexer import block_indexer
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
+from ortgdn.reference.ngram import history_commit, ngram_embedding, ngram_mixer
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
+from ortgdn.reference.sparse import dynamic_sparse_attention, sparse_attention_indexer
+from ortgdn.reference.streams import stream_mix
 
 __all__ = [
     "FUNCTIONS",
+    "block_indexer",
     "causal_conv_with_state",
+    "dynamic_sparse_attention",
     "experts",
     "gated_attention",
     "gated_delta_mixer",
     "gated_delta_net",
     "gated_rms_norm",
     "group_query_attention",
+    "history_commit",
+    "ngram_embedding",
+    "ngram_mixer",
     "onnx_ops",
     "projection",
     "replay_capsule",
     "replay_conv_update",
     "sample",
+    "sparse_attention_indexer",
     "split_capsule",
     "state_commit",
+    "stream_mix",
     "varlen_causal_conv_with_state",
 ]

@@ -15,23 +15,34 @@ from ortgdn.reference.conv import causal_conv_with_state, varlen_causal_conv_wit
 from ortgdn.reference.delta import gated_delta_net
 from ortgdn.reference.elementwise import Array
 from ortgdn.reference.fallbacks import let_fallbacks_load
+from ortgdn.reference.indexer import block_indexer
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.reference.moe import experts
+from ortgdn.reference.ngram import history_commit, ngram_embedding, ngram_mixer
 from ortgdn.reference.norm import gated_rms_norm
 from ortgdn.reference.product import projection
 from ortgdn.reference.sampling import sample
+from ortgdn.reference.sparse import dynamic_sparse_attention, sparse_attention_indexer
+from ortgdn.reference.streams import stream_mix
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    "BlockIndexer": block_indexer,
     "CausalConvWithState": causal_conv_with_state,
+    "DynamicSparseAttention": dynamic_sparse_attention,
     "Experts": experts,
     "GatedAttention": gated_attention,
     "GatedDeltaMixer": gated_delta_mixer,
     "GatedDeltaNet": gated_delta_net,
     "GatedRMSNorm": gated_rms_norm,
     "GroupQueryAttention": group_query_attention,
+    "HistoryCommit": history_commit,
+    "NGramEmbedding": ngram_embedding,
+    "NGramMixer": ngram_mixer,
     "Projection": projection,
     "Sample": sample,
+    "SparseAttentionIndexer": sparse_attention_indexer,
     "StateCommit": state_commit,
+    "StreamMix": stream_mix,
     "VarlenCausalConvWithState": varlen_causal_conv_with_state,
 }
 """Each op's reference, by the op's name."""
@@ -50,8 +61,9 @@ class _ReferenceOp(OpRun):
 
 def output_types(op: schemas.Op, inputs: Sequence[Array | None]) -> list[np.dtype[Any]]:
     """The element type of each output that `op` gives for these inputs."""
-    if op.name == "StateCommit":
-        return [x.dtype for i, x in enumerate(inputs[2:]) if x is not None and i % 4 < 2]
+    if states := op.commits:
+        layers = enumerate(inputs[2:])
+        return [x.dtype for i, x in layers if x is not None and i % (2 * states) < states]
     bound = {
         port.type: x.dtype for port, x in zip(op.inputs, inputs, strict=False) if x is not None
     }

@@ -13,7 +13,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from ortgdn import reference, schemas
 from ortgdn.schemas import manual, onnx_defs
+from support.ngrams import embedding_case, history_commit_case, ngram_mixer_case
 from support.op_case import BF16, F16, F32
+from support.op_indexers import indexer_case
 from support.op_inputs import (
     commit_case,
     conv_case,
@@ -23,7 +25,7 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
-from support.op_products import DENSE, INT4, Form, experts_case, projection_case
+from support.op_products import DENSE, INT4, Form, experts_case, projection_case, stream_mix_case
 from support.op_runner import needs_stock_ops
 from support.op_steps import attention_case, sample_case
 
@@ -42,12 +44,17 @@ CASES = [
     mixer_case(BF16, [3, 2], state_dtype=F16, slots=[4, 0], pool_rows=5, **CAPTURE),
     mixer_case(F16, (2, 5), state_layout="kv").without_inputs("past_conv", "past_recurrent"),
     commit_case(BF16, [1, 2]),
+    embedding_case([3, 2], (2, F16), **CAPTURE),
+    ngram_mixer_case(BF16, (2, 5), **CAPTURE),
+    history_commit_case(F16, [1, 2]),
     attention_case(F32, [(3, 2)], cache=F16),
+    indexer_case(F16, [(3, 2)]),
     sample_case(np.zeros((2, 9), BF16), [{}, {}], drafts=[1, -1], first_rows=[0]),
     projection_case(F32, (2, 3), 64, [8, 4], [INT4, Form(dtype=BF16)], norm=True),
     projection_case(F16, 3, 64, 8, DENSE, activation="swiglu"),
     projection_case(F16, 3, 64, [8, 8], INT4, activation="swiglu"),
     experts_case(BF16, (2, 3), form=INT4),
+    stream_mix_case(F16, (2, 3), form=INT4),
 ]
 
 
@@ -134,18 +141,23 @@ def test_contrib_schemas_are_onnx_runtimes(op):
 
     def interface(schema):
         allowed = {t.type_param_str: set(t.allowed_type_strs) for t in schema.type_constraints}
+        allowed["tensor(int64)"] = {"tensor(int64)"}
         ports = [*schema.inputs, *schema.outputs]
         return [
             (p.name, p.option.name, allowed[getattr(p, "typeStr", None) or p.type_str])
             for p in ports
         ]
 
-    assert interface(onnx_defs.op_schema(op)) == interface(stock)
+    # An op that is only for the CPU displaces no kernel, so it may do less.
+    for ours, theirs in zip(interface(onnx_defs.op_schema(op)), interface(stock), strict=True):
+        assert ours == theirs or (op.cpu_only and ours[:2] == theirs[:2] and ours[2] < theirs[2])
     for attribute in op.attributes:
         default = onnx.AttributeProto.FromString(stock.attributes[attribute.name]._default_value)
-        ours = helper.make_attribute(attribute.name, attribute.default)
-        assert helper.get_attribute_value(ours) == helper.get_attribute_value(default)
-    assert len(op.attributes) == len(stock.attributes)
+        if default.type or not op.cpu_only:
+            ours = helper.make_attribute(attribute.name, attribute.default)
+            assert helper.get_attribute_value(ours) == helper.get_attribute_value(default)
+    missing = stock.attributes.keys() - {attribute.name for attribute in op.attributes}
+    assert missing <= {"index_topk", "head_weight_scale"}  # of a policy that is refused
 
 
 def test_the_reference_page_is_current():

@@ -2,7 +2,9 @@
 
 import pytest
 
+from support.ngrams import embedding_case, history_commit_case, ngram_mixer_case
 from support.op_case import BF16, F16, F32
+from support.op_indexers import check_indexer, indexer_case, padded_indexer_case, with_selection
 from support.op_inputs import (
     MIXED,
     ODD,
@@ -16,7 +18,15 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
-from support.op_products import DENSE, INT4, INT8, Form, experts_case, projection_case
+from support.op_products import (
+    DENSE,
+    INT4,
+    INT8,
+    Form,
+    experts_case,
+    projection_case,
+    stream_mix_case,
+)
 from support.op_steps import (
     attention_case,
     check_attention,
@@ -70,7 +80,17 @@ CASES = {
     "projection_generic": lambda: projection_case(F32, 21, 37, 13, Form(dtype=BF16), norm=True),
     "experts_decode": lambda: experts_case(BF16, 1, 512, 512, form=INT4, shared=(512,)),
     "experts_prefill": lambda: experts_case(F16, 200, 256, 256, form=INT4, shared=(512,)),
+    "experts_runs_decode": lambda: experts_case(BF16, 2, 512, 224, form=INT4, shared=(192,)),
+    "experts_runs_prefill": lambda: experts_case(F16, 150, 256, 96, form=INT8, shared=()),
     "experts_generic": lambda: experts_case(F32, 21, 23, 7, 5, shared=(6,)),
+    "ngram_embedding_decode": lambda: embedding_case([1, 8, 1], slots=[1, 4, -1], **CAPTURE),
+    "ngram_embedding_prefill": lambda: embedding_case((2, 300), (2, F16)),
+    "ngram_mixer": lambda: ngram_mixer_case(BF16, [20, 0, 1, 8], slots=[4, 0, -1, 2], **CAPTURE),
+    "history_commit": lambda: history_commit_case(BF16, [0, 2, 8], slots=[4, -1, 0]),
+    "stream_mix_decode": lambda: stream_mix_case(BF16, 1, 544, 64, INT8),
+    "stream_mix_lanes": lambda: stream_mix_case(F16, 11, 96, count=3),
+    "stream_mix_prefill": lambda: stream_mix_case(BF16, 70, form=INT8),
+    "stream_mix_generic": lambda: stream_mix_case(F32, 3, 23, 7),
 }
 
 
@@ -89,6 +109,14 @@ def test_attention_matches_the_reference(each_path, step, dtype, heads):
 def test_padded_attention_matches_the_reference(each_path, dtype, heads):
     case = padded_case(dtype, [75, 3], 5, 70, 75, heads)
     check_attention(each_path, with_positions(case, mrope_height=1, mrope_width=1))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_indexed_attention_matches_the_reference(each_path, dtype):
+    step = [(700, 1), (None, 5), (30, 40), (402, 9)]
+    check_indexer(each_path, indexer_case(dtype, step, 4, 128), in_place=True)
+    check_indexer(each_path, padded_indexer_case(dtype, [75, 3], 5, 70, 75, 4, 128))
+    check_attention(each_path, with_selection(attention_case(dtype, step, (4, 2, 256)), 35))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortgdn.export.blocks.attention import Attention
+from ortgdn.export.blocks.indexed_attention import Indexing
 from ortgdn.export.blocks.linear_attention import DeltaWeights, LayerWriter, linear_attention
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.blocks.padding import INT32, read_mask
@@ -25,15 +26,16 @@ class Mixing:
         qkv: ir.Value,
         head_norms: Sequence[Norm] = (),
         gate: ir.Value | None = None,
+        indexing: Indexing | None = None,
     ) -> ir.Value:
-        return self.attention.attend(index, self.tokens, qkv, head_norms, gate)
+        return self.attention.attend(index, self.tokens, qkv, head_norms, gate, indexing)
 
     def delta(self, index: int, name: str, x: ir.Value, weights: DeltaWeights) -> ir.Value:
         lengths = self.tokens.lengths
         return linear_attention(self.graph, index, name, x, weights, lengths, self._write)
 
     def finish(self, x: ir.Value) -> ir.Value:
-        """Of `x [B, S, hidden]`, the tokens that get logits. None may be mixed after this."""
+        """Of the residual `x`, the tokens that get logits. None may be mixed after this."""
         graph, tokens, drafts = self.graph, self.tokens, self.graph.options.draft_tokens
         columns = tokens.places
         if graph.options.logits == "last":
@@ -43,6 +45,6 @@ class Mixing:
                 start = graph.op("Neg", graph.dim(tokens.places, 1))
                 ends, axes = graph.constant([END]), graph.constant([1])
                 columns = graph.op("Slice", columns, start, ends, axes)
-        hidden = graph.constant([1, 1, graph.config.hidden_size])
-        wanted = graph.op("Expand", graph.unsqueeze(columns, 2), hidden)
+        width = graph.constant([1, 1, graph.config.residual_size])
+        wanted = graph.op("Expand", graph.unsqueeze(columns, 2), width)
         return graph.op("GatherElements", x, wanted, axis=1)
