@@ -17,6 +17,7 @@ from ortgdn.folder import ModelFolder
 from ortgdn.generate.sampling import Sampling
 from ortgdn.reference.elementwise import Array
 from ortgdn.reference.sampling import MOST_ALTERNATIVES
+from ortgdn.stops import stop_strings
 from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
 
 _SAMPLING_OPTIONS = frozenset(field.name for field in dataclasses.fields(Sampling))
@@ -93,7 +94,7 @@ class RequestMaker:
             embeddings=rows,
             positions=places,
             prompt_alternatives=prompt_logprobs,
-            reply=Reply(self._tokenizer, _stop_strings(stop)),
+            reply=Reply(self._tokenizer, stop_strings(stop)),
         )
 
     def _prompt_tokens(self, prompt: str | Sequence[int], room: int) -> list[int]:
@@ -157,13 +158,3 @@ def _array(name: str, given: Any, kinds: str) -> Array:
     if array.dtype.kind not in kinds:
         raise OrtgdnError(f"{name} cannot have the type {array.dtype}")
     return array
-
-
-def _stop_strings(stop: str | Iterable[str] | None) -> list[str]:
-    require_type("stop", stop, Iterable | None, "text or a list of texts")
-    stops = [stop] if isinstance(stop, str) else list(stop or ())
-    for text in stops:
-        require_type("a stop string", text, str, "text; token ids go in stop_tokens")
-        if not text:
-            raise OrtgdnError("a stop string is empty: give it at least one character")
-    return stops
