@@ -27,6 +27,7 @@ void Compute(const schema::BlockIndexer& op, const Call& call) {
   key_gain.RequireShape({p.size}, "[D]");
   p.query_gain = query_gain.As<float>(), p.key_gain = key_gain.As<float>();
   ReadPlaces(p, call, tokens, places);
+  p.skips_padding = false;  // its stock form is the same on every provider
   Extent(p.batch.tokens * (p.heads + 1), "tokens times heads");
 
   const Shape shape{p.blocks, p.kv_heads, p.block_size, p.size};
