@@ -37,6 +37,8 @@ class Session:
         options.enable_mem_pattern = False  # it would keep a plan for every shape that occurs
         if device.name == "cuda":
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            # The arena grows by doubling, and so could take all that the weights leave.
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         self._weights = WeightsInUse()
         with (
             self._weights.loading(model, mapped=device.name == "cpu"),
