@@ -103,7 +103,6 @@ class DecoderLayer : Workload {
     static constexpr int32_t kPast[] = {150}, kStarts[] = {0}, kTable[] = {2, 0, 3, 1};
     AttentionParams p{};
     p.type = p.cache_type = kFloat;
-    p.table_type = c_.weight_type;
     p.batch = {1, c_.tokens, c_.tokens};
     p.heads = 6, p.kv_heads = 2, p.size = 74;
     for (HeadRows* part : {&p.query, &p.key, &p.value, &p.gate}) {
@@ -111,13 +110,14 @@ class DecoderLayer : Workload {
     }
     p.query_gain = Floats("gain", p.size), p.key_gain = Floats("gain", p.size);
     p.epsilon = 1e-6f, p.scale = 0.1f;
-    p.behind = 256;
-    p.positions = 256, p.pairs = 9;
-    p.cos = Random("cos", p.table_type, p.positions * p.pairs);
-    p.sin = Random("sin", p.table_type, p.positions * p.pairs);
+    p.behind = p.most_rows = 256;
+    Rotary& r = p.rotary;
+    r.type = c_.weight_type, r.positions = p.most_rows, r.pairs = 9;
+    r.cos = Random("cos", r.type, r.positions * r.pairs);
+    r.sin = Random("sin", r.type, r.positions * r.pairs);
     p.blocks = p.table_size = 4, p.block_size = 64;
-    p.keys = Floats("keys", p.positions * p.kv_heads * p.size);
-    p.values = Floats("values", p.positions * p.kv_heads * p.size);
+    p.keys = Floats("keys", p.most_rows * p.kv_heads * p.size);
+    p.values = Floats("values", p.most_rows * p.kv_heads * p.size);
     p.past_lengths = kPast, p.table_starts = kStarts, p.table = kTable;
     p.output = Floats("attention", c_.tokens * p.heads * p.size);
     return p;

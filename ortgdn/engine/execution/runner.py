@@ -140,7 +140,7 @@ class ModelRunner:
     def _fill(self, ticket: Ticket) -> None:
         """The graph finds its tokens among the words: in `ids`, or in the last step's outputs."""
         given, starts, words = ticket.inputs.words, ticket.plan.starts, ticket.mailbox.words
-        places = list(range(starts["ids"], starts["ids"] + len(given["ids"])))
+        places = np.arange(starts["ids"], starts["ids"] + len(given["ids"]))
         for piece, offset in zip(ticket.pieces, given["cu_seqlens"], strict=False):
             if piece.tokens[0] == UNSEEN:
                 places[offset] = self._words.border - self._chosen[piece.seat]
