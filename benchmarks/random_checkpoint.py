@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ortgdn.bench.random_model import write_geometry
 from ortgdn.export.synthetic import GEOMETRIES
-from ortgdn.tokenizer import TOKENIZER_FILE
+from ortgdn.tokenizer.files import TOKENIZER_FILE
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("geometry", choices=GEOMETRIES)

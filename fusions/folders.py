@@ -13,22 +13,23 @@ from ortgdn.fusions.gated_delta_mixer.region import is_depthwise_conv
 from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.graph.flow import Flow, nested
 from ortgdn.jsonfile import Settings
+from ortgdn.modelfile.reading import locate
 
 
 def find_decoder(source: Path) -> Path:
     """The model to fuse: the file `source`, or the decoder among the models in that folder."""
     if not source.is_dir():
-        return modelfile.locate(source)
+        return locate(source)
     mend(source)
     if named := named_decoder(source):
-        return modelfile.locate(named)
+        return locate(named)
     models = [file for file in files_of(source) if file.suffix == ".onnx"]
     if len(models) > 1 and source / MODEL_FILE not in models:
         models = [file for file in models if _has_layers(modelfile.load(file))] or models
         if len(models) > 1:
             names = ", ".join(str(file.relative_to(source)) for file in models)
             raise OrtgdnError(f"{source} holds {names}: name the model file")
-    return models[0] if len(models) == 1 else modelfile.locate(source)
+    return models[0] if len(models) == 1 else locate(source)
 
 
 def named_decoder(folder: Path) -> Path | None:

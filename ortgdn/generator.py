@@ -23,7 +23,7 @@ from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import FinishReason, Logprob, Request, Update
 from ortgdn.errors import OrtgdnError
 from ortgdn.runtime import Device
-from ortgdn.tokenizer import Messages
+from ortgdn.tokenizer.template import Messages
 
 Prompt = str | Sequence[int]
 

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 
 from ortgdn.bench.decoders import PREFILLS, StepTime, open_decoder, time_sessions
-from ortgdn.bench.generation import PROMPTS, Throughput, time_lanes
-from ortgdn.bench.random_model import export_random_model
 from ortgdn.bench.timing import Step, seconds_of
 from ortgdn.bench.traffic import Traffic, bandwidth
 from ortgdn.engine.engine import Engine
@@ -20,16 +18,6 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.sampling import Draft
 from ortgdn.runtime import Device
-
-__all__ = [
-    "PROMPTS",
-    "StepTime",
-    "Throughput",
-    "export_random_model",
-    "time_lanes",
-    "time_rounds",
-    "time_steps",
-]
 
 _PAST_OF_A_BATCH = 128
 _WARM_UPS = 3

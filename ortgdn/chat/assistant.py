@@ -22,7 +22,7 @@ from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import Request, TokenMask
 from ortgdn.errors import OrtgdnError
 from ortgdn.stops import stop_strings
-from ortgdn.tokenizer import Messages
+from ortgdn.tokenizer.template import Messages
 
 MOST_SCHEMA_BYTES = 128 * 1024
 _PROBE = [{"role": role, "content": f"{role}?"} for role in ("user", "system", "user")]

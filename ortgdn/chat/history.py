@@ -14,7 +14,7 @@ from typing import Any
 from ortgdn.arguments import require_type
 from ortgdn.chat.arguments import to_json
 from ortgdn.errors import OrtgdnError
-from ortgdn.tokenizer import Messages
+from ortgdn.tokenizer.template import Messages
 
 Message = dict[str, Any]
 

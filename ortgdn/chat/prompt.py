@@ -15,8 +15,9 @@ from typing import Any
 import tokenizers
 
 from ortgdn.errors import ContextFull, OrtgdnError
-from ortgdn.tokenizer import Messages, Tokenizer
+from ortgdn.tokenizer import Tokenizer
 from ortgdn.tokenizer.pieces import pieces_of
+from ortgdn.tokenizer.template import Messages
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TRUSTED_ROLES = ("system", "assistant")

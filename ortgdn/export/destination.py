@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ortgdn import modelfile
 from ortgdn.atomic import nearest_existing, publish, staging_for
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
@@ -16,6 +15,7 @@ from ortgdn.export.sidecars import COPIED_FILES
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.folder import GENAI_CONFIG, HEAD_FILES, MANIFEST, MODEL_FILE
 from ortgdn.jsonfile import Settings, write_json
+from ortgdn.modelfile.sharing import is_data_of_only, is_produced_by
 from ortgdn.tokenizer.files import QWEN3_5, TOKENIZER_CONFIG
 
 _SETTINGS_FILES = (*COPIED_FILES, GENAI_CONFIG)
@@ -101,11 +101,11 @@ def _stale_heads(staging: Path, folder: Path) -> Iterator[Path]:
         if _is_ours(model := folder / name) and not (staging / name).exists():
             yield Path(name)
             data = folder.glob(f"{name}*.data")
-            yield from (Path(file.name) for file in data if modelfile.is_data_of_only(file, model))
+            yield from (Path(file.name) for file in data if is_data_of_only(file, model))
 
 
 def _is_ours(model: Path) -> bool:
-    return modelfile.is_produced_by(model, PRODUCER)
+    return is_produced_by(model, PRODUCER)
 
 
 def _digest(file: Path) -> str:

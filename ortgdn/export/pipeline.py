@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ortgdn import modelfile, passes, schemas
+from ortgdn import passes, schemas
 from ortgdn.export.blocks.feed_forward import refuse_what_cuda_cannot_run
 from ortgdn.export.check import CheckSkipped, self_check
 from ortgdn.export.decoder import build_decoder, count_operations
@@ -16,6 +16,7 @@ from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.folder import MODEL_FILE
+from ortgdn.modelfile.writing import stage
 
 _BFLOAT16_ARITHMETIC = 3
 
@@ -64,7 +65,7 @@ def export_checkpoint(
     with staged(out_dir, source, models, total, notes) as staging:
         write_sidecars(source, staging, family, options)
         for name, each in models.items():
-            (*data, _), _ = modelfile.stage(each, out_dir / name, staging, advance)
+            (*data, _), _ = stage(each, out_dir / name, staging, advance)
             if data and data[0].name != (usual := f"{name}.data") and (out_dir / usual).exists():
                 notes.append(f"wrote {data[0].name}, since another model may need {usual}")
         advance(total - written)  # the tensors inside the model file

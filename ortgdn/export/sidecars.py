@@ -23,8 +23,8 @@ from ortgdn.folder import (
 )
 from ortgdn.jsonfile import Settings, read_text, write_json
 from ortgdn.library import library_path
-from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE, Tokenizer
-from ortgdn.tokenizer.files import has_tokenizer
+from ortgdn.tokenizer import Tokenizer
+from ortgdn.tokenizer.files import TOKENIZER_CONFIG, TOKENIZER_FILE, has_tokenizer
 from ortgdn.tokenizer.template import read_templates
 from ortgdn.version import __version__
 

@@ -15,7 +15,7 @@ from ortgdn.export.checkpoint.shards import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from ortgdn.export.families import read_family
 from ortgdn.export.families.family import Family
 from ortgdn.export.matrix import Array
-from ortgdn.tokenizer import TOKENIZER_CONFIG, TOKENIZER_FILE
+from ortgdn.tokenizer.files import TOKENIZER_CONFIG, TOKENIZER_FILE
 
 Shapes = dict[str, tuple[int, ...]]
 QWEN3_5_0_8B = {

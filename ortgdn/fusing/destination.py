@@ -7,13 +7,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ortgdn import modelfile
 from ortgdn.atomic import mend, publish, restrict, staging_for
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, MANIFEST
 from ortgdn.fusing import sidecars
 from ortgdn.fusing.trial import require_no_worse
 from ortgdn.fusions.folders import files_of, named_decoder
+from ortgdn.modelfile.origin import data_files
+from ortgdn.modelfile.sharing import is_read_by_another
+from ortgdn.modelfile.writing import destination, stage
 from ortgdn.runtime import Device
 from ortgdn.untrusted import belongs_to
 
@@ -36,7 +38,7 @@ class Destination:
         self._source = source
         self._copies: list[Path] = []
         in_place = target.exists() and target.samefile(source)
-        self.model_file = decoder if in_place else modelfile.destination(target)
+        self.model_file = decoder if in_place else destination(target)
         self._folder = source if in_place and source.is_dir() else self.model_file.parent
         mend(self._folder)
         self._home: Path | None = None
@@ -53,12 +55,11 @@ class Destination:
 
     def _other_files(self, decoder: Path, model: ir.Model) -> list[Path]:
         """All but the decoder, and but those of its data files that no other model reads."""
-        own = modelfile.data_files(model)
+        own = data_files(model)
         return [
             file.relative_to(self._source)
             for file in files_of(self._source, skip=self._folder)
-            if file != decoder
-            and (file.resolve() not in own or modelfile.is_read_by_another(file, decoder))
+            if file != decoder and (file.resolve() not in own or is_read_by_another(file, decoder))
         ]
 
     def _refuse_another_model(self) -> None:
@@ -94,7 +95,7 @@ class Destination:
                     self._copy(name, staging)
                 notes = sidecars.update(self._home, model, staging) if self._home else []
                 names = [file.relative_to(staging) for file in files_of(staging)]
-                files, _ = modelfile.stage(model, self.model_file, staging / place)
+                files, _ = stage(model, self.model_file, staging / place)
                 names += [place / file.name for file in files]
                 if self.model_file.is_file():
                     require_no_worse(staging / names[-1], self.model_file, device)

@@ -17,6 +17,7 @@ from ortgdn.fusions.fuser import Report, fuse_in_place
 from ortgdn.fusions.gated_delta_mixer.fusion import Progress
 from ortgdn.fusions.pipeline import Options
 from ortgdn.graph.collector import collector_paused
+from ortgdn.modelfile.reading import from_proto
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
 
@@ -81,7 +82,7 @@ def _fuse_copy(
     if isinstance(model, ir.Model):
         copy = model.clone()
     elif isinstance(model, onnx.ModelProto):
-        copy = modelfile.from_proto(model)
+        copy = from_proto(model)
     else:
         copy = modelfile.load(find_decoder(Path(model)))
     report = fuse_in_place(copy, options)

@@ -5,16 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.tokenizer.files import TOKENIZER_CONFIG, TOKENIZER_FILE, read_definition
+from ortgdn.tokenizer.files import read_definition
 from ortgdn.tokenizer.template import Messages, read_templates, render_chat
-
-__all__ = [
-    "TOKENIZER_CONFIG",
-    "TOKENIZER_FILE",
-    "Messages",
-    "Tokenizer",
-    "require_in_vocabulary",
-]
 
 
 class Tokenizer:

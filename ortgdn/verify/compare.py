@@ -15,6 +15,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.fusions.folders import find_decoder
 from ortgdn.graph.flow import static_dims
+from ortgdn.modelfile.reading import from_proto, locate
 from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.plain.interface import Interface
 from ortgdn.plain.values import Feed
@@ -111,10 +112,8 @@ def _on_disk(model: Model) -> Iterator[Path]:
         yield find_decoder(Path(model))
         return
     with temporary_folder() as folder:
-        modelfile.save(
-            model if isinstance(model, ir.Model) else modelfile.from_proto(model), folder
-        )
-        yield modelfile.locate(folder)
+        modelfile.save(model if isinstance(model, ir.Model) else from_proto(model), folder)
+        yield locate(folder)
 
 
 @contextlib.contextmanager

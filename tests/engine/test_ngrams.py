@@ -12,7 +12,7 @@ import ortgdn
 from ortgdn import modelfile
 from ortgdn.fusions.packing.step import PackingPass
 from ortgdn.generate.sampling import Draft
-from ortgdn.modelfile import QueuedReads
+from ortgdn.modelfile.in_use import QueuedReads
 from support.checkpoints import copy_of, random_ids
 from support.decoders import BareDecoder
 from support.engines import finish

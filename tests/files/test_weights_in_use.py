@@ -12,6 +12,7 @@ import ortgdn
 from ortgdn import OrtgdnError, modelfile
 from ortgdn.engine.execution import session
 from ortgdn.modelfile import in_use
+from ortgdn.modelfile.in_use import room_beside_weights
 
 PROMPT = list(range(100))
 
@@ -128,5 +129,5 @@ def test_pools_leave_room_for_the_mapped_weights(data, monkeypatch):
         monkeypatch.setattr(in_use, "free_memory", lambda free=free: free)
         engine = ortgdn.Engine(data.parent, threads=1)
         sizes.append(engine.statistics().blocks)
-        assert free // 8 <= modelfile.room_beside_weights() < free - 0.8 * size
+        assert free // 8 <= room_beside_weights() < free - 0.8 * size
     assert sizes[0] > sizes[1] > sizes[2]

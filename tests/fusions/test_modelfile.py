@@ -12,6 +12,7 @@ import pytest
 
 from ortgdn import OrtgdnError, modelfile
 from ortgdn.graph import limits
+from ortgdn.modelfile.reading import locate
 from support.folders import contents, into_hub_cache
 from support.source_graphs import Source
 
@@ -107,11 +108,11 @@ def test_link_in_the_cache_may_lead_only_to_its_blobs(tmp_path):
 def test_folder_stands_for_its_model(tmp_path):
     folder = tmp_path / "mödel 模型"
     only = write_external(folder, "decoder.onnx")
-    assert modelfile.locate(folder) == only
+    assert locate(folder) == only
     write_external(folder, "encoder.onnx")
     with pytest.raises(OrtgdnError, match=r"decoder\.onnx, encoder\.onnx: name the model"):
         modelfile.load(folder)
-    assert write_external(folder) == modelfile.locate(folder)
+    assert write_external(folder) == locate(folder)
     assert weights(modelfile.load(folder)) == weights(Source().model())
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ortgdn.engine.execution import cudart
 from ortgdn.errors import OrtgdnError
 from ortgdn.library import is_replayable
-from ortgdn.modelfile import room_beside_weights
+from ortgdn.modelfile.in_use import room_beside_weights
 from ortgdn.runtime import Device, require_cuda
 
 Work = Callable[[], None]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.engine.execution.device import Cpu, Tensor
-from ortgdn.modelfile import QueuedReads
+from ortgdn.modelfile.in_use import QueuedReads
 
 
 class HostWeights:

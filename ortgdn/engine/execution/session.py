@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from ortgdn.engine.execution.device import Cpu, Tensor
 from ortgdn.engine.execution.host_weights import HostWeights
-from ortgdn.modelfile import WeightsInUse
+from ortgdn.modelfile.in_use import WeightsInUse
 from ortgdn.runtime import create_session, failing_as, require_utf8
 from ortgdn.scratch import temporary_folder
 

@@ -12,7 +12,7 @@ from ortgdn.chat.schemas import Schema
 from ortgdn.chat.tools import Toolbox
 from ortgdn.serve.dialects.foreign import FOREIGN, changes_the_answer
 from ortgdn.serve.errors import ApiError
-from ortgdn.tokenizer import Messages
+from ortgdn.tokenizer.template import Messages
 
 MOST_STOPS, LONGEST_STOP = 16, 256
 MOST_BIASES = 1024
