@@ -11,7 +11,7 @@ from ortgdn.fusions.products.matching import is_op
 from ortgdn.fusions.products.matrices import KernelMatrix, Layout
 from ortgdn.fusions.products.prepacked import raw_codes
 from ortgdn.graph.builder import typed
-from ortgdn.graph.editing import redirect
+from ortgdn.graph.editing import add_weight, redirect
 from ortgdn.graph.flow import literal
 from ortgdn.graph.streamed import Array, StreamedTensor, read
 
@@ -82,11 +82,9 @@ class RowMajorWeights:
         return None
 
     def _new(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-        while name in self._graph.initializers:
-            name += "_"
         tensor.name = name
         value = typed(ir.Value(name=name, const_value=tensor), tensor.dtype, tensor.shape.numpy())
-        self._graph.register_initializer(value)
+        add_weight(self._graph, value)
         return value
 
 

@@ -14,8 +14,15 @@ def insert(build: Builder, before: ir.Node) -> None:
     """Move the builder's nodes and weights into the graph of `before`."""
     assert before.graph is not None
     for weight in build.weights:
-        before.graph.register_initializer(weight)
+        add_weight(before.graph, weight)
     before.prepend(build.nodes)
+
+
+def add_weight(graph: ir.Graph, weight: ir.Value) -> None:
+    """Under another name if its own is taken, as by an earlier rewrite of the same place."""
+    while weight.name in graph.initializers:
+        weight.name = f"{weight.name}_"
+    graph.register_initializer(weight)
 
 
 def redirect(old: ir.Value, new: ir.Value) -> None:

@@ -89,3 +89,11 @@ def test_fuse_takes_a_path(tmp_path):
         np.max([x.error for x in ortgdn.compare(tmp_path / "a.onnx", report.written).outputs])
         < 1e-4
     )
+
+
+def test_a_model_can_go_back_and_forth_between_the_two_kinds_of_ops():
+    source = Source()
+    model = source.model()
+    for ops in ("mixer", "contrib") * 3:
+        passes.pipeline(ops=ops)(model)
+    assert_same_results(ir.to_proto(model), ir.to_proto(source.model()), source.feed())
