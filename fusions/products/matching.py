@@ -81,6 +81,18 @@ def scalar(value: ir.Value | None) -> float | None:
     return float(tensor.numpy().item()) if tensor is not None and is_scalar else None
 
 
+def from_the_end(axis: int, x: ir.Value) -> int:
+    """An axis of `x` as a negative number, if the rank is declared."""
+    return axis - len(x.shape) if axis >= 0 and x.shape is not None else axis
+
+
+def only_axis(node: ir.Node, x: ir.Value) -> int | None:
+    """The one axis of `x` that a reduction or `Unsqueeze` names, `from_the_end`."""
+    given = literal(input_at(node, 1))
+    axes = given.numpy().ravel().tolist() if given else node.attributes.get_ints("axes", [])
+    return from_the_end(axes[0], x) if len(axes) == 1 else None
+
+
 def element_type(value: ir.Value) -> ir.DataType | None:
     """The type that the graph declares, or that follows from the nodes before `value`."""
     while (declared := declared_type(value)) is None:

@@ -10,7 +10,9 @@ from ortgdn.fusions.products.matching import (
     FLOAT,
     either_order,
     element_type,
+    from_the_end,
     made_by,
+    only_axis,
     operand,
     scalar,
 )
@@ -41,7 +43,7 @@ def absorb_norm(value: ir.Value) -> bool:
         return False
     assert signatures[0] is not None
     dtype, columns = signatures[0].dtype, signatures[0].forms[0].columns
-    norm = _skip_norm(value) or _norm(_uncast(value, dtype), dtype)
+    norm = _skip_norm(value) or _norm(uncast(value, dtype), dtype)
     if norm is None or norm.epsilon < 0 or _dims(norm.gain) != [columns]:
         return False
     gain_type = element_type(norm.gain)
@@ -49,7 +51,7 @@ def absorb_norm(value: ir.Value) -> bool:
         return False
     if norm.skip:
         norm = dataclasses.replace(norm, input=_add_apart(norm.skip, dtype))
-    elif (source := _in_type(norm.input, dtype)) is not None:
+    elif (source := in_type(norm.input, dtype)) is not None:
         norm = dataclasses.replace(norm, input=source)
     else:
         return False
@@ -69,14 +71,14 @@ def _dims(value: ir.Value) -> list[int | str | None] | None:
     return static_dims(value)
 
 
-def _uncast(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+def uncast(value: ir.Value, dtype: ir.DataType) -> ir.Value:
     """`value` before its casts to float or `dtype`, which change only its precision."""
     while (cast := made_by(value, "Cast")) and element_type(value) in (dtype, FLOAT):
         value = operand(cast)
     return value
 
 
-def _in_type(value: ir.Value, dtype: ir.DataType) -> ir.Value | None:
+def in_type(value: ir.Value, dtype: ir.DataType) -> ir.Value | None:
     """`value`, or what it was widened from, in the type of the products."""
     if element_type(value) == FLOAT != dtype and (cast := made_by(value, "Cast")):
         value = operand(cast)
@@ -107,13 +109,20 @@ def _add_apart(skip: ir.Node, dtype: ir.DataType) -> ir.Value:
 def _norm(value: ir.Value, dtype: ir.DataType) -> _Norm | None:
     if node := made_by(value, "SimplifiedLayerNormalization", "RMSNormalization"):
         x, get = operand(node), node.attributes
-        if value.index() != 0 or not _is_last_axis(get.get_int("axis", -1), x):
+        if value.index() != 0 or from_the_end(get.get_int("axis", -1), x) != -1:
             return None
         return _Norm(x, operand(node, 1), get.get_float("epsilon", 1e-5))
     for unit, gain in either_order(made_by(value, "Mul")):
-        for x, root in _quotients(_uncast(unit, dtype)):
-            if (epsilon := _epsilon_under(root, x)) is not None:
-                return _Norm(x, gain, epsilon)
+        if found := over_its_rms(uncast(unit, dtype)):
+            return _Norm(found[0], gain, found[1])
+    return None
+
+
+def over_its_rms(value: ir.Value) -> tuple[ir.Value, float] | None:
+    """`x` and the epsilon, if `value` is `x / sqrt(mean(x^2) + epsilon)` along the last axis."""
+    for x, root in _quotients(value):
+        if (epsilon := _epsilon_under(root, x)) is not None:
+            return x, epsilon
     return None
 
 
@@ -135,12 +144,9 @@ def _epsilon_under(value: ir.Value, x: ir.Value) -> float | None:
     root = made_by(value, "Sqrt")
     for mean, epsilon in either_order(made_by(operand(root), "Add") if root else None):
         node = made_by(mean, "ReduceMean")
-        if node is not None and _is_square(operand(node), x):
-            given = literal(input_at(node, 1))
-            axes = given.numpy().tolist() if given else node.attributes.get_ints("axes", [])
-            keeps_the_axis = node.attributes.get_int("keepdims", 1)
-            if keeps_the_axis and len(axes) == 1 and _is_last_axis(axes[0], x):
-                return scalar(epsilon)
+        is_mean = node is not None and node.attributes.get_int("keepdims", 1)
+        if node and is_mean and _is_square(operand(node), x) and only_axis(node, x) == -1:
+            return scalar(epsilon)
     return None
 
 
@@ -148,7 +154,3 @@ def _is_square(value: ir.Value, x: ir.Value) -> bool:
     if node := made_by(value, "Pow"):
         return operand(node) is x and scalar(operand(node, 1)) == 2
     return (node := made_by(value, "Mul")) is not None and list(node.inputs) == [x, x]
-
-
-def _is_last_axis(axis: int, x: ir.Value) -> bool:
-    return axis == -1 or (x.shape is not None and axis == len(x.shape) - 1)

@@ -64,8 +64,19 @@ class Shapes:
 
     def have_the_same_tokens(self, a: ir.Value, b: ir.Value) -> bool:
         """Whether the two certainly agree in all axes before the last."""
-        declared = _completed(a, None), _completed(b, None)
-        return any(x and y and x[:-1] == y[:-1] for x, y in ((self[a], self[b]), declared))
+        return any(x and y and x[:-1] == y[:-1] for x, y in self._views(a, b))
+
+    def split_of(self, flat: ir.Value, apart: ir.Value) -> tuple[int, int] | None:
+        """The last two sizes of a reshaped `flat`, if it certainly keeps the axes before them."""
+        for x, y in self._views(flat, apart):
+            match y[-2:]:
+                case (int(groups), int(size)) if x and x[:-1] == y[:-2]:
+                    return groups, size
+        return None
+
+    def _views(self, a: ir.Value, b: ir.Value) -> list[tuple[Dims, Dims]]:
+        """As they follow from the nodes, and as they are declared."""
+        return [(self[a], self[b]), (_completed(a, None), _completed(b, None))]
 
     def _infer(self, node: ir.Node, value: ir.Value) -> _Found:
         if input_at(node, 0) is None:

@@ -17,7 +17,7 @@ def swiglu_of(value: ir.Value, products: Mapping[ir.Value, Product]) -> list[Pro
             return None
         return _halved(gate, products) if up is None else _pair(gate, up, products)
     for activated, up in either_order(made_by(value, "Mul")):
-        if is_private(activated) and (source := _silu_input(activated)):
+        if is_private(activated) and (source := silu_input(activated)):
             return _pair(source, up, products)
     return None
 
@@ -28,7 +28,7 @@ def _is_plain(node: ir.Node) -> bool:
     return unscaled and get("limit", 0.0) <= 0
 
 
-def _silu_input(value: ir.Value) -> ir.Value | None:
+def silu_input(value: ir.Value) -> ir.Value | None:
     if node := made_by(value, "QuickGelu", "Swish"):
         alpha = node.attributes.get_float("alpha", 1.702 if node.op_type == "QuickGelu" else 1.0)
         return operand(node) if alpha == 1 and is_private(operand(node)) else None

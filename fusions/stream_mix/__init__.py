@@ -1,1 +1,1 @@
-"""The pass that makes `StreamMix` nodes: `reading` finds them, and `fallback` is the way back."""
+"""The pass that makes `StreamMix` nodes. `reading` and `spelled` find them."""

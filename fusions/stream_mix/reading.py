@@ -1,7 +1,7 @@
 """Reading a gate on several residual streams from ONNX Runtime's hyper-connection ops."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -21,7 +21,9 @@ from ortgdn.fusions.products.matrices import (
     constant,
     dense_matrix,
     is_product,
+    read_product,
 )
+from ortgdn.fusions.products.swiglu import silu_input
 from ortgdn.graph.flow import input_at
 
 STREAM_MIX = "StreamMix"
@@ -44,6 +46,15 @@ class Gate:
     streams_out: ir.Value | None = None
     written: list[ir.Value] = field(default_factory=list)
     """The output of the block before, and its gate."""
+
+
+class Write(NamedTuple):
+    """Adds a block's output to each of `count` streams, times that stream's share."""
+
+    streams: ir.Value
+    block_output: ir.Value
+    shares: ir.Value
+    count: int
 
 
 def read_whole(node: ir.Node) -> Gate:
@@ -69,38 +80,55 @@ def read_whole(node: ir.Node) -> Gate:
     )
 
 
-def read_parts(mix: ir.Node, read_product: Callable[[ir.Node], Product]) -> Gate:
+def read_parts(mix: ir.Node) -> Gate:
     """From the nodes that end in a `HyperConnectionPreMix`."""
-
-    def before(value: ir.Value, op_type: str | None = None) -> ir.Node:
-        node = made_by(value, op_type) if op_type else value.producer()
-        if not (node and is_private(value) and (op_type or is_product(node))):
-            raise DeclinedError(f"{value.name} is not a {op_type or 'product'} for it alone")
-        return node
-
     normed, count = operand(mix), mix.attributes.get_int("num_branches", 0)
     norm = made_by(normed, NORM)
     if not norm or norm.attributes.get_int("num_branches", 0) != count or not input_at(norm, 1):
         raise DeclinedError("it does not mix streams that are normalised with a gain")
-    up = read_product(before(operand(before(operand(mix, 1), "Sigmoid"))))
-    silu = before(up.input, "ScaledSiLU")
-    down = read_product(first := before(operand(silu)))
-    alpha = scalar(silu.inputs[1]) if input_at(silu, 1) else silu.attributes.get_float("alpha", 1.0)
-    if down.input is not normed or alpha is None:
-        raise DeclinedError("its gate reads more than the streams")
     scales = {
         "epsilon": norm.attributes.get_float("epsilon", _STOCK_EPSILON),
-        "silu_alpha": alpha,
         "reduction_scale": mix.attributes.get_float("reduction_scale", 1.0),
     }
-    matrices = [down.matrix, up.matrix]
-    gate = Gate(operand(norm), operand(norm, 1), count, matrices, scales, mix.outputs[0])
+    gate = Gate(operand(norm), operand(norm, 1), count, [], scales, mix.outputs[0])
+    return with_products(gate, normed, operand(mix, 1), mix)
+
+
+def with_products(gate: Gate, normed: ir.Value, shares: ir.Value, mix: ir.Node) -> Gate:
+    """Complete `gate` with the products that make `shares` of `normed`. `mix` reads that too."""
+    up = read_product(_before(operand(_before(shares, "Sigmoid"))))
+    logits, gate.scales["silu_alpha"] = _before_silu(up.input)
+    first = logits.producer()
+    if not (first and is_product(first)) or (down := read_product(first)).input is not normed:
+        raise DeclinedError("its gate reads more than the streams")
+    gate.matrices += [down.matrix, up.matrix]
     others = [node for node in normed.consumers() if node not in (mix, first)]
     if not is_private(normed, 2 + len(others[:1])) or not all(map(is_product, others)):
         raise DeclinedError("something else reads its normalised streams")
     if others:
         _read_post_gate(gate, read_product(others[0]))
     return _checked(gate)
+
+
+def _before(value: ir.Value, op_type: str | None = None) -> ir.Node:
+    node = made_by(value, op_type) if op_type else value.producer()
+    if not (node and is_private(value) and (op_type or is_product(node))):
+        raise DeclinedError(f"{value.name} is not a {op_type or 'product'} for it alone")
+    return node
+
+
+def _before_silu(value: ir.Value) -> tuple[ir.Value, float]:
+    """`x` and alpha, where `value` is `silu(alpha * x)`."""
+    if is_private(value) and (scaled := silu_input(value)):
+        for x, _ in either_order(made_by(scaled, "Div", "Mul")):
+            if scalar(x) is None and (found := _scaled(x))[0] is scaled:
+                return x, found[1]
+        return scaled, 1.0
+    silu = _before(value, "ScaledSiLU")
+    alpha = scalar(silu.inputs[1]) if input_at(silu, 1) else silu.attributes.get_float("alpha", 1.0)
+    if alpha is None:
+        raise DeclinedError("its gate reads more than the streams")
+    return _before(operand(silu)).outputs[0], alpha
 
 
 def _read_post_gate(gate: Gate, inject: Product) -> None:
@@ -135,17 +163,21 @@ def _checked(gate: Gate) -> Gate:
     return gate
 
 
-def absorb_write(gate: Gate, post_gates: dict[ir.Value, int]) -> None:
+def read_write(total: ir.Value) -> Write | None:
+    """From a `HyperConnectionPostMix`."""
+    node = made_by(total, POST_MIX)
+    if not node or input_at(node, 3):
+        return None
+    count = node.attributes.get_int("num_branches", 0)
+    return Write(operand(node), operand(node, 1), operand(node, 2), count)
+
+
+def absorb_write(gate: Gate, write: Write, post_gates: dict[ir.Value, int]) -> None:
     """Take in the write before the gate, if that has one of these gates for each stream."""
-    write = made_by(gate.streams, POST_MIX)
-    if gate.written or gate.streams_out or not write or input_at(write, 3):
+    if gate.written or gate.streams_out or gate.streams.graph is not gate.output.graph:
         return
-    chosen = made_by(operand(write, 2), "Gather")  # a head goes on with some of its tokens
+    chosen = made_by(write.shares, "Gather")  # a head goes on with some of its tokens
     source = operand(chosen) if chosen and chosen.attributes.get_int("axis") == 1 else None
-    counts = (
-        post_gates.get(source or operand(write, 2)),
-        write.attributes.get_int("num_branches", 0),
-    )
-    if counts == (gate.count, gate.count) and write.graph is gate.output.graph:
-        gate.streams_out, gate.streams = gate.streams, operand(write)
-        gate.written = [operand(write, 1), operand(write, 2)]
+    if post_gates.get(source or write.shares) == write.count == gate.count:
+        gate.streams_out, gate.streams = gate.streams, write.streams
+        gate.written = [write.block_output, write.shares]
