@@ -3,10 +3,9 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ortgdn.fusions.attention.layer import ATTENTION
+from ortgdn.fusions.attention.layer import ATTENTION, INDEXER
 from ortgdn.fusions.attention.stock import GROUP_QUERY, take_rows_at_once
 from ortgdn.fusions.base import Finding, FusionPass
-from ortgdn.fusions.indexer.layer import INDEXER
 from ortgdn.fusions.ngram.stock import EMBEDDING, MIXER
 from ortgdn.fusions.products.fused import EXPERTS, PROJECTION, op_name
 from ortgdn.fusions.products.matching import is_op, operand

@@ -11,6 +11,8 @@ from ortgdn import schemas
 from ortgdn.graph.builder import Builder
 
 ATTENTION = "GatedAttention"
+INDEXER = "BlockIndexer"
+"""The op that makes its `selection`."""
 MOST_IN_A_SECTION = 128
 _SECTIONS = "ortgdn.mrope"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.attention.layer import Attention, Sections
+from ortgdn.fusions.attention.layer import INDEXER, Attention, Sections
 from ortgdn.fusions.attention.paths import Path, Tracer
 from ortgdn.fusions.attention.rotation import Rotations, require_plain
 from ortgdn.fusions.attention.selection import selection_of
@@ -14,7 +14,6 @@ from ortgdn.fusions.attention.stock import BIAS, FIRST_GAIN, GROUP_QUERY, WIDTHS
 from ortgdn.fusions.attention.tensors import Tensors
 from ortgdn.fusions.attention.widths import counts_every_column
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.indexer.layer import INDEXER
 from ortgdn.fusions.products.fused import op_name
 from ortgdn.fusions.products.matching import FLOAT, FLOAT_TYPES, only_reader, operand
 from ortgdn.graph.flow import declared_type, input_at, static_dims

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ortgdn.fusions.attention.layer import INDEXER
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
-from ortgdn.fusions.indexer.layer import INDEXER
 from ortgdn.fusions.indexer.plain import INPUTS, PlainIndexer
 from ortgdn.fusions.products.fused import op_name
 from ortgdn.graph.builder import Builder

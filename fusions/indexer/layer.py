@@ -7,10 +7,9 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgdn import schemas
-from ortgdn.fusions.attention.layer import Sections
+from ortgdn.fusions.attention.layer import INDEXER, Sections
 from ortgdn.graph.builder import Builder
 
-INDEXER = "BlockIndexer"
 PACKED_PLANES = 2
 """The second axis of a paged cache."""
 

@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn import schemas
-from ortgdn.fusions.attention.layer import Sections
+from ortgdn.fusions.attention.layer import INDEXER, Sections
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.indexer.layer import INDEXER, Indexer
+from ortgdn.fusions.indexer.layer import Indexer
 from ortgdn.graph.builder import Builder
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64

@@ -144,8 +144,8 @@ def _epsilon_under(value: ir.Value, x: ir.Value) -> float | None:
     root = made_by(value, "Sqrt")
     for mean, epsilon in either_order(made_by(operand(root), "Add") if root else None):
         node = made_by(mean, "ReduceMean")
-        is_mean = node is not None and node.attributes.get_int("keepdims", 1)
-        if node and is_mean and _is_square(operand(node), x) and only_axis(node, x) == -1:
+        keeps_the_axis = node is not None and node.attributes.get_int("keepdims", 1) != 0
+        if node and keeps_the_axis and _is_square(operand(node), x) and only_axis(node, x) == -1:
             return scalar(epsilon)
     return None
 

@@ -49,12 +49,12 @@ class Gate:
 
 
 class Write(NamedTuple):
-    """Adds a block's output to each of `count` streams, times that stream's share."""
+    """Adds a block's output to each of so many streams, times that stream's share."""
 
     streams: ir.Value
     block_output: ir.Value
     shares: ir.Value
-    count: int
+    branches: int
 
 
 def read_whole(node: ir.Node) -> Gate:
@@ -178,6 +178,6 @@ def absorb_write(gate: Gate, write: Write, post_gates: dict[ir.Value, int]) -> N
         return
     chosen = made_by(write.shares, "Gather")  # a head goes on with some of its tokens
     source = operand(chosen) if chosen and chosen.attributes.get_int("axis") == 1 else None
-    if post_gates.get(source or write.shares) == write.count == gate.count:
+    if post_gates.get(source or write.shares) == write.branches == gate.count:
         gate.streams_out, gate.streams = gate.streams, write.streams
         gate.written = [write.block_output, write.shares]

@@ -145,7 +145,8 @@ class ModelRunner:
             if piece.tokens[0] == UNSEEN:
                 places[offset] = self._words.border - self._chosen[piece.seat]
         latest = [starts["nothing"] if index < 0 else places[index] for index in given["latest"]]
-        for name, values in (given | {"places": places, "latest": latest, "nothing": [-1]}).items():
+        derived: dict[str, Words] = {"places": places, "latest": latest, "nothing": [-1]}
+        for name, values in (given | derived).items():
             if size := len(values):
                 words[(start := starts[name]) : start + size] = values
 
