@@ -3,11 +3,15 @@
 python examples/engine_loop.py MODEL_FOLDER
 """
 
-import sys
+import argparse
 
 import ortgdn
 
-engine = ortgdn.Engine(sys.argv[1])
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("folder", help="from `ortgdn export`")
+args = parser.parse_args()
+
+engine = ortgdn.Engine(args.folder)
 opening = (
     "These requests begin alike, so that the later ones skip what the first has computed. " * 2
 )

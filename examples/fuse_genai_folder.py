@@ -3,8 +3,8 @@
 python examples/fuse_genai_folder.py IN_DIR OUT_DIR
 """
 
+import argparse
 import statistics
-import sys
 import time
 
 import onnxruntime_genai as og
@@ -29,7 +29,11 @@ def generate(model: og.Model) -> tuple[list[int], float, float]:
     return generator.get_sequence(0)[len(PROMPT) :].tolist(), (prefilled - start) * 1e3, step * 1e3
 
 
-source, target = sys.argv[1:]
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("source", help="from onnxruntime-genai's builder")
+parser.add_argument("target", help="the folder to write")
+args = parser.parse_args()
+source, target = args.source, args.target
 ortgdn.fuse(source, target)
 models = [og.Model(source), og.Model(target)]
 turns = [[generate(model) for model in models] for _ in range(TURNS)]

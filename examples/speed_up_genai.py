@@ -6,9 +6,9 @@ The library takes over the model's CausalConvWithState, GatedDeltaNet and GatedR
 graph that uses LinearAttention gains more if `ortgdn fuse` rewrites it first.
 """
 
+import argparse
 import json
 import shutil
-import sys
 import time
 from pathlib import Path
 
@@ -30,7 +30,10 @@ def generate(config: og.Config, label: str) -> list[int]:
     return generator.get_sequence(0)[len(prompt) :].tolist()
 
 
-folder, library = Path(sys.argv[1]), Path(ortgdn.library_path())
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("folder", help="from onnxruntime-genai's builder")
+args = parser.parse_args()
+folder, library = Path(args.folder), Path(ortgdn.library_path())
 stock = generate(og.Config(str(folder)), "stock")
 
 # onnxruntime-genai looks for the library in the model's folder. To keep the change, put the same

@@ -4,8 +4,8 @@ ortgdn export CHECKPOINT MODEL_FOLDER --device cpu --draft-tokens 7
 python examples/verify_and_commit.py MODEL_FOLDER
 """
 
+import argparse
 import re
-import sys
 
 import numpy as np
 import onnxruntime as ort
@@ -13,9 +13,15 @@ from onnx import TensorProto, helper
 
 import ortgdn
 
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("folder", help="a CPU export with --draft-tokens 3 or more")
+args = parser.parse_args()
+
 Tensors = dict[str, np.ndarray]
 options = ortgdn.register(ort.SessionOptions(), device="cpu")
-model = ort.InferenceSession(f"{sys.argv[1]}/model.onnx", options, ["CPUExecutionProvider"])
+model = ort.InferenceSession(f"{args.folder}/model.onnx", options, ["CPUExecutionProvider"])
+if "verify_logits" not in {output.name for output in model.get_outputs()}:
+    parser.error(f"{args.folder} cannot verify drafts: export it with --draft-tokens 7")
 empty = {
     value.name: np.zeros([1, *(d if isinstance(d, int) else 0 for d in value.shape[1:])], "f")
     for value in model.get_inputs()

@@ -24,6 +24,11 @@ def find_decoder(source: Path) -> Path:
     if named := named_decoder(source):
         return locate(named)
     models = [file for file in files_of(source) if file.suffix == ".onnx"]
+    if not models and any(source.glob("*.safetensors")):
+        raise OrtgdnError(
+            f"{source} is a checkpoint, and holds no ONNX model: "
+            f"`ortgdn export {source} DIR` makes a fused one"
+        )
     if len(models) > 1 and source / MODEL_FILE not in models:
         models = [file for file in models if _has_layers(modelfile.load(file))] or models
         if len(models) > 1:

@@ -12,6 +12,7 @@ import numpy as np
 import ortgdn
 from ortgdn import modelfile
 from ortgdn.bench.decoders import open_decoder
+from ortgdn.errors import OrtgdnError
 from ortgdn.export.decoder import count_operations
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.synthetic import write_random_checkpoint
@@ -52,7 +53,10 @@ class DemoReport:
     timings: list[Timing]
 
 
-def run_demo(device: Device) -> DemoReport:
+def run_demo(device: Device, keep: Path | None = None) -> DemoReport:
+    """`keep` is a new folder for the unfused model."""
+    if keep and keep.exists():
+        raise OrtgdnError(f"{keep} exists already: name a new folder")
     options = ExportOptions(device=device, dtype="fp16" if device == "cuda" else "fp32")
     with temporary_folder() as scratch:
         source = write_random_checkpoint(scratch / "checkpoint", mtp=False, **_SMALL)
@@ -62,6 +66,8 @@ def run_demo(device: Device) -> DemoReport:
 
         plain = scratch / "unfused"
         before = export_unfused(source, plain, options)
+        if keep:
+            shutil.copytree(plain, keep)
         model = ortgdn.fuse(modelfile.load(plain), device=device)
         modelfile.save(model, copy := shutil.copytree(plain, scratch / "fused"))
         after = count_operations(model)

@@ -69,8 +69,10 @@ class ModelFolder:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "ModelFolder":
-        """`path` is the folder or the model file in it."""
+        """`path` is the folder, or an ONNX file in it, which then stands in for its decoder."""
         path = Path(path)
+        if path.suffix == ".onnx" and not path.is_dir():
+            return cls._around(path)
         mend(path if path.is_dir() else path.parent)
         if path.is_file():
             refuse_gguf(path)
@@ -111,3 +113,16 @@ class ModelFolder:
         return dataclasses.replace(
             folder, device=device, ops=manifest.text("ops"), draft_tokens=drafts
         )
+
+    @classmethod
+    def _around(cls, file: Path) -> "ModelFolder":
+        mend(file.parent)
+        if not file.is_file():
+            raise OrtgdnError(f"{file} is not a file")
+        if not (file.parent / GENAI_CONFIG).is_file():
+            raise OrtgdnError(
+                f"{file} has no {GENAI_CONFIG} beside it, and text needs that and a tokenizer. "
+                "If its source has them, fuse that whole folder: `ortgdn fuse IN_DIR OUT_DIR`. "
+                "Otherwise name the checkpoint, or run the file in your own InferenceSession"
+            )
+        return dataclasses.replace(cls.open(file.parent), model=file)

@@ -1,5 +1,6 @@
 """`ortgdn demo`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,12 +14,15 @@ def command(
     device: Annotated[
         Device | None, typer.Option(help="Where to run.", show_default="cuda if usable")
     ] = None,
+    keep: Annotated[
+        Path | None, typer.Option(help="A new folder for the unfused model, to try `fuse` on.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a small hybrid, fuse it, and compare answers and speed. Needs no download."""
     from ortgdn.demo import run_demo  # slow to import, and only this command needs it
 
-    report = run_demo(device or default_device())
+    report = run_demo(device or default_device(), keep)
     if as_json:
         print_json(report)
         return

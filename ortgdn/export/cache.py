@@ -27,6 +27,8 @@ _READ_BY_AN_EXPORT = ("*.json", "*.safetensors", *TOKENIZER_FILES, *TEMPLATE_FIL
 def needs_export(source: str) -> bool:
     """Whether it is a checkpoint, or is not on disk and so may be a hub id."""
     path = Path(source)
+    if path.suffix == ".onnx":
+        return False
     if not path.exists():
         return True
     folder = path if path.is_dir() else path.parent

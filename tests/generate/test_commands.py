@@ -123,11 +123,36 @@ def test_version_names_the_kernels_and_the_runtime():
     assert f"ONNX Runtime {ort.__version__}" in printed
 
 
-def test_demo(device):
-    report = json.loads(run("demo", "--device", device, "--json"))
+def test_demo(device, tmp_path):
+    report = json.loads(run("demo", "--device", device, "--json", "--keep", tmp_path / "small"))
+    assert "3 of 3" in run("fuse", tmp_path / "small", tmp_path / "fused", "--device", device)
+    generated = run("generate", tmp_path / "fused", "--prompt=Hi", "--max-new-tokens=3", "--json")
+    assert len(json.loads(generated)["results"][0]["tokens"]) == 3
+    with pytest.raises(ortgdn.OrtgdnError, match="exists already"):
+        run("demo", "--keep", tmp_path / "small")
     assert report["nodes_removed"] > 60
     limit = 1e-4 if device == "cpu" else 0.02 * report["largest_logit"]
     assert 0 < report["largest_logit_difference"] < limit
     timings = report["timings"]
     assert [timing["step"] for timing in timings] == ["prefill, 512 tokens", "decode, 1 token"]
     assert all(each["speedup"] == each["unfused_ms"] / each["fused_ms"] for each in timings)
+
+
+def test_a_named_model_file_is_the_one_that_runs(small, tmp_path):
+    folder = copy_of(small / "target", tmp_path / "target")
+    arguments = ["--prompt=Hi", "--max-new-tokens=4"]
+    expected = run("generate", folder, *arguments)
+    (folder / "model.onnx").rename(folder / "fused.onnx")
+    (folder / "model.onnx").touch()
+    assert run("generate", folder / "fused.onnx", *arguments) == expected
+    with pytest.raises(ortgdn.OrtgdnError, match=r"misspelt\.onnx is not a file"):
+        run("generate", folder / "misspelt.onnx", *arguments)
+
+
+def test_the_wrong_kind_of_model_points_to_the_right_command(small, tmp_path):
+    checkpoint = copy_of(small / "checkpoint", tmp_path / "checkpoint")
+    with pytest.raises(ortgdn.OrtgdnError, match=r"is a checkpoint.*`ortgdn export"):
+        run("fuse", checkpoint, tmp_path / "fused")
+    (checkpoint / "fused.onnx").touch()
+    with pytest.raises(ortgdn.OrtgdnError, match="fuse that whole folder"):
+        run("generate", checkpoint / "fused.onnx", "--prompt=Hi")

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import ortgdn
 from support.checkpoints import copy_of
 from support.decoders import needs_genai
@@ -51,3 +53,18 @@ def test_speed_up_genai(small, tmp_path):
 def test_speed_up_genai_on_its_builder_s_model(test_data, tmp_path):
     folder = copy_of(test_data / "exports/genai018_cpu_fp32", tmp_path / "model")
     assert "Both gave" in run("speed_up_genai", folder)
+
+
+def test_verify_and_commit_names_the_option_that_it_needs(small, tmp_path, capfd):
+    ortgdn.export(small / "checkpoint", tmp_path, device="cpu", draft_tokens=0, mtp=False)
+    with pytest.raises(subprocess.CalledProcessError):
+        run("verify_and_commit", tmp_path)
+    assert "export it with --draft-tokens 7" in capfd.readouterr().err
+
+
+@needs_genai
+@pytest.mark.parametrize(
+    "name", ["engine_loop", "fuse_genai_folder", "one_pass", "speed_up_genai", "verify_and_commit"]
+)
+def test_an_example_says_what_it_takes(name):
+    assert run(name, "--help").startswith("usage:")
