@@ -160,7 +160,7 @@ def test_the_search_finds_an_exact_grid_at_any_block_size(snapped, block_size, d
 @pytest.mark.parametrize("choices", [{"quantize": "int4"}, {"ops": "contrib"}], ids=str)
 def test_the_result_does_not_depend_on_the_cores(choices, checkpoint, tmp_path, monkeypatch):
     ortgdn.export(checkpoint, tmp_path / "whole", device="cpu", check=False, **choices)
-    monkeypatch.setattr(matrix, "_cores", lambda: 5)
+    monkeypatch.setattr(matrix, "processors", lambda: 5)
     monkeypatch.setattr(matrix, "_PIECE_ELEMENTS", 3000)
     monkeypatch.setattr(matrix, "_TRANSPOSED_ROWS", 50)
     ortgdn.export(checkpoint, tmp_path / "pieces", device="cpu", check=False, **choices)
