@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ortgdn import modelfile
 from ortgdn.atomic import mend
 from ortgdn.errors import OrtgdnError
-from ortgdn.folder import GENAI_CONFIG, MODEL_FILE
+from ortgdn.folder import GENAI_CONFIG, MODEL_FILE, file_named
 from ortgdn.fusions.gated_delta_mixer.region import is_depthwise_conv
 from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.graph.flow import Flow, nested
@@ -41,10 +41,7 @@ def named_decoder(folder: Path) -> Path | None:
     if not (folder / GENAI_CONFIG).is_file():
         return None
     decoder = Settings.read(folder / GENAI_CONFIG).section("model").section("decoder")
-    name = Path(decoder.text("filename", MODEL_FILE))
-    if name.is_absolute() or ".." in name.parts:
-        raise decoder.invalid("filename", "the name of a file in the folder")
-    return folder / name
+    return file_named(decoder, "filename", MODEL_FILE)
 
 
 def _has_layers(model: ir.Model) -> bool:

@@ -48,6 +48,11 @@ CACHE_NAME = "cache.%d"
 BLOCK_TOKENS = "ortgdn.block_tokens"
 """The key of a DFlash graph's block size among its metadata."""
 
+TOWER_FILE, EMBEDDING_FILE = "vision.onnx", "embedding.onnx"
+TOWER_INPUTS, TOWER_OUTPUT = ("pixel_values", "image_grid_thw"), "image_features"
+TOWER_SETTINGS = "tower"
+"""The manifest's key for them, if the export has a vision tower."""
+
 
 @dataclass(frozen=True)
 class ModelFolder:
@@ -66,6 +71,9 @@ class ModelFolder:
     """The device that `ortgdn export` made the folder for; None if it is another builder's."""
     ops: str | None = None
     draft_tokens: int = 0
+    embedding: Path | None = None
+    """The model that embeds the tokens, for a decoder that takes `inputs_embeds`."""
+    tower: Path | None = None
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "ModelFolder":
@@ -85,9 +93,11 @@ class ModelFolder:
             )
         model = Settings.read(path / GENAI_CONFIG).section("model")
         decoder = model.section("decoder")
-        file_name = decoder.text("filename", MODEL_FILE)
-        if Path(file_name).name != file_name:
-            raise decoder.invalid("filename", "the name of a file in the folder")
+        file, parts = file_named(decoder, "filename", MODEL_FILE), ("embedding", "vision")
+        embedding, tower = (
+            file_named(part, "filename") if "filename" in part else None
+            for part in map(model.section, parts)
+        )
         providers = decoder.section("session_options").values.get("provider_options") or []
         if not isinstance(providers, list) or not all(isinstance(p, dict) for p in providers):
             raise decoder.section("session_options").invalid(
@@ -95,13 +105,15 @@ class ModelFolder:
             )
         folder = cls(
             path=path,
-            model=path / file_name,
+            model=file,
             layers=decoder.integer("num_hidden_layers", most=1024),
             head_size=decoder.integer("head_size"),
             vocab_size=model.integer("vocab_size"),
             context_length=model.integer("context_length"),
             stop_tokens=tuple(model.integers("eos_token_id")),
             provider="cuda" if any("cuda" in map(str.lower, each) for each in providers) else "cpu",
+            embedding=embedding,
+            tower=tower,
         )
         if not (path / MANIFEST).exists():
             return folder
@@ -110,8 +122,9 @@ class ModelFolder:
             raise OrtgdnError(f"{path} comes from a newer release of ortgdn: upgrade to read it")
         device: Device = "cuda" if manifest.choice("device", "cpu", "cuda") == "cuda" else "cpu"
         drafts = min(max(manifest.integers("draft_tokens"), default=0), MOST_DRAFT_TOKENS)
+        tower = path / TOWER_FILE if TOWER_SETTINGS in manifest else tower
         return dataclasses.replace(
-            folder, device=device, ops=manifest.text("ops"), draft_tokens=drafts
+            folder, device=device, ops=manifest.text("ops"), draft_tokens=drafts, tower=tower
         )
 
     @classmethod
@@ -126,3 +139,11 @@ class ModelFolder:
                 "Otherwise name the checkpoint, or run the file in your own InferenceSession"
             )
         return dataclasses.replace(cls.open(file.parent), model=file)
+
+
+def file_named(section: Settings, key: str, default: str | None = None) -> Path:
+    """The file that a folder's config names, which may lie in a subfolder."""
+    name = Path(section.text(key, default))
+    if name.anchor or ".." in name.parts:
+        raise section.invalid(key, "the name of a file in the folder")
+    return section.file.parent / name

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "errors version arguments installation machine scratch atomic untrusted jsonfile stops",
     "schemas library runtime reference graph modelfile folder generation_settings tokenizer",
-    "fusions passes plain",
+    "fusions passes plain vision",
     "generate engine export fusing verify",
     "chat generator evaluate",
     "serve bench",

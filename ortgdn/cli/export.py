@@ -39,6 +39,9 @@ def command(
     mtp: Annotated[
         bool, typer.Option(help="Keep the checkpoint's MTP head, for --draft mtp.")
     ] = True,
+    vision: Annotated[
+        bool, typer.Option(help="Keep the checkpoint's vision tower, for images and video.")
+    ] = True,
     drafter: Annotated[
         str | None, typer.Option(help="Add a DFlash drafter: a folder or a Hugging Face id.")
     ] = None,
@@ -60,6 +63,7 @@ def command(
             out_dir,
             base=base,
             mtp=mtp,
+            vision=vision,
             drafter=drafter,
             revision=revision,
             cache_dir=cache_dir,

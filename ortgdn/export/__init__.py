@@ -15,6 +15,7 @@ def export(
     *,
     base: str | os.PathLike[str] | None = None,
     mtp: bool = True,
+    vision: bool = True,
     drafter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -26,7 +27,7 @@ def export(
 
     `source` may be a LoRA adapter; `base` then stands in for the model that it names.
     `mtp` keeps the checkpoint's multi-token prediction head, and `drafter` adds a DFlash drafter
-    from a folder or a model id.
+    from a folder or a model id. `vision` keeps its vision tower.
     `out_dir` changes only once everything is written and, if `check`, has passed a short run.
     `progress` is called with the bytes of weights written and their total.
     """
@@ -42,5 +43,11 @@ def export(
     )
     found = locate_source(source, base, revision, cache_dir)
     return export_checkpoint(
-        found, Path(out_dir), choices, drafters=drafters, check=check, progress=progress
+        found,
+        Path(out_dir),
+        choices,
+        drafters=drafters,
+        vision=vision,
+        check=check,
+        progress=progress,
     )

@@ -11,7 +11,10 @@ from ortgdn.export.options import ExportOptions
 from ortgdn.folder import ModelFolder
 from ortgdn.machine import free_memory
 from ortgdn.plain.decoder import PlainDecoder
-from ortgdn.runtime import RuntimeFailure, cuda_problem
+from ortgdn.runtime import Device, RuntimeFailure, cuda_problem
+from ortgdn.vision.pictures import tower_inputs
+from ortgdn.vision.settings import VisionSettings
+from ortgdn.vision.tower import Tower
 
 _TOKENS = 8
 _OUT_OF_MEMORY = re.compile(
@@ -42,6 +45,8 @@ def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantise
         decoder.step(ids, np.arange(_TOKENS - 2) < np.array([[3], [_TOKENS]]))
         ids = np.stack([prompt[:4], prompt[-4:]])
         pieces = decoder.step(ids, np.array([[1, 1, 1, 1], [0, 0, 1, 1]]))[1, -1]
+        del decoder
+        sees = _tower_is_finite(model, options.device)
     except OrtgdnError as error:
         if _OUT_OF_MEMORY.search(str(error)):
             memory = "the GPU's free" if options.device == "cuda" else "this machine's"
@@ -56,6 +61,11 @@ def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantise
             "the exported model gives logits that are not finite: the checkpoint is damaged, or "
             "overflows this --dtype (--no-check keeps the export anyway)"
         )
+    if not sees:
+        raise OrtgdnError(
+            "the vision tower gives values that are not finite: the checkpoint is damaged "
+            "(--no-vision leaves the tower out)"
+        )
     # Rounding differs between the two runs, and can change which expert a token goes to.
     if difference > (0.01 if options.device == "cpu" and not quantised else 0.25):
         raise OrtgdnError(
@@ -63,6 +73,15 @@ def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantise
             "its pieces: please report this (--no-check keeps the export anyway)"
         )
     return difference
+
+
+def _tower_is_finite(folder: ModelFolder, device: Device) -> bool:
+    if not folder.tower:
+        return True
+    settings = VisionSettings.of_folder(folder)
+    shape = 1, settings.token_side, 2 * settings.token_side, 3
+    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    return bool(np.isfinite(Tower(folder.tower, device)(*tower_inputs(pixels, settings))).all())
 
 
 def _require_room(options: ExportOptions, weight_bytes: int) -> None:

@@ -13,7 +13,7 @@ from ortgdn.export.checkpoint.shards import CONFIG_FILE
 from ortgdn.export.graph import PRODUCER
 from ortgdn.export.sidecars import COPIED_FILES
 from ortgdn.export.source import CheckpointFolders
-from ortgdn.folder import GENAI_CONFIG, HEAD_FILES, MANIFEST, MODEL_FILE
+from ortgdn.folder import EMBEDDING_FILE, GENAI_CONFIG, HEAD_FILES, MANIFEST, MODEL_FILE, TOWER_FILE
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.modelfile.sharing import is_data_of_only, is_produced_by
 from ortgdn.tokenizer.files import QWEN3_5, TOKENIZER_CONFIG
@@ -78,7 +78,7 @@ def _replace(staging: Path, folder: Path, in_place: bool, notes: list[str]) -> N
     write_json(staging / MANIFEST, Settings.read(staging / MANIFEST).whole() | {_DIGESTS: new})
 
     written = Settings.read(folder / MANIFEST, optional=True).section(_DIGESTS).values
-    remove, backups = list(_stale_heads(staging, folder)), []
+    remove, backups = list(_stale_models(staging, folder)), []
     for name in _SETTINGS_FILES:
         if name in checkpoints or not (folder / name).is_file():
             continue
@@ -93,11 +93,11 @@ def _replace(staging: Path, folder: Path, in_place: bool, notes: list[str]) -> N
     notes += publish(staging, folder, names, remove=remove, back_up=backups)
 
 
-def _stale_heads(staging: Path, folder: Path) -> Iterator[Path]:
-    """The files of an earlier export's drafters, which do not fit the new model."""
+def _stale_models(staging: Path, folder: Path) -> Iterator[Path]:
+    """The files of an earlier export's drafters and tower, which do not fit the new model."""
     if not (folder / MANIFEST).exists():
         return
-    for name in itertools.chain(*HEAD_FILES.values()):
+    for name in itertools.chain(*HEAD_FILES.values(), (TOWER_FILE, EMBEDDING_FILE)):
         if _is_ours(model := folder / name) and not (staging / name).exists():
             yield Path(name)
             data = folder.glob(f"{name}*.data")

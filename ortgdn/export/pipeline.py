@@ -15,7 +15,8 @@ from ortgdn.export.drafters.build import Drafters
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import CheckpointFolders
-from ortgdn.folder import MODEL_FILE
+from ortgdn.export.tower import build_tower
+from ortgdn.folder import MODEL_FILE, TOWER_FILE
 from ortgdn.modelfile.writing import stage
 
 _BFLOAT16_ARITHMETIC = 3
@@ -40,19 +41,21 @@ def export_checkpoint(
     choices: ExportChoices,
     *,
     drafters: Drafters,
+    vision: bool = True,
     check: bool,
     progress: Callable[[int, int], None] | None,
 ) -> ExportReport:
     start = time.perf_counter()
     family, checkpoint = source.open()
     options = ExportOptions.resolve(choices, "fp16" if checkpoint.has_fp16_scales else "bf16")
+    tower = build_tower(source, family, checkpoint, options) if vision else None
     model, bits_per_weight = build_decoder(family, checkpoint, options, drafters=drafters)
     passes.pipeline(ops=options.ops, device=options.device)(model)
     if options.device == "cpu" and options.dtype == "bf16":
         _allow_bfloat16(model)
     if options.device == "cuda":
         refuse_what_cuda_cannot_run(model)
-    models = {MODEL_FILE: model, **drafters.models}
+    models = {MODEL_FILE: model, **drafters.models} | ({TOWER_FILE: tower.model} if tower else {})
     total = sum(map(_weight_bytes, models.values()))
     written, check_error, notes = 0, None, family.notes
 
@@ -63,7 +66,7 @@ def export_checkpoint(
             progress(written, total)
 
     with staged(out_dir, source, models, total, notes) as staging:
-        write_sidecars(source, staging, family, options)
+        write_sidecars(source, staging, family, options, tower and tower.settings)
         for name, each in models.items():
             (*data, _), _ = stage(each, out_dir / name, staging, advance)
             if data and data[0].name != (usual := f"{name}.data") and (out_dir / usual).exists():

@@ -20,6 +20,7 @@ from ortgdn.folder import (
     MODEL_FILE,
     PAST_NAMES,
     PRESENT_NAMES,
+    TOWER_SETTINGS,
 )
 from ortgdn.jsonfile import Settings, read_text, write_json
 from ortgdn.library import library_path
@@ -27,6 +28,7 @@ from ortgdn.tokenizer import Tokenizer
 from ortgdn.tokenizer.files import TOKENIZER_CONFIG, TOKENIZER_FILE, has_tokenizer
 from ortgdn.tokenizer.template import read_templates
 from ortgdn.version import __version__
+from ortgdn.vision.settings import VisionSettings
 
 COPIED_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_CONFIG)
 _CLASS_OF_THE_FILE = "PreTrainedTokenizerFast"
@@ -36,7 +38,11 @@ _DEFAULT_MAX_LENGTH = 8192
 
 
 def write_sidecars(
-    source: CheckpointFolders, folder: Path, family: Family, options: ExportOptions
+    source: CheckpointFolders,
+    folder: Path,
+    family: Family,
+    options: ExportOptions,
+    vision: VisionSettings | None,
 ) -> None:
     tokenizer = _write_tokenizer(source, folder, family)
     homes = [home for home in source.folders if (home / GENERATION_CONFIG).exists()]
@@ -59,6 +65,8 @@ def write_sidecars(
     family.notes += generation_settings.notes_on(generation)
     write_json(folder / GENAI_CONFIG, genai)
     manifest = {"format": FORMAT, "release": __version__, **dataclasses.asdict(options)}
+    if vision:
+        manifest[TOWER_SETTINGS] = dataclasses.asdict(vision)
     write_json(folder / MANIFEST, manifest)
 
 

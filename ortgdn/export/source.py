@@ -30,6 +30,7 @@ from ortgdn.export.families.family import Family
 from ortgdn.folder import GENERATION_CONFIG
 from ortgdn.tokenizer import files, template
 from ortgdn.untrusted import refuse_gguf
+from ortgdn.vision.settings import PROCESSOR_FILES
 
 Location = str | os.PathLike[str]
 
@@ -138,7 +139,7 @@ def _locate(
     # The snapshot's name is its commit, which keeps all downloads to one version.
     texts = (*TOKENIZER_FILES, *TEMPLATE_FILES)
     rest = (ADAPTER_WEIGHTS, GENERATION_CONFIG, *texts, *(f"{COMPAT_FOLDER}/{n}" for n in texts))
-    download(SINGLE_FILE, *rest, revision=folder.name)
+    download(SINGLE_FILE, *rest, *PROCESSOR_FILES, revision=folder.name)
     if not (has_weights(folder) or (folder / ADAPTER_WEIGHTS).exists()):
         with _failing_to_fetch(source, revision):
             names = huggingface_hub.list_repo_files(str(source), revision=folder.name)

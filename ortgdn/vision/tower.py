@@ -1,0 +1,52 @@
+"""A session of a vision tower, ours or another builder's."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from ortgdn import modelfile
+from ortgdn.errors import OrtgdnError
+from ortgdn.folder import TOWER_INPUTS, TOWER_OUTPUT
+from ortgdn.graph.builder import dtype_of
+from ortgdn.modelfile.in_use import WeightsInUse
+from ortgdn.plain.values import to_array, to_value
+from ortgdn.reference.elementwise import Array
+from ortgdn.runtime import Device, create_session, failing_as
+
+
+class Tower:
+    """It needs only stock kernels. On CUDA it has a stream of its own."""
+
+    def __init__(self, file: Path, device: Device, threads: int | None = None) -> None:
+        model = modelfile.load(file)  # refuses damaged files and escaping paths
+        inputs = {x.name: x for x in model.graph.inputs if not x.is_initializer()}
+        if inputs.keys() != {*TOWER_INPUTS} or TOWER_OUTPUT not in (
+            value.name for value in model.graph.outputs
+        ):
+            raise OrtgdnError(
+                f"{file} must take {' and '.join(TOWER_INPUTS)}, and give {TOWER_OUTPUT}"
+            )
+        self._types = [dtype_of(inputs[name]).numpy() for name in TOWER_INPUTS]
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # errors reach the caller as exceptions
+        options.intra_op_num_threads = threads or 0
+        options.enable_mem_pattern = False  # it would keep a plan for every size of picture
+        # The engine's steps run beside it.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if device == "cuda":  # the arena grows by doubling
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        self._weights = WeightsInUse()
+        with (
+            self._weights.loading(model, mapped=device == "cpu"),
+            failing_as(f"ONNX Runtime cannot load {file}"),
+        ):
+            self._session = create_session(file, device, library=False, options=options)
+
+    def __call__(self, pixels: Array, grid: Array, options: ort.RunOptions | None = None) -> Array:
+        """Float `[tokens, hidden size]`, for what `tower_inputs` gives."""
+        given = zip(TOWER_INPUTS, (pixels, grid), self._types, strict=True)
+        feeds = {name: to_value(x.astype(dtype, copy=False)) for name, x, dtype in given}
+        with self._weights.unchanged(), failing_as("ONNX Runtime cannot run the vision tower"):
+            [rows] = self._session.run_with_ort_values([TOWER_OUTPUT], feeds, options)
+        return np.asarray(to_array(rows), np.float32)
