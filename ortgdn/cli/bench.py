@@ -16,6 +16,7 @@ from ortgdn.bench.genai import time_genai
 from ortgdn.bench.generation import time_lanes, time_stock
 from ortgdn.bench.model import time_rounds, time_steps
 from ortgdn.bench.random_model import RANDOM_MODELS, export_random_model
+from ortgdn.bench.tower import export_tower, time_tower, tower_of, write_random_tower
 from ortgdn.bench.workloads import KEY_HEADS, Size
 from ortgdn.cli.output import JsonFlag, err, out, print_json
 from ortgdn.errors import OrtgdnError
@@ -33,6 +34,12 @@ def _shape(text: str) -> tuple[int, int, int]:
     if not match:
         raise OrtgdnError(f"--shape {text} is not like 1x2048, or 8x8c7 to capture 7 tokens")
     return int(match[1]), int(match[2]), int(match[3] or 0)
+
+
+def _image_size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,3})", text)):
+        raise OrtgdnError(f"--image {text} is not a width and a height, like 1024x768")
+    return int(match[2]), int(match[1])
 
 
 def _print_ops(rows: Sequence[ops.Row]) -> None:
@@ -109,6 +116,10 @@ def command(
     new_tokens: Annotated[
         int, typer.Option(min=0, help="With --draft, for each prompt; 0 times only the rounds.")
     ] = 128,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(help="With --model, time only its vision tower, on an image like 1024x1024."),
+    ] = None,
     stock: Annotated[
         bool, typer.Option("--stock", help="With --model, leave the library out.")
     ] = False,
@@ -128,11 +139,18 @@ def command(
     device, prompts = device or default_device(), prompt_tokens or ()
     drafters = [None if name == "none" else name for name in draft or ()]
     if model is None:
+        if image:
+            raise OrtgdnError("--image times a model's vision tower: give --model too")
         if against or genai:
             raise OrtgdnError("--against and --genai are for a whole model: give --model too")
         if stock or draft or lanes or prompts or quantize or layers:
             err.print("note: without --model, the options for a whole model do nothing")
         _bench_ops(device, work, shape, value_heads, dtype, threads, errors, as_json)
+        return
+    if image:
+        if against or genai or stock or draft or lanes or prompts or quantize:
+            err.print("note: with --image, the options for the language model do nothing")
+        _bench_tower(model, [*map(_image_size, image)], device, dtype, layers, threads, as_json)
         return
     if (against or genai) and (stock or draft or lanes):
         raise OrtgdnError("--against and --genai take no --stock, --draft or --lanes")
@@ -205,6 +223,28 @@ def _time_in_turns(
         ]
         rows = time_sessions(decoders, prompts or PREFILLS[device])
     return speedups(*rows) if against else rows[0]
+
+
+def _bench_tower(
+    model: str,
+    sizes: Sequence[tuple[int, int]],
+    device: Device,
+    dtype: Dtype | None,
+    layers: int | None,
+    threads: int,
+    as_json: bool,
+) -> None:
+    with temporary_folder() as scratch, err.status("timing the tower"):
+        if (geometry := model.lower()) in RANDOM_MODELS:
+            checkpoint = write_random_tower(scratch / geometry, geometry, layers)
+            tower = export_tower(checkpoint, device, dtype)
+        else:
+            tower = tower_of(Path(model))
+        rows = list(time_tower(tower, device, sizes, threads or None))
+    if as_json:
+        print_json({"device": device, "images": rows})
+    else:
+        _print_records(rows)
 
 
 def _bench_ops(
