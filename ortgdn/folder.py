@@ -4,6 +4,7 @@ import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ortgdn.atomic import hint_of_leftovers, mend
 from ortgdn.errors import OrtgdnError
@@ -50,6 +51,7 @@ BLOCK_TOKENS = "ortgdn.block_tokens"
 
 TOWER_FILE, EMBEDDING_FILE = "vision.onnx", "embedding.onnx"
 TOWER_INPUTS, TOWER_OUTPUT = ("pixel_values", "image_grid_thw"), "image_features"
+EMBEDS_NAME = "inputs_embeds"
 TOWER_SETTINGS = "tower"
 """The manifest's key for them, if the export has a vision tower."""
 
@@ -139,6 +141,12 @@ class ModelFolder:
                 "Otherwise name the checkpoint, or run the file in your own InferenceSession"
             )
         return dataclasses.replace(cls.open(file.parent), model=file)
+
+    def absolute(self) -> "ModelFolder":
+        """For a file that is read later, perhaps from another working directory."""
+        paths: dict[str, Any] = vars(self)
+        paths = {name: x.absolute() for name, x in paths.items() if isinstance(x, Path)}
+        return dataclasses.replace(self, **paths)
 
 
 def file_named(section: Settings, key: str, default: str | None = None) -> Path:

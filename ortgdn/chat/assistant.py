@@ -4,11 +4,12 @@ import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ortgdn.arguments import require_integer, require_type
 from ortgdn.chat.arguments import Parameters
+from ortgdn.chat.content import take_media
 from ortgdn.chat.defaults import sampling_defaults
 from ortgdn.chat.grammar import ANY_BODY, Body, reply_grammar
 from ortgdn.chat.history import template_messages
@@ -23,6 +24,7 @@ from ortgdn.engine.request import Request, TokenMask
 from ortgdn.errors import OrtgdnError
 from ortgdn.stops import stop_strings
 from ortgdn.tokenizer.template import Messages
+from ortgdn.vision.sources import Access
 
 MOST_SCHEMA_BYTES = 128 * 1024
 _PROBE = [{"role": role, "content": f"{role}?"} for role in ("user", "system", "user")]
@@ -56,12 +58,18 @@ class Assistant:
     """`variables` are the template's, where a chat sets no others. Any thread may call it.
 
     The `options` of its methods are those of `Engine.add`. By default a reply goes on until the
-    model stops, and samples as the model's makers recommend.
+    model stops, and samples as the model's makers recommend. Without an `access`, messages may name
+    any file or URL as an image.
     """
 
     def __init__(
-        self, engine: Engine, variables: Mapping[str, Any] | None = None, guide: Guide | None = None
+        self,
+        engine: Engine,
+        variables: Mapping[str, Any] | None = None,
+        guide: Guide | None = None,
+        access: Access | None = None,
     ) -> None:
+        self._access = access
         self._engine, self._template = engine, engine.tokenizer.template
         self._variables = _checked(variables or {})
         self._defaults: dict[str, Any] = {"max_new_tokens": engine.context_length}
@@ -98,18 +106,28 @@ class Assistant:
         messages = template_messages(chat.messages, later_system=self._takes_later_system)
         if not messages:
             raise OrtgdnError("there are no messages: give at least one")
+        visuals = self._engine.sight.open(take_media(messages), self._access)
         try:
-            return self.prompter.chat(messages, variables, any_length=any_length)
+            prompt = self.prompter.chat(messages, variables, any_length=any_length)
         except OrtgdnError as error:
             if error.__cause__ is None:
                 raise
             raise TemplateRefusalError(
                 f"the chat template refuses this request: {error.__cause__}"
             ) from error
+        return replace(prompt, visuals=visuals)
+
+    def tokens(self, chat: Chat) -> list[int]:
+        """All that the model would read, however many. No image is decoded for this."""
+        prompt = self.prompt(chat, any_length=True)
+        return self._engine.sight.expand(prompt.tokens, prompt.visuals).tokens
 
     def replies(self, chat: Chat, count: int = 1, **options: Any) -> list[Reply]:
         """`stop` applies to the content alone."""
         prompt, options = self.prompt(chat), self._defaults | options
+        for name in options.keys() & {"images", "videos"}:
+            raise OrtgdnError(f"a chat takes no {name}: give them as parts of a message's content")
+        options |= prompt.media()
         stops = stop_strings(options.pop("stop", None))
         constraint = self._constraint(chat, prompt, options)
         form = ReplyFormat(

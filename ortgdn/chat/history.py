@@ -13,6 +13,7 @@ from typing import Any
 
 from ortgdn.arguments import require_type
 from ortgdn.chat.arguments import to_json
+from ortgdn.chat.content import concatenated, content_of
 from ortgdn.errors import OrtgdnError
 from ortgdn.tokenizer.template import Messages
 
@@ -26,7 +27,7 @@ _FIELDS: dict[str, tuple[Any, str]] = {
     "content": (str | list, "text, or a list of parts"),
     "tool_calls": (list, "a list"),
 }
-_UNSUPPORTED = ("images", "videos", "audio", "function_call", "prefix", "partial")
+_UNSUPPORTED = ("audio", "function_call", "prefix", "partial")
 _ENDINGS_OF_A_CUT_CALL = ("", "}", '"}', '""}')
 
 
@@ -61,30 +62,13 @@ def template_messages(messages: Messages, *, later_system: bool) -> list[Message
     return [message for turn in turns for message in (turn.message, *_results(turn))]
 
 
-def text_of(content: Any) -> str:
-    """Of a string, or of a list of text parts."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise OrtgdnError("content must be text, or a list of parts")
-    texts = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, Mapping) else None
-        key = "text" if kind in ("input_text", "output_text") else kind
-        if key not in ("text", "refusal") or not isinstance(part.get(key), str):
-            raise OrtgdnError(
-                f"a part of type {json.dumps(kind):.40} has no text, and no images, audio or "
-                "files can be read"
-            )
-        texts.append(part[key])
-    return "".join(texts)
-
-
 def _checked(index: int, given: Mapping[str, Any]) -> Message:
     """A copy of the fields that templates read, without nulls."""
     try:
         if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
             raise OrtgdnError(f"its role must be one of {', '.join(_ROLES)}")
+        for name in filter(given.get, ("images", "videos")):
+            raise OrtgdnError(f"{name} is not supported: give them as parts of the content")
         for name in filter(given.get, _UNSUPPORTED):
             raise OrtgdnError(f"{name} is not supported")
         message = {name: given[name] for name in _FIELDS if given.get(name) is not None}
@@ -92,7 +76,9 @@ def _checked(index: int, given: Mapping[str, Any]) -> Message:
             require_type(name, value, *_FIELDS[name])
         if "content" not in message and message["role"] != "assistant":
             raise OrtgdnError("content is missing")
-        message["content"] = text_of(message.get("content", ""))
+        message["content"] = content_of(message.get("content", ""))
+        if message["role"] in ("system", "developer") and not isinstance(message["content"], str):
+            raise OrtgdnError("a system message cannot hold images or videos: make it a user's")
         if "tool_calls" in message:
             message["tool_calls"] = [_call(call) for call in message["tool_calls"]]
     except OrtgdnError as error:
@@ -129,7 +115,7 @@ def _file_result(result: Message, places: list[tuple[_Turn, int]] | None, last: 
         return
     turn, index = next(((t, i) for t, i in places if t.results[i] is None), places[-1])
     if earlier := turn.results[index]:
-        earlier["content"] += "\n\n" + result["content"]
+        earlier["content"] = concatenated([earlier["content"], "\n\n", result["content"]])
     else:
         turn.results[index] = result
 

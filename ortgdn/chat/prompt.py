@@ -8,7 +8,7 @@ restored and encoded by a tokenizer that knows no added token.
 import itertools
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from ortgdn.errors import ContextFull, OrtgdnError
 from ortgdn.tokenizer import Tokenizer
 from ortgdn.tokenizer.pieces import pieces_of
 from ortgdn.tokenizer.template import Messages
+from ortgdn.vision.pictures import Visual
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TRUSTED_ROLES = ("system", "assistant")
@@ -38,6 +39,14 @@ class Prompt:
     tokens: list[int]
     reasoning: bool = False
     """Whether the template has opened the reply's reasoning."""
+    visuals: Sequence[Visual] = ()
+    """Its images and videos, for each of which `tokens` has one placeholder."""
+
+    def media(self) -> dict[str, list[Visual]]:
+        """As options of `Engine.add`."""
+        videos = [visual for visual in self.visuals if visual.times]
+        images = [visual for visual in self.visuals if not visual.times]
+        return {"images": images, "videos": videos} if self.visuals else {}
 
 
 class Prompter:

@@ -18,6 +18,8 @@ from ortgdn.engine.request import Request, Update
 from ortgdn.engine.request_options import RequestMaker
 from ortgdn.engine.scheduling.batch import Piece
 from ortgdn.engine.scheduling.scheduler import Limits, Scheduler
+from ortgdn.engine.seeing.encoder import Encoder
+from ortgdn.engine.seeing.sight import CACHE_BYTES, Sight
 from ortgdn.folder import ModelFolder
 from ortgdn.fusions.packing.spec import BLOCK_SIZE
 from ortgdn.generate.drafters import Drafter, NgramDrafter
@@ -25,6 +27,7 @@ from ortgdn.generate.sampling import NOT_FINITE
 from ortgdn.library import require_runtime_for_model
 from ortgdn.runtime import Device
 from ortgdn.tokenizer import Tokenizer
+from ortgdn.vision.sizes import MOST_SOURCE_PIXELS
 
 _MOST_THREADS, _MOST_LANES = 1024, 2**16
 _PREFILL_CHUNK = {"cpu": 512, "cuda": 4096}
@@ -60,7 +63,8 @@ class Engine:
     draw on a KV cache of `kv_tokens` and on `state_slots` recurrent states, both sized from free
     memory by default; the prefix cache keeps what they leave. `draft` and `draft_tokens` are as in
     `Generator`. With `overlap`, which is the default on CUDA, the device runs one step while the
-    host deals with the one before. Every method may be called from any thread.
+    host deals with the one before. An image is scaled down to `max_pixels`. Every method may be
+    called from any thread.
     """
 
     def __init__(
@@ -79,6 +83,7 @@ class Engine:
         prefix_cache: bool = True,
         block_size: int = BLOCK_SIZE,
         overlap: bool | None = None,
+        max_pixels: int | None = None,
     ) -> None:
         require_type("folder", folder, str | os.PathLike, "a path")
         require_integer("lanes", lanes, 1, _MOST_LANES)
@@ -88,6 +93,7 @@ class Engine:
             ("threads", threads, _MOST_THREADS),
             ("kv_tokens", kv_tokens, 2**30),
             ("state_slots", state_slots, 2**20),
+            ("max_pixels", max_pixels, MOST_SOURCE_PIXELS),
         ):
             if count is not None:
                 require_integer(name, count, 1, most)
@@ -135,8 +141,11 @@ class Engine:
         self.context_length = min(context, blocks * block_size - lookahead)
         """The longest that a request can grow: the model's limit, or the KV cache's."""
         self.lanes = lanes
+        width, kept = model.spec.embedding_size, CACHE_BYTES if prefix_cache else 0
+        self.sight = Sight(self.folder, self.tokenizer, width, max_pixels, kept)
+        self.encoder = Encoder(self.sight, memory, threads, width or 0)
         self.make_request = RequestMaker(
-            self.folder, self.tokenizer, self.context_length, model.spec.embedding_size
+            self.folder, self.tokenizer, self.context_length, width, self.sight
         )
         self.runner = ModelRunner(
             model.session, model.spec, memory, model.head, blocks=blocks, slots=slots + 1
@@ -202,7 +211,8 @@ class Engine:
         )
 
     def clear_cache(self) -> None:
-        """Drop every checkpoint."""
+        """Drop every checkpoint, and the rows of earlier images."""
+        self.sight.forget()
         with self._lock:
             while self.scheduler.cache.states:
                 self.scheduler.cache.evict()
@@ -241,12 +251,21 @@ class Engine:
                 self.scheduler.release(request)
                 self._changed[request] = None
             self._aborted.popleft()
+        for picture, problem in self.encoder.failures().items():
+            for request, seat in list(self.scheduler.running.items()):
+                if picture in request.awaited(seat.computed).values():
+                    request.finish("error", problem)
+                    self.scheduler.release(request)
+                    self._changed[request] = None
 
     def _launch(self) -> _Flight | None:
         began = time.perf_counter()
         drafted = self.drafting.propose(self.scheduler.running)
         batch = self.scheduler.schedule(drafted.drafts)
+        self.encoder.want(self.scheduler.awaited)
         if not batch.pieces:
+            if self.scheduler.awaited and not (self._flight or self._changed):
+                self.encoder.wait()
             return None
         flight = _Flight(self.runner.launch(batch), drafted, began)
         self._steps += 1

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortgdn.reference.elementwise import Array
+from ortgdn.vision.pictures import Picture
 
 Key = bytes
 """A word for each token: its id, or a negative digest if the id alone does not say what was fed."""
@@ -57,6 +58,15 @@ def key_with_digests(key: Key, embeddings: Mapping[int, Array], positions: Array
         counted = np.append(0, np.maximum.accumulate(positions.max(axis=0))[:-1] + 1)
         for token in np.flatnonzero((positions != counted).any(axis=0)).tolist():
             mix(token, positions[:, token])
+    return bytes(words)
+
+
+def key_with_pictures(key: Key, pictures: Mapping[int, Picture]) -> Key:
+    """Mark each picture's first token. Its other rows, and all later positions, follow from it."""
+    words = bytearray(key)
+    for start, picture in pictures.items():
+        place = slice(start * WORD, (start + 1) * WORD)
+        words[place] = digest(bytes(words[place]), picture.digest)
     return bytes(words)
 
 

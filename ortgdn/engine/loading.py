@@ -14,6 +14,7 @@ from ortgdn.engine.execution.device import Cpu
 from ortgdn.engine.execution.session import Session
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, ModelFolder
+from ortgdn.fusions.packing.embedding import join_embedding
 from ortgdn.fusions.packing.spec import StepSpec
 from ortgdn.fusions.packing.step import PackingPass, PackingResult
 from ortgdn.runtime import Device, require_cuda
@@ -50,6 +51,12 @@ def load(
 ) -> LoadedModel:
     """`head` is a key of `HEAD_FILES`, and `packing` has the options of `PackingPass`."""
     model = modelfile.load(folder.model)  # refuses damaged files and escaping paths
+    if folder.embedding:
+        try:
+            join_embedding(model, modelfile.load(folder.embedding))
+        except OrtgdnError as error:
+            problem = f"the engine cannot run the embedding {folder.embedding}: {error}"
+            raise OrtgdnError(problem) from error
     if head is None:
         spec = pack(model, folder, device=device.name, **packing)
         return LoadedModel(Session(model, device, threads, spec.host_weights), spec)

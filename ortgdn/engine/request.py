@@ -1,7 +1,7 @@
 """One prompt on its way to a completion."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,6 +11,7 @@ from ortgdn.engine.keys import WORD, Key, PromptKey, key_of
 from ortgdn.engine.reply import Reply
 from ortgdn.generate.sampling import Sampling
 from ortgdn.reference.elementwise import Array
+from ortgdn.vision.pictures import Picture
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 TokenMask = Callable[[list[int]], Array]
@@ -63,6 +64,8 @@ class Request:
     token_mask: TokenMask | None = None
     embeddings: Mapping[int, Array] = field(default_factory=dict)
     """Float `[n, H]` rows in the place of `n` prompt tokens' embeddings, by the first's index."""
+    pictures: Mapping[int, Picture] = field(default_factory=dict)
+    """The same for images and videos, whose rows may be yet to come."""
     positions: Array | None = None
     """`[3, prompt_length]`: rotary positions. Later tokens count on from the highest."""
     prompt_alternatives: int | None = None
@@ -118,6 +121,16 @@ class Request:
     def skippable(self) -> int:
         """How many leading tokens need no logits, and so may come from the prefix cache."""
         return len(self.prompt_logprobs) if self.scoring else len(self.tokens) - 1
+
+    def awaited(self, computed: int) -> dict[int, Picture]:
+        """The pictures whose rows it lacks, and needs after so many tokens."""
+        pictures = self.pictures.items()
+        return {at: p for at, p in pictures if p.rows is None and at + p.tokens > computed}
+
+    def given_rows(self) -> Iterator[tuple[int, Array]]:
+        """All that replace embeddings, with the first's index."""
+        yield from self.embeddings.items()
+        yield from ((at, p.rows) for at, p in self.pictures.items() if p.rows is not None)
 
     def key(self, length: int) -> Key:
         """Of the state after so many of its tokens."""

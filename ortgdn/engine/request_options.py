@@ -8,10 +8,11 @@ import numpy as np
 import numpy.typing as npt
 
 from ortgdn.arguments import require_integer, require_type, token_ids
-from ortgdn.engine.keys import PromptKey, digest, key_of, key_with_digests
+from ortgdn.engine.keys import PromptKey, digest, key_of, key_with_digests, key_with_pictures
 from ortgdn.engine.reply import Reply
 from ortgdn.engine.request import FixedMask, Request, TokenMask
 from ortgdn.engine.scheduling.landmarks import Landmarks
+from ortgdn.engine.seeing.sight import Sight
 from ortgdn.errors import ContextFull, OrtgdnError
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.sampling import Sampling
@@ -19,6 +20,8 @@ from ortgdn.reference.elementwise import Array
 from ortgdn.reference.sampling import MOST_ALTERNATIVES
 from ortgdn.stops import stop_strings
 from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
+from ortgdn.vision.layout import Layout, rotary_positions
+from ortgdn.vision.pictures import Picture
 
 _SAMPLING_OPTIONS = frozenset(field.name for field in dataclasses.fields(Sampling))
 
@@ -27,8 +30,14 @@ class RequestMaker:
     """It does all the work that grows with a prompt, so that the caller's thread bears it."""
 
     def __init__(
-        self, folder: ModelFolder, tokenizer: Tokenizer, context: int, embedding_size: int | None
+        self,
+        folder: ModelFolder,
+        tokenizer: Tokenizer,
+        context: int,
+        embedding_size: int | None,
+        sight: Sight,
     ) -> None:
+        self._sight = sight
         self._folder, self._tokenizer, self._context = folder, tokenizer, context
         self._embedding_size, self._landmarks = embedding_size, Landmarks.of(tokenizer)
 
@@ -43,6 +52,8 @@ class RequestMaker:
         token_mask: Iterable[int] | TokenMask | None = None,
         prompt_logprobs: int | None = None,
         cache_salt: str | None = None,
+        images: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         embeddings: Mapping[int, npt.ArrayLike] | None = None,
         positions: npt.ArrayLike | None = None,
         index: int = 0,
@@ -53,9 +64,10 @@ class RequestMaker:
         The text ends before the first of the `stop` strings. `stop_tokens` replaces the model's
         own. `token_mask` lists the tokens that are allowed, or is asked for them before each one.
         `prompt_logprobs` scores the prompt, with so many alternatives for each token. Only requests
-        with the same `cache_salt` share checkpoints. `embeddings` maps a token's index to `[n, H]`
-        rows, which replace the embeddings of `n` tokens from there on. `positions` `[3, length]`
-        are the prompt's rotary positions in time, height and width.
+        with the same `cache_salt` share checkpoints. The prompt has a placeholder for each of
+        `images` and `videos`. `embeddings` maps a token's index to `[n, H]` rows, which replace the
+        embeddings of `n` tokens from there on. `positions` `[3, length]` are the prompt's rotary
+        positions in time, height and width.
         """
         for name in settings.keys() - _SAMPLING_OPTIONS:
             raise OrtgdnError(f"there is no option {name}")
@@ -75,14 +87,20 @@ class RequestMaker:
             if not (allowed := token_ids("token_mask", token_mask, vocab_size)):
                 raise OrtgdnError("token_mask is empty: allow at least one token")
             token_mask = FixedMask.of(allowed, vocab_size)
-        tokens = self._prompt_tokens(prompt, room=min(max_new_tokens, 1))
+        visuals = self._sight.given("image", images) + self._sight.given("video", videos)
+        if visuals and (embeddings or positions is not None):
+            raise OrtgdnError("embeddings and positions cannot be combined with images or videos")
+        layout = self._sight.expand(self._prompt_tokens(prompt), visuals)
+        self._require_room(layout, room=min(max_new_tokens, 1))
+        salt = b"" if cache_salt is None else digest(cache_salt.encode(errors="surrogatepass"))
+        tokens, pictures = layout.tokens, self._sight.pictures(layout, salt)
         rows = self._embeddings(embeddings, len(tokens))
         places = None if positions is None else _positions(positions, len(tokens))
         random = np.random.default_rng(np.random.SeedSequence(sampling.seed, spawn_key=[index]))
         return Request(
             tokens=tokens,
             prompt_length=len(tokens),
-            prompt_key=self._key(tokens, cache_salt, rows, places),
+            prompt_key=self._key(tokens, salt, rows, places, pictures),
             limit=min(len(tokens) + max_new_tokens, self._context),
             least=min_new_tokens and len(tokens) + min_new_tokens,
             index=index,
@@ -92,12 +110,13 @@ class RequestMaker:
             noise_seed=int(random.bit_generator.random_raw()),
             token_mask=token_mask,
             embeddings=rows,
-            positions=places,
+            pictures=pictures,
+            positions=rotary_positions(len(tokens), pictures) if pictures else places,
             prompt_alternatives=prompt_logprobs,
             reply=Reply(self._tokenizer, stop_strings(stop)),
         )
 
-    def _prompt_tokens(self, prompt: str | Sequence[int], room: int) -> list[int]:
+    def _prompt_tokens(self, prompt: str | Sequence[int]) -> list[int]:
         if isinstance(prompt, str):
             tokens = self._tokenizer.encode(prompt)
             require_in_vocabulary(tokens, self._folder.vocab_size)
@@ -105,10 +124,13 @@ class RequestMaker:
             tokens = token_ids("a prompt that is not text", prompt, self._folder.vocab_size)
         if not tokens:
             raise OrtgdnError("a prompt is empty: give it at least one token")
-        if len(tokens) + room > self._context:
-            more = "" if self._context == self._folder.context_length else ", or raise kv_tokens"
-            raise ContextFull(len(tokens), self._context, f"shorten it{more}")
         return tokens
+
+    def _require_room(self, layout: Layout, room: int) -> None:
+        if len(layout.tokens) + room > self._context:
+            more = ", or send fewer or smaller images" if layout.starts else ""
+            more += "" if self._context == self._folder.context_length else ", or raise kv_tokens"
+            raise ContextFull(len(layout.tokens), self._context, f"shorten it{more}")
 
     def _embeddings(self, given: Any, length: int) -> dict[int, Array]:
         require_type("embeddings", given, Mapping | None, "a mapping from a token's index to rows")
@@ -128,12 +150,19 @@ class RequestMaker:
         return found
 
     def _key(
-        self, tokens: list[int], salt: str | None, rows: dict[int, Array], positions: Array | None
+        self,
+        tokens: list[int],
+        salt: bytes,
+        rows: dict[int, Array],
+        positions: Array | None,
+        pictures: dict[int, Picture],
     ) -> PromptKey:
         key, marks = key_of(tokens), self._landmarks
         return PromptKey(
-            key_with_digests(key, rows, positions),
-            b"" if salt is None else digest(salt.encode(errors="surrogatepass")),
+            key_with_pictures(key, pictures)
+            if pictures
+            else key_with_digests(key, rows, positions),
+            salt,
             marks.system_end(key),
             marks.question_end(key),
             marks.reply_start(key),

@@ -26,7 +26,6 @@ class Placeholders:
             text: tokenizer.backend.token_to_id(text)
             for text in (IMAGE_TOKEN, VIDEO_TOKEN, START_TOKEN, END_TOKEN)
         }
-        self.pads = frozenset({self._ids[IMAGE_TOKEN], self._ids[VIDEO_TOKEN]})
 
     def expand(self, tokens: list[int], visuals: Sequence[Visual]) -> Layout:
         """`tokens` has one placeholder for each of `visuals`, as a chat template writes them."""

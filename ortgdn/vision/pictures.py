@@ -29,6 +29,8 @@ class Picture:
 class Visual(ABC):
     """An image or a video of which only the header has been read."""
 
+    name = "an image"
+    """For messages."""
     tokens: int
     """Of each of its pictures."""
     times: Sequence[float] = ()

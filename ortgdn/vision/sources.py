@@ -1,6 +1,7 @@
 """The bytes that a path or a URL stands for, as far as its sender may have them."""
 
 import base64
+import math
 import os
 import re
 import time
@@ -15,7 +16,8 @@ from ortgdn.errors import OrtgdnError
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):", re.IGNORECASE)
 """One letter would be a drive."""
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_SECONDS_A_FETCH = 30
+_SECONDS_TO_FETCH = 30
+"""For a host to answer, and for all of a stranger's downloads to start their last piece."""
 _AS_DATA = "send it as a data URL, such as data:image/png;base64,..."
 
 
@@ -35,6 +37,7 @@ class Reader:
 
     def __init__(self, access: Access | None = None) -> None:
         self._access, self._bytes = access, 0
+        self._deadline = time.monotonic() + _SECONDS_TO_FETCH if access else math.inf
 
     def __call__(self, source: Any) -> bytes:
         if isinstance(source, bytes | bytearray | memoryview):
@@ -76,7 +79,7 @@ class Reader:
         import http.client
         import urllib.request
 
-        allowed, deadline = self._allowed, time.monotonic() + _SECONDS_A_FETCH
+        allowed = self._allowed
 
         class Redirects(urllib.request.HTTPRedirectHandler):
             def redirect_request(self, *arguments: Any) -> Any:  # type: ignore[override]
@@ -87,12 +90,12 @@ class Reader:
         opener, pieces = urllib.request.build_opener(Redirects), []
         opener.addheaders = [("User-Agent", "ortgdn")]
         try:
-            with opener.open(allowed(url), timeout=_SECONDS_A_FETCH) as response:
+            with opener.open(allowed(url), timeout=_SECONDS_TO_FETCH) as response:
                 while piece := response.read1(2**20):
                     self._count(len(piece))
                     pieces.append(piece)
-                    if self._access and time.monotonic() > deadline:
-                        raise TimeoutError(f"it took over {_SECONDS_A_FETCH} seconds")
+                    if time.monotonic() > self._deadline:
+                        raise TimeoutError(f"the downloads took over {_SECONDS_TO_FETCH} seconds")
         except http.client.HTTPException as error:
             raise OSError(type(error).__name__) from error
         return b"".join(pieces)

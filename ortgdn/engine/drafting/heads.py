@@ -110,7 +110,8 @@ class Mtp(Head):
                 known = seat.request.tokens  # a prompt that is only scored has nothing after it
                 next_ids[end - 1] = known[min(done + len(tokens), len(known) - 1)]
         ends = _ends(pieces, requests)
-        return {
+        turns = _turns(pieces, ends, length) if self.sessions[0].takes("turns") else {}
+        return turns | {
             "next_ids": next_ids,
             "draft_places": places,
             "draft_rows": rows if length else (),
@@ -151,6 +152,10 @@ class Mtp(Head):
                 "positions_advance": accepted.part(0, rows),
                 "guesses": guesses.part(run * requests, rows),
             }
+            if later := tensors.get("later_turns"):
+                own = later.part(3 * (run - 1) * requests, 3 * requests)
+                inputs["turns"] = own if run else tensors["position_ids"].part(0, 3 * tokens)
+                inputs["turns_advance"] = accepted if run else zeros.part(0, 1)
             session.bind(inputs)
             session.run(1 if run else max_length)
             inputs = {
@@ -211,6 +216,15 @@ def _ends(pieces: Sequence[Piece], requests: int) -> list[int]:
     """The tokens that each request's state will cover, less those that are still to be accepted."""
     ends = [piece.start + (0 if piece.draft.tokens else len(piece.tokens)) for piece in pieces]
     return ends + [0] * (requests - len(ends))
+
+
+def _turns(pieces: Sequence[Piece], ends: list[int], length: int) -> dict[str, Words]:
+    """The rotary positions of the runs after the first, `[length - 1, 3, requests]`."""
+    firsts = np.array(ends)
+    firsts[: len(pieces)] += [piece.seat.request.position_shift for piece in pieces]
+    # Nobody reads the guesses of a request that is still within its prompt.
+    runs = np.maximum(firsts, 0) + np.arange(max(length - 1, 0))[:, None]
+    return {"later_turns": np.repeat(runs, 3, axis=0).ravel()}
 
 
 def _settings(step: StepInputs, requests: int, rows_each: int) -> dict[str, Words]:

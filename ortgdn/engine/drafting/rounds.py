@@ -1,5 +1,6 @@
 """The engine's side of speculative decoding: how much to ask of the drafter in each round."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -85,7 +86,7 @@ class Drafting:
         counts = {lane: min(self.length, r.remaining - 1) for lane, r in requests.items()}
         given = self._drafter.propose(requests, counts) if requests else {}
         drafts = {
-            request: self._checked(given[lane], counts[lane])
+            request: _without_placeholders(self._checked(given[lane], counts[lane]), request)
             for lane, request in requests.items()
             if lane in given
         }
@@ -114,3 +115,11 @@ class Drafting:
         if distributions and np.shape(distributions) != (len(tokens), size):
             raise OrtgdnError(f"a draft needs no distributions, or one of {size} for each token")
         return Draft(tokens, distributions)
+
+
+def _without_placeholders(draft: Draft, request: Request) -> Draft:
+    """A drafter may copy them from the prompt. To cut a sampled draft so would bias the reply."""
+    if not request.pictures or len(draft.distributions):
+        return draft
+    pads = {request.tokens[start] for start in request.pictures}
+    return Draft([*itertools.takewhile(lambda token: token not in pads, draft.tokens)])

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
@@ -70,6 +71,11 @@ class Cpu:
     queues = False
     """Whether work runs beside the host, so that overlapping steps and `record` pay."""
 
+    def __init__(self) -> None:
+        self.quiet = threading.Lock()
+        """Held to `record`, and by a session that loads or runs on another thread. The runtime may
+        then wait for the whole device, which would break a recording and that session too."""
+
     def provider_options(self) -> dict[str, str]:
         return {}
 
@@ -113,9 +119,11 @@ class Cuda(Cpu):
     _BY_ADDRESS, _NON_BLOCKING, _RELAXED = 4, 1, 2
     _CALLBACK_NODE = 3
     _LARGEST_PITCH = 2**31 - 1
+    _QUIET = threading.Lock()  # all engines have the one GPU
 
     def __init__(self) -> None:
         require_cuda()
+        self.quiet = self._QUIET
         self._stream = stream = c_void_p()
         cudart.call("cudaStreamCreateWithFlags", byref(stream), self._NON_BLOCKING)
         weakref.finalize(self, cudart.library().cudaStreamDestroy, stream).atexit = False

@@ -155,7 +155,13 @@ class ModelRunner:
         plan.runs += 1
         work = functools.partial(self._queue, plan, inputs.max_length)
         if inputs.repeats and plan.runs == 2:
-            plan.replay = self._device.record(work)
+            if self._device.quiet.acquire(blocking=False):
+                try:
+                    plan.replay = self._device.record(work)
+                finally:
+                    self._device.quiet.release()
+            else:
+                plan.runs -= 1  # a step does not wait for the vision tower
         self.replays += plan.replay is not None
         (plan.replay or work)()
 

@@ -89,6 +89,9 @@ class Session:
                 self._binders[name](name, place, 0, int(tensor.dtype), tensor.shape, tensor.address)
                 self._bound[name] = tensor
 
+    def takes(self, name: str) -> bool:
+        return name in self._binders
+
     def run(self, max_length: int) -> None:
         self._max_length.value = max_length
         with self._weights.unchanged(), failing_as("ONNX Runtime cannot run the model"):

@@ -108,7 +108,8 @@ def _embeddings(pieces: Sequence[Piece], offsets: list[int]) -> tuple[list[int],
     places: list[int] = []
     parts = []
     for piece, offset in zip(pieces, offsets, strict=False):
-        for first, rows in piece.seat.request.embeddings.items():
+        request = piece.seat.request
+        for first, rows in request.given_rows() if request.embeddings or request.pictures else ():
             start = max(first, piece.start)
             end = min(first + len(rows), piece.start + len(piece.tokens))
             if start < end:

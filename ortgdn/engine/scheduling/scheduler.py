@@ -15,6 +15,7 @@ from ortgdn.engine.scheduling.pools import Holders, Pool
 from ortgdn.engine.scheduling.prefix_cache import CachedState, PrefixCache
 from ortgdn.engine.scheduling.queue import Queue
 from ortgdn.generate.sampling import Draft
+from ortgdn.vision.pictures import Picture
 
 ZERO_SLOT = 0
 """Holds the state before any token, and is in no pool."""
@@ -55,6 +56,8 @@ class Scheduler:
         self.waiting = Queue()
         self.running: dict[Request, Seat] = {}
         self.preemptions = 0
+        self.awaited: list[list[Picture]] = []
+        """The pictures of each request that the last step left out for lack of their rows."""
         self._seated_blocks = Holders(limits.blocks)
         """Those that no eviction can free."""
         self._free_lanes = list(range(min(limits.lanes, limits.slots)))
@@ -119,7 +122,13 @@ class Scheduler:
 
     def _prefill(self) -> Iterator[Piece]:
         """The oldest prompt is sure of half the chunk. The rest goes to those nearest their end."""
-        if not (seats := list(self._prefilling)):
+        seats, self.awaited = [], []
+        for seat in self._prefilling:
+            if seat.request.pictures and (awaited := seat.request.awaited(seat.computed)):
+                self.awaited.append([*awaited.values()])
+            else:
+                seats.append(seat)
+        if not seats:
             return
         self._turn ^= 1  # who gets the odd token
         counts, budget, rows = dict.fromkeys(seats, 0), self.limits.prefill_chunk, MOST_SCORED
@@ -199,6 +208,8 @@ class Scheduler:
         least = max(leader.computed + 1, cached + LEAST_GAIN)
         if shared < least or len(self.running) + 2 > self.limits.slots:
             return False
+        if shared <= max(leader.request.awaited(leader.computed), default=-1):
+            return False  # the leader waits for a picture that this request does not have
         mark(leader, shared)
         if useful := [position for position in leader.marks if least <= position <= shared]:
             self.waiting.follow(request, leader.request, max(useful))

@@ -1,6 +1,7 @@
 """A checkpoint's multi-token prediction head: one attention layer that drafts a token a run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters.packed import PackedGraph
 from ortgdn.export.families.qwen import Qwen
 from ortgdn.folder import ROTARY_TABLES
-from ortgdn.fusions.attention.layer import Heads
+from ortgdn.fusions.attention.layer import Heads, Sections
 from ortgdn.graph.builder import typed
 
 _LAYER = "mtp.layers.0"
@@ -100,10 +101,16 @@ def _attend(
 ) -> ir.Value:
     config = graph.config
     columns = 0, config.heads, config.heads + config.kv_heads
+    rotation = graph.rotation(ROTARY_TABLES, config.rotary)
+    # On CUDA a token's cache row is still its position, which after an image only costs hits.
+    if rotation.sections != Sections() and graph.options.device == "cpu":
+        turns = graph.reshape(graph.given("turns"), [3, -1])
+        turns = graph.op("Add", turns, graph.given("turns_advance"))
+        rotation = replace(rotation, position_ids=graph.unsqueeze(turns, 1), three_axes=True)
     return graph.attend(
         [*(Heads(qkv, heads * config.head_size) for heads in columns), Heads(gate)],
         head_norms,
-        graph.rotation(ROTARY_TABLES, config.rotary),
+        rotation,
         graph.advanced("past_lengths"),
         (config.heads, config.kv_heads),
         indexing,

@@ -91,6 +91,7 @@ class PackedGraph(Graph):
     ) -> ir.Value:
         past = self._cache(self.dtype, PACKED_PLANES, indexing.layer.head_size)
         own = {"cos": rotation.cos, "sin": rotation.sin, "past_key": past}
+        own |= {"position_ids": rotation.position_ids} if rotation.position_ids else {}
         node = indexing.layer.write(self, {**indexing.inputs, **requests, **own})
         self._carry(past, node.outputs[1])
         return node.outputs[0]

@@ -1,0 +1,1 @@
+"""A prompt's images and videos: the caller's thread reads them, and another runs the tower."""
