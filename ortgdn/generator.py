@@ -206,6 +206,7 @@ class Generator:
     ) -> Answer:
         """Answer a conversation as the server's Chat Completions does, with the same defaults.
 
+        A message's parts may be images and videos, also as paths, bytes or Pillow's images.
         With a JSON `schema`, the content follows it. `on_delta` gets each new piece, as
         `reasoning`, `content` and `calls`. The other `options` are those of `Engine.add`.
         """

@@ -68,10 +68,10 @@ def _lookup(flow: Flow, value: ir.Value) -> ir.Value:
 
     flattened = False
     while node := value.producer():
-        plain = inputs_of(value) == {_IDS}
+        branches = any(map(subgraphs, flow.ancestry([value], lambda _: False)[0]))
+        plain = inputs_of(value) == {_IDS} and not branches
         if plain and not (flattened and node.op_type in (*_RESHAPES, "Identity")):
-            if not any(map(subgraphs, flow.ancestry([value], lambda _: False)[0])):
-                return value
+            return value
         flattened |= node.op_type in _RESHAPES
         if node.op_type == "Where":
             kept = [x for x in node.inputs[1:] if x and inputs_of(x) == {_IDS}]
@@ -85,6 +85,7 @@ def _lookup(flow: Flow, value: ir.Value) -> ir.Value:
 
 
 def _copy(value: ir.Value) -> ir.Value:
-    known = value.shape if value.const_value else None  # its symbols are another model's
-    name = f"embedding/{value.name}"
+    """A weight keeps its name, by which a drafting head finds it. Other shapes have symbols."""
+    known = value.shape if value.const_value else None
+    name = value.name if value.const_value else f"embedding/{value.name}"
     return ir.Value(name=name, type=value.type, shape=known, const_value=value.const_value)

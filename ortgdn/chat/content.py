@@ -52,7 +52,7 @@ def _text(part: Any) -> str:
     key = "text" if kind in ("input_text", "output_text") else kind
     if key not in ("text", "refusal") or not isinstance(part.get(key), str):
         raise OrtgdnError(
-            f"a part of type {json.dumps(kind):.40} is no text, image or video, and no audio or "
+            f"a part of type {json.dumps(kind):.40} has no text, image or video, and no audio or "
             "files can be read"
         )
     return str(part[key])

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ortgdn.chat.assistant import Assistant, Chat
+from ortgdn.chat.content import concatenated
 from ortgdn.chat.parser import Delta
 from ortgdn.engine.engine import Engine
 from ortgdn.errors import ContextFull, OrtgdnError
+from ortgdn.vision.parts import Part
+from ortgdn.vision.sources import Reader
 
 
 class Conversation:
@@ -21,11 +24,20 @@ class Conversation:
         self._assistant = Assistant(engine, {} if think is None else {"enable_thinking": think})
         self._assistant.continuations([[0]], None, 1, **settings)  # refuses a bad setting at once
         self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self.history: list[dict[str, str]] = []
+        self.history: list[dict[str, Any]] = []
+        self.attached: list[Part] = []
+        """For the next message."""
+
+    def attach(self, kind: str, source: str) -> None:
+        """An image or a video. It is read now, so that the history does not change with a file."""
+        part = {"type": kind, kind: Reader()(source)}
+        self._engine.sight.open([part])
+        self.attached.append(part)
 
     def begin(self, text: str) -> None:
         """Start the reply to a message."""
-        message = {"role": "user", "content": text}
+        message = {"role": "user", "content": concatenated([self.attached, text])}
+        self.attached = []
         try:
             chat = Chat([*self._opening, *self.history, message])
             [self._reply] = self._assistant.replies(chat, **self._settings)

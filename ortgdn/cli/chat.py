@@ -12,6 +12,9 @@ from ortgdn.cli.source import model_folder
 def command(
     source: options.Source,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: options.Images = None,
+    video: options.Videos = None,
+    max_pixels: options.MaxPixels = None,
     think: Annotated[
         bool | None, typer.Option(help="Ask the chat template for reasoning, or for none.")
     ] = None,
@@ -72,6 +75,10 @@ def command(
             prefill_chunk=prefill_chunk,
             threads=threads,
             kv_tokens=kv_tokens,
+            max_pixels=max_pixels,
         )
         conversation = Conversation(engine, system, think, given)
+    for kind, sources in (("image", image), ("video", video)):
+        for each in sources or ():
+            conversation.attach(kind, each)
     talk(conversation)

@@ -33,6 +33,13 @@ FixedDrafts = Annotated[
 PrefillChunk = Annotated[
     int | None, typer.Option(help="Prompt tokens a step.", show_default="512, or 4096 on CUDA")
 ]
+MaxPixels = Annotated[
+    int | None, typer.Option(help="A larger image is scaled down to this.", show_default="2097152")
+]
+Images = Annotated[
+    list[str] | None, typer.Option(help="An image to show the model: a file or a URL; repeatable.")
+]
+Videos = Annotated[list[str] | None, typer.Option(help="The same for a video.")]
 KvTokens = Annotated[
     int | None, typer.Option(help="Room in the KV cache.", show_default="by free memory")
 ]

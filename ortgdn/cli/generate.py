@@ -26,6 +26,9 @@ def command(
     prompt_file: Annotated[
         list[Path] | None, typer.Option(help="A UTF-8 file that holds one prompt, or - for stdin.")
     ] = None,
+    image: options.Images = None,
+    video: options.Videos = None,
+    max_pixels: options.MaxPixels = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens for each prompt.")] = 256,
     draft: options.Draft = None,
     draft_tokens: options.DraftTokens = None,
@@ -88,14 +91,18 @@ def command(
             lanes=lanes,
             prefill_chunk=prefill_chunk,
             threads=threads,
+            max_pixels=max_pixels,
         )
     if chat is None:
         chat = generator.tokenizer.template is not None or system is not None or think is not None
     elif not chat and (system is not None or think is not None):
         raise ortgdn.OrtgdnError("--system and --think need the chat template: drop --raw")
     streaming = len(prompt) == 1 and not as_json
+    media = ["image"] * len(image or ()) + ["video"] * len(video or ())
     generation = generator.generate(
-        _as_chats(generator, prompt, system, think) if chat else prompt,
+        _as_chats(generator, prompt, media, system, think) if chat else prompt,
+        images=generator.engine.sight.given("image", image or ()),
+        videos=generator.engine.sight.given("video", video or ()),
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -130,15 +137,22 @@ def command(
 
 
 def _as_chats(
-    generator: "Generator", texts: list[str], system: str | None, think: bool | None
+    generator: "Generator",
+    texts: list[str],
+    media: list[str],
+    system: str | None,
+    think: bool | None,
 ) -> list[list[int]]:
-    """The tokens of each text as a user's message, in which a control token stays plain text."""
+    """The tokens of each text as a user's message, in which a control token stays plain text.
+    It starts with a placeholder for each kind in `media`."""
+    from ortgdn.chat.content import concatenated
     from ortgdn.chat.prompt import Prompter
 
     prompter = Prompter(generator.tokenizer, generator.context_length)
     opening = [] if system is None else [{"role": "system", "content": system}]
     variables = {} if think is None else {"enable_thinking": think}
-    chats = ([*opening, {"role": "user", "content": text}] for text in texts)
+    shown = [{"type": kind} for kind in media]
+    chats = ([*opening, {"role": "user", "content": concatenated([shown, text])}] for text in texts)
     return [prompter.chat(messages, variables).tokens for messages in chats]
 
 

@@ -1,6 +1,7 @@
 """`ortgdn serve`."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -35,7 +36,21 @@ def command(
     ] = None,
     lanes: Annotated[int, typer.Option(help="The most requests that run at once.")] = 32,
     queue: Annotated[int, typer.Option(min=0, help="The most that wait for a lane.")] = 256,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 4 * 2**20,
+    max_body_bytes: Annotated[
+        int | None,
+        typer.Option(min=1, help="The largest request.", show_default="4 MiB, or 64 with images"),
+    ] = None,
+    media_dir: Annotated[
+        Path | None,
+        typer.Option(
+            help="A folder whose images and videos clients may name.", show_default="none"
+        ),
+    ] = None,
+    media_host: Annotated[
+        list[str] | None,
+        typer.Option(help="A host to fetch them from; repeatable.", show_default="none"),
+    ] = None,
+    max_pixels: options.MaxPixels = None,
     store_bytes: Annotated[
         int, typer.Option(min=0, help="Room for the responses that later ones continue.")
     ] = 256 * 2**20,
@@ -76,6 +91,7 @@ def command(
             kv_tokens=kv_tokens,
             state_slots=state_slots,
             prefix_cache=prefix_cache,
+            max_pixels=max_pixels,
         )
         application = app.create_app(
             engine,
@@ -86,6 +102,8 @@ def command(
             store_bytes=store_bytes,
             cors_origins=cors_origin or (),
             chat_template_kwargs=variables,
+            media_dir=media_dir,
+            media_hosts=media_host or (),
         )
     server.tune_interpreter()
     with server.listen(host, port) as listener:

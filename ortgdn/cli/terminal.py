@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import os
+import re
 import signal
 import sys
 
@@ -9,7 +11,10 @@ from ortgdn.chat.conversation import Conversation
 from ortgdn.cli.output import err, printable
 from ortgdn.errors import OrtgdnError
 
-_HELP = "Ctrl-C stops a reply, /clear forgets, /exit or Ctrl-D leaves. End a line with \\ to go on."
+_HELP = (
+    "Ctrl-C stops a reply, /clear forgets, /exit or Ctrl-D leaves. End a line with \\ to go on.\n"
+    "/image FILE and /video FILE add to your next message."
+)
 
 
 class _Cancelled(Exception):
@@ -34,10 +39,13 @@ def talk(conversation: Conversation) -> None:
                     return
                 case "/clear":
                     conversation.history.clear()
+                    conversation.attached.clear()
                 case "/help":
                     _note(_HELP)
                 case "":
                     pass
+                case line if found := re.fullmatch(r"/(image|video)(?: +(.+))?", line):
+                    _attach(conversation, found[1], found[2])
                 case _:
                     _answer(conversation, text)
         except EOFError:
@@ -53,6 +61,19 @@ def _read(interactive: bool) -> str:
     while lines[-1].endswith("\\"):
         lines[-1:] = lines[-1][:-1], input(". " if interactive else "").removesuffix("\r")
     return "\n".join(lines)
+
+
+def _attach(conversation: Conversation, kind: str, typed: str | None) -> None:
+    """A terminal puts a file that is dropped on it in quotes, or escapes its spaces."""
+    try:
+        if not typed:
+            raise OrtgdnError(f"give a file or a URL, as in /{kind} FILE")
+        source = re.sub(r"""^(['"])(.*)\1$""", r"\2", typed).replace("\\ ", " ")
+        conversation.attach(kind, os.path.expanduser(source))  # noqa: PTH111 (it may be a URL)
+    except OrtgdnError as error:
+        if not sys.stdin.isatty():
+            raise
+        _note(f"error: {error}")
 
 
 def _answer(conversation: Conversation, text: str) -> None:

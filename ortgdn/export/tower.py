@@ -173,7 +173,7 @@ class TowerGraph(Graph):
         return self._by_token(grid, sides[1], width)
 
     def _bilinear(self, side: ir.Value, size: int) -> ir.Value:
-        """`[side, size]`: how much of each of `size` points goes to each of `side`, ends aligned."""
+        """`[side, size]`: the share of each of `size` points in each of `side`, ends aligned."""
         one = self.constant(1, FLOAT)
         steps = self.op("Max", self.op("Sub", self.op("Cast", side, to=int(FLOAT)), one), one)
         scaled = self.op("Mul", self._counting(side), self.constant(size - 1, FLOAT))

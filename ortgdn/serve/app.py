@@ -7,10 +7,12 @@ import functools
 import hashlib
 import hmac
 import logging
+import os
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
@@ -25,6 +27,7 @@ from ortgdn.chat.prompt import HugePromptError
 from ortgdn.engine.engine import Engine
 from ortgdn.errors import ContextFull, OrtgdnError
 from ortgdn.serve.answer import Answer
+from ortgdn.serve.bodies import MOST_BODY_BYTES, BodyReader
 from ortgdn.serve.dialects import messages, responses, tokens
 from ortgdn.serve.dialects.body import Json
 from ortgdn.serve.dialects.chat_completions import ChatCompletions
@@ -35,8 +38,10 @@ from ortgdn.serve.metrics import Metrics
 from ortgdn.serve.store import MOST_STORED_BYTES, Store
 from ortgdn.serve.vocabulary import Vocabulary
 from ortgdn.serve.worker import Worker
+from ortgdn.vision.sources import Access
 
-QUEUE, MOST_BODY_BYTES = 256, 4 * 2**20
+QUEUE = 256
+_T = TypeVar("_T")
 _log = logging.getLogger("ortgdn.serve")
 _DIALECTS: dict[str, Callable[[Site, bytes], Dialect]] = {
     "/v1/chat/completions": ChatCompletions,
@@ -53,6 +58,10 @@ _SMALL_BODY = 8192
 """Up to here, a body is read sooner than another thread could wake."""
 _MAY_TAKE_LONG = re.compile(rb'format"|"tools"|"previous_response_id"|"id"')
 """Unless it needs a grammar, or something stored."""
+_MAY_HAVE_MEDIA = re.compile(rb'"(?:input_)?(?:image|video)(?:_url)?"|\\u00[5-7]')
+"""The escapes could spell those names too."""
+_MEDIA_THREADS = 4
+"""Bodies with images have their own, so that text never waits behind them."""
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _ORIGIN = re.compile(r"\*|[a-z][\w+.-]*://[^/\s]+")
 
@@ -63,27 +72,33 @@ def create_app(
     model_name: str | None = None,
     api_key: str | None = None,
     queue: int = QUEUE,
-    max_body_bytes: int = MOST_BODY_BYTES,
+    max_body_bytes: int | None = None,
     store_bytes: int = MOST_STORED_BYTES,
     cors_origins: Sequence[str] = (),
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    media_dir: str | os.PathLike[str] | None = None,
+    media_hosts: Sequence[str] = (),
 ) -> FastAPI:
     """The ASGI application. It steps `engine` for as long as its lifespan lasts.
 
     With a `model_name`, requests must ask for that model. `queue` requests may wait for a lane.
     `store_bytes` are kept for `previous_response_id`. Pages of `cors_origins` may read responses.
-    `chat_template_kwargs` hold for every request that sets no others.
+    `chat_template_kwargs` hold for every request that sets no others. Images come as data URLs,
+    from files under `media_dir`, or from `media_hosts`.
     """
+    read = BodyReader(max_body_bytes, sees=engine.folder.tower is not None)
     vocabulary = Vocabulary(engine.tokenizer, engine.folder)
     site = Site(
         engine,
-        Assistant(engine, chat_template_kwargs, vocabulary),
+        Assistant(
+            engine, chat_template_kwargs, vocabulary, Access.of(media_dir, media_hosts, read.most)
+        ),
         vocabulary,
         Store(store_bytes),
         name=model_name or engine.folder.path.resolve().name,
         any_name=not model_name,
     )
-    service = _Service(site, api_key, queue, max_body_bytes)
+    service = _Service(site, api_key, queue, read)
     app = FastAPI(title="ortgdn", openapi_url=None, lifespan=service.lifespan)
 
     def route(
@@ -114,11 +129,12 @@ def create_app(
 
 
 class _Service:
-    def __init__(self, site: Site, api_key: str | None, queue: int, most_bytes: int) -> None:
+    def __init__(self, site: Site, api_key: str | None, queue: int, read: BodyReader) -> None:
         if api_key is not None and not api_key.strip():
             raise OrtgdnError("the API key is empty: give one, or leave the option out")
         self._key = _digest(api_key.strip().encode()) if api_key else None
-        self._site, self._most_bytes, self._metrics = site, most_bytes, Metrics(site.engine)
+        self._site, self._read, self._metrics = site, read, Metrics(site.engine)
+        self._media_threads = ThreadPoolExecutor(_MEDIA_THREADS, "media")
         self.worker = Worker(site.engine, queue, self._metrics)
         now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
         self._card = {
@@ -161,13 +177,14 @@ class _Service:
         arrival = time.perf_counter()
         data = await self._read(request)
         self.worker.require_room(1)
-        if len(data) > _SMALL_BODY or _MAY_TAKE_LONG.search(data):
-            return Answer(await asyncio.to_thread(dialect, self._site, data), self.worker, arrival)
+        if len(data) > _SMALL_BODY or _MAY_TAKE_LONG.search(data) or self._has_media(data):
+            call = await self._aside(data, lambda: dialect(self._site, data))
+            return Answer(call, self.worker, arrival)
         return Answer(dialect(self._site, data), self.worker, arrival)
 
     async def work_out(self, request: Request, question: Callable[[Site, bytes], Json]) -> Response:
         data = await self._read(request)
-        body = await asyncio.to_thread(lambda: to_json(question(self._site, data)))
+        body = await self._aside(data, lambda: to_json(question(self._site, data)))
         return Response(body, media_type="application/json")
 
     async def look_up(self, request: Request, find: Callable[..., Json]) -> Response:
@@ -208,16 +225,15 @@ class _Service:
         headers = cause.headers if isinstance(cause, HTTPException) else None
         return JSONResponse(body, error.status, headers or _ERROR_HEADERS.get(error.status))
 
-    async def _read(self, request: Request) -> bytes:
-        data, announced = bytearray(), int(request.headers.get("content-length", 0))
-        if announced <= self._most_bytes:
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > self._most_bytes:
-                    break
-            else:
-                return bytes(data)
-        raise ApiError(413, f"the body is over the limit of {self._most_bytes} bytes")
+    async def _aside(self, data: bytes, work: Callable[[], _T]) -> _T:
+        """On another thread than the event loop's."""
+        threads = self._media_threads if self._has_media(data) else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    def _has_media(self, data: bytes) -> bool:
+        """It may err toward yes."""
+        sees = self._site.engine.folder.tower is not None
+        return sees and (len(data) > MOST_BODY_BYTES or bool(_MAY_HAVE_MEDIA.search(data)))
 
 
 def _origins(given: Sequence[str]) -> list[str]:

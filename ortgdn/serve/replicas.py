@@ -13,7 +13,7 @@ from ortgdn import machine
 from ortgdn.engine.engine import Engine
 from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device
-from ortgdn.serve.app import MOST_BODY_BYTES, QUEUE, create_app
+from ortgdn.serve.app import QUEUE, create_app
 from ortgdn.serve.server import tune_interpreter
 from ortgdn.serve.store import MOST_STORED_BYTES
 
@@ -35,10 +35,12 @@ class Arguments(BaseModel):
     """By default the `ORTGDN_API_KEY` of the process that deploys, or else each replica's."""
     model_name: str | None = None
     queue: int = Field(QUEUE, ge=0)
-    max_body_bytes: int = Field(MOST_BODY_BYTES, ge=1)
+    max_body_bytes: int | None = Field(None, ge=1)
     store_bytes: int = Field(MOST_STORED_BYTES, ge=0)
     cors_origins: str | list[str] = Field([])
     chat_template_kwargs: dict[str, Any] | None = None
+    media_dir: str | None = None
+    media_hosts: str | list[str] = Field([])
     drain_seconds: int = Field(60, ge=0)
     device: Device | None = None
     draft: str | None = None
@@ -51,12 +53,13 @@ class Arguments(BaseModel):
     kv_tokens: int | None = None
     state_slots: int | None = None
     prefix_cache: bool = True
+    max_pixels: int | None = None
 
 
 class _Replica:
     def __init__(self, arguments: Arguments) -> None:
         own = {"model_name", "queue", "max_body_bytes", "store_bytes"}
-        own |= {"cors_origins", "chat_template_kwargs"}
+        own |= {"cors_origins", "chat_template_kwargs", "media_dir", "media_hosts"}
         others = {"replicas", "gpus", "drain_seconds", "api_key"}
         options, key = arguments.model_dump(exclude=own | others), _key(arguments)
         self._app = create_app(Engine(**options), api_key=key, **arguments.model_dump(include=own))

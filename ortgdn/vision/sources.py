@@ -1,6 +1,7 @@
 """The bytes that a path or a URL stands for, as far as its sender may have them."""
 
 import base64
+import itertools
 import math
 import os
 import re
@@ -15,6 +16,7 @@ from ortgdn.errors import OrtgdnError
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):", re.IGNORECASE)
 """One letter would be a drive."""
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SECONDS_TO_FETCH = 30
 """For a host to answer, and for all of a stranger's downloads to start their last piece."""
@@ -26,10 +28,24 @@ class Access:
     """What a stranger may name besides data URLs. By default that is nothing."""
 
     folder: Path | None = None
+    """With its links resolved."""
     hosts: Collection[str] = ()
-    """Each as a URL spells it: with its port, if the URL has one."""
+    """Each as a URL spells it, in lower case: with its port, if the URL has one."""
     most_bytes: int = 0
     """Of all the files and downloads of one prompt."""
+
+    @classmethod
+    def of(
+        cls, folder: str | os.PathLike[str] | None, hosts: Collection[str], most_bytes: int
+    ) -> "Access":
+        """From what an operator typed."""
+        if folder is not None and not (folder and Path(folder).is_dir()):
+            raise OrtgdnError(f"the media folder {folder} is not a folder")
+        hosts = [host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts)]
+        for host in itertools.filterfalse(_HOST.fullmatch, hosts):
+            raise OrtgdnError(f"{host} is no host: give one like example.com or localhost:9000")
+        home = Path(folder).resolve() if folder else None
+        return cls(folder=home, hosts=hosts, most_bytes=most_bytes)
 
 
 class Reader:
@@ -67,8 +83,10 @@ class Reader:
                 raise OrtgdnError(
                     f"the server reads no files: {_AS_DATA}, or start it with --media-dir"
                 )
-            folder = access.folder.resolve()
-            if not (path := (folder / path).resolve()).is_relative_to(folder):
+            # The first test touches no file: on Windows, even a look at a share is a connection.
+            path = Path(os.path.normpath(access.folder / path))
+            inside = path.anchor == access.folder.anchor
+            if not (inside and (path := path.resolve()).is_relative_to(access.folder)):
                 raise OrtgdnError(f"the file is not under the server's --media-dir: {_AS_DATA}")
             if not path.is_file():
                 raise OrtgdnError("the server's --media-dir has no such file")
@@ -104,7 +122,7 @@ class Reader:
         parts = urllib.parse.urlsplit(url)
         if parts.scheme not in ("http", "https"):
             raise ValueError("it leads to a URL that is not http or https")
-        if self._access and parts.netloc.lower() not in map(str.lower, self._access.hosts):
+        if self._access and parts.netloc.lower() not in self._access.hosts:
             raise OrtgdnError(
                 f"the server fetches nothing from {parts.netloc!r:.100}: {_AS_DATA}, or start it "
                 "with --media-host"

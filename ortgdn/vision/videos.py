@@ -24,6 +24,9 @@ _CONTAINERS = "mov,matroska,avi,mpegts,gif"
 _VIDEO_PIXELS_A_PIXEL = 32
 """So many of a video's count as one of an image's, since they decode far faster."""
 _SECONDS_OF_SLACK = 1
+_LARGEST_FRAME = {"max_pixels": str(MOST_SOURCE_PIXELS)}
+_MOST_GROWTH = 16
+"""A recorded call may start small."""
 
 
 class _Video(Visual):
@@ -99,11 +102,11 @@ class VideoFile(_Video):
     def _frames(self) -> Iterator[Image.Image]:
         wanted, frame = set(self._indices), None
         with _opened(self._data) as stream:
-            # A later frame must not be larger than the header said, but for the codec's padding.
-            largest = math.prod(side + 128 for side in self._size)
-            stream.codec_context.options = {"max_pixels": str(largest)}
+            stream.codec_context.options = dict(_LARGEST_FRAME)
             frames = itertools.islice(stream.container.decode(stream), max(wanted) + 1)
             for index, frame in enumerate(frames):
+                if frame.height * frame.width > _MOST_GROWTH * math.prod(self._size):
+                    raise OrtgdnError("its frames are far larger than its header says")
                 if index in wanted:
                     yield frame.to_image().rotate(frame.rotation, expand=True)
         if frame is None:
@@ -132,7 +135,7 @@ def _opened(data: bytes) -> Iterator[Any]:
         raise OrtgdnError(
             "a video file needs PyAV: install the extra, with `pip install '.[video]'`"
         ) from error
-    options = {"format_whitelist": _CONTAINERS, "max_pixels": str(MOST_SOURCE_PIXELS)}
+    options = {"format_whitelist": _CONTAINERS, **_LARGEST_FRAME}
     try:
         with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
             stream = container.streams.best("video")

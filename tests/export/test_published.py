@@ -117,7 +117,7 @@ def test_stand_in_matches_transformers(model, test_data, tmp_path):
         }
     report = ortgdn.export(source, tmp_path / "onnx", device="cpu", logits="all")
     kept = "kept the multi-token prediction head, for --draft mtp"
-    assert set(report.notes) == {kept, "skipped the vision tower"}
+    assert set(report.notes) == {kept, "kept the vision tower, for images and video"}
 
     oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(source)
     tokenizer = Tokenizer(report.folder)

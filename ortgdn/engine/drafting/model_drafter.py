@@ -57,7 +57,7 @@ class ModelDrafter:
 
 
 def _continuation(request: DraftedRequest, limit: int) -> Request:
-    """Without the request's own embeddings, pictures and positions, which are made for the target."""
+    """Without the request's own embeddings, pictures and positions, which are the target's."""
     assert isinstance(request, Request)
     return Request(
         tokens=list(request.tokens),

@@ -110,7 +110,7 @@ class Encoder:
             )
         if not np.isfinite(rows).all():
             raise OrtgdnError(
-                "the vision tower gives values that are not finite: it is damaged, or overflows fp16"
+                "the vision tower gives values that are not finite: it may overflow fp16"
             )
         return rows
 

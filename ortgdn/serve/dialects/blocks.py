@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from ortgdn.chat.history import text_of
+from ortgdn.chat.content import Content, concatenated, content_of
 from ortgdn.chat.parser import CallDelta, Delta, Part
 from ortgdn.chat.reply import Reply, source_of
 from ortgdn.serve.dialects.body import Json
@@ -72,15 +72,16 @@ class Blocks(Dialect):
         return b"".join(events)
 
 
-def joined(content: Any) -> str:
-    """The text of a string or of a list of blocks, which are not run together."""
+def joined(content: Any) -> Content:
+    """Of a string or of a list of blocks, whose texts are not run together."""
     if not isinstance(content, list):
-        return text_of(content)
-    texts: list[str] = []
-    for text in filter(None, (text_of([block]) for block in content)):
-        apart = not texts or texts[-1][-1].isspace() or text[0].isspace()
-        texts.append(text if apart else "\n" + text)
-    return "".join(texts)
+        return content_of(content)
+    pieces: list[Content] = []
+    for piece in filter(None, (content_of([block]) for block in content)):
+        if isinstance(piece, str) and pieces and isinstance(last := pieces[-1], str):
+            pieces.append("" if last[-1].isspace() or piece[0].isspace() else "\n")
+        pieces.append(piece)
+    return concatenated(pieces)
 
 
 def sealed(reasoning: str) -> str:

@@ -7,9 +7,12 @@ from typing import Any
 
 _BY_REMEDY = {
     "use tools and tool_choice": ("functions function_call"),
-    "the model reads and writes only text": (
-        "audio image images image_data video_data audio_data multimodal_data "
-        "mm_processor_kwargs input_embeds prompt_embeds"
+    "the model takes no audio and no embeddings": ("audio audio_data input_embeds prompt_embeds"),
+    "give images and videos as parts of a message's content": (
+        "image images image_data video videos video_data multimodal_data"
+    ),
+    "give max_pixels, detail or fps in the part": (
+        "mm_processor_kwargs media_io_kwargs vl_high_resolution_images"
     ),
     "offer a tool, and run it in the client": (
         "web_search_options search_parameters enable_search plugins mcp_servers container"

@@ -127,5 +127,4 @@ class Messages(Blocks):
 
 
 def count_tokens(site: Site, data: bytes) -> Json:
-    prompt = site.assistant.prompt(site.parse(MessagesBody, data).chat(), any_length=True)
-    return {"input_tokens": len(prompt.tokens)}
+    return {"input_tokens": len(site.assistant.tokens(site.parse(MessagesBody, data).chat()))}

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from ortgdn.chat.arguments import to_json
 from ortgdn.chat.assistant import Chat
+from ortgdn.chat.content import concatenated
 from ortgdn.chat.history import Message
 from ortgdn.chat.schemas import Schema
 from ortgdn.chat.tools import Tool, Toolbox
@@ -153,7 +154,9 @@ class MessagesBody(ChattingBody):
     def _history(self) -> list[Message]:
         """Messages of one role that follow one another are one turn."""
         system = [
-            block for block in _blocks(self.system) if not joined([block]).startswith(_BILLING)
+            block
+            for block in _blocks(self.system)
+            if not str(block.get("text")).startswith(_BILLING)
         ]
         messages: list[Message] = [{"role": "system", "content": joined(system)}] if system else []
         turns: list[tuple[str, list[tuple[Json, str]]]] = []
@@ -189,9 +192,9 @@ def _turn(role: str, blocks: list[tuple[Json, str]]) -> list[Message]:
                 )
             case "user", "tool_result":
                 result = _ToolResult.of(block, place)
-                text = "Error: " * result.is_error + joined(result.content)
+                content = concatenated(["Error: " * result.is_error, joined(result.content)])
                 results.append(
-                    {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+                    {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
                 )
             case _:
                 texts.append(block)

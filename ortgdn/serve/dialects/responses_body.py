@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ortgdn.chat.assistant import Chat
+from ortgdn.chat.content import concatenated
 from ortgdn.chat.history import Message
 from ortgdn.chat.schemas import Schema
 from ortgdn.chat.tools import Tool, Toolbox
@@ -171,7 +172,8 @@ def messages_of(items: list[Json]) -> list[Message]:
             case "message":
                 said = _MessageItem.of(item, "input", index)
                 if said.role == "assistant":
-                    turn(new=previous == "message")["content"] += joined(said.content)
+                    message = turn(new=previous == "message")
+                    message["content"] = concatenated([message["content"], joined(said.content)])
                 else:
                     messages.append({"role": said.role, "content": joined(said.content)})
             case "reasoning":

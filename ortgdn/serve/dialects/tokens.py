@@ -23,7 +23,7 @@ def tokenize(site: Site, data: bytes) -> Json:
     if (body.prompt is None) != bool(body.messages):
         raise ApiError(400, "give either prompt or messages", param="prompt")
     if body.prompt is None:
-        tokens = site.assistant.prompt(body.chat(), any_length=True).tokens
+        tokens = site.assistant.tokens(body.chat())
     else:
         tokens = site.assistant.prompter.encode(body.prompt, any_length=True)
     return {"count": len(tokens), "max_model_len": site.engine.context_length, "tokens": tokens}
