@@ -1,0 +1,178 @@
+"""The form in which onnxruntime-genai takes images: three models, and its own processor's steps.
+
+There, the decoder takes embeddings and rotary positions on three axes in place of token ids.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgdn.errors import OrtgdnError
+from ortgdn.export.blocks.norm import rms_norm
+from ortgdn.export.config import ModelConfig
+from ortgdn.export.families.family import Family
+from ortgdn.export.graph import BATCH, FLOAT, PRODUCER, SEQUENCE
+from ortgdn.folder import (
+    EMBEDDING_FILE,
+    EMBEDS_NAME,
+    GENAI_CONFIG,
+    GENAI_PROCESSOR,
+    TOWER_FILE,
+    TOWER_INPUTS,
+    TOWER_OUTPUT,
+)
+from ortgdn.fusions.attention.stock import FIRST_GAIN, GROUP_QUERY
+from ortgdn.fusions.products.matching import operand
+from ortgdn.graph.builder import Builder, dtype_of, typed
+from ortgdn.graph.editing import insert, redirect, sweep
+from ortgdn.graph.flow import input_at
+from ortgdn.jsonfile import Settings, write_json
+from ortgdn.schemas import CONTRIB_DOMAIN
+from ortgdn.vision.settings import DEFAULT_PIXEL_CAP, VisionSettings
+
+INT64 = ir.DataType.INT64
+_LOOKUP = ("Gather", "GatherBlockQuantized", "Transpose", "Cast", "Reshape")
+_TABLES = (7, 8)
+"""Among `GroupQueryAttention`'s inputs."""
+_TOKENS = {"image_token_id": 248056, "video_token_id": 248057, "vision_start_token_id": 248053}
+"""With transformers' defaults."""
+
+
+def split_for_images(decoder: ir.Model, family: Family, dtype: ir.DataType) -> ir.Model:
+    """Change a decoder that no pass has fused yet, and give the model that now embeds for it."""
+    graph, config, before = decoder.graph, family.config, list(decoder.graph)
+    if config.streams > 1:
+        raise OrtgdnError(
+            f"onnxruntime-genai cannot run {family.model_type}: export without --genai-images"
+        )
+    ids = graph.inputs[0]
+    [padding] = {node for node in ids.consumers() if node.op_type == "ScatterElements"}
+    rows = moved = padding.outputs[0]
+    while len(rows.consumers()) == 1 and rows.consumers()[0].op_type in _LOOKUP:
+        rows = rows.consumers()[0].outputs[0]
+    typed(moved, INT64, [BATCH, SEQUENCE])
+    typed(rows, dtype, [BATCH, SEQUENCE, config.hidden_size])
+    embedding = _embedding(ir.convenience.extract(graph, [moved], [rows]), family)
+
+    embeds = typed(ir.Value(name=EMBEDS_NAME), dtype, [BATCH, SEQUENCE, config.hidden_size])
+    positions = typed(ir.Value(name="position_ids"), INT64, [3, BATCH, SEQUENCE])
+    build, places = Builder("images"), operand(padding, 1)
+
+    def real_tokens_first(x: ir.Value, axis: int, spread: int) -> ir.Value:
+        each = build.op("Expand", build.unsqueeze(places, spread), build.op("Shape", x))
+        return build.op("ScatterElements", x, each, x, axis=axis)
+
+    redirect(rows, real_tokens_first(embeds, axis=1, spread=2))
+    turns = typed(real_tokens_first(positions, axis=2, spread=0), INT64, [3, BATCH, SEQUENCE])
+    insert(build, padding)
+    for index, node in enumerate(before):
+        if node.op_type == GROUP_QUERY:
+            _rotate_before(Builder(f"images.{index}"), node, turns, config)
+    sweep(decoder, [rows], before)
+    ids.replace_all_uses_with(embeds)  # only its shape is still read
+    graph.inputs[:] = [embeds, graph.inputs[1], positions, *graph.inputs[2:]]
+    return embedding
+
+
+def _rotate_before(build: Builder, node: ir.Node, turns: ir.Value, config: ModelConfig) -> None:
+    """The stock op knows only one axis, so it gets its heads normalised and rotated."""
+    size, counts = config.head_size, (config.heads, config.kv_heads, config.kv_heads)
+    parts = [x for x in node.inputs[:3] if x]
+    if len(parts) == 1:
+        parts = list(build.split(parts[0], [count * size for count in counts]))
+    rotary, tables = config.rotary, [node.inputs[index] for index in _TABLES]
+    height, width = rotary.sections.height, rotary.sections.width
+    for index, count in enumerate(counts[:2]):
+        if gain := input_at(node, FIRST_GAIN + index):
+            heads = build.reshape(parts[index], [0, 0, count, size])
+            heads = rms_norm(build, heads, gain, node.attributes["qk_norm_epsilon"].as_float())
+            parts[index] = build.reshape(heads, [0, 0, count * size])
+        parts[index] = build.op(
+            "MRotaryEmbedding",
+            *(parts[index], turns, *tables),
+            domain=CONTRIB_DOMAIN,
+            num_heads=count,
+            rotary_embedding_dim=2 * rotary.pairs,
+            mrope_layout=1,
+            mrope_section=[rotary.pairs - height - width, height, width],
+        )
+    insert(build, node)
+    unused = (*_TABLES, FIRST_GAIN, FIRST_GAIN + 1)
+    for index, value in (*enumerate(parts), *((index, None) for index in unused)):
+        node.replace_input_with(index, value)
+    for name in ("do_rotary", "qk_norm_epsilon"):
+        node.attributes.pop(name, None)
+    node.metadata_props.clear()
+
+
+def _embedding(lookup: ir.Graph, family: Family) -> ir.Model:
+    """The images' rows take the places of the first so many placeholders."""
+    [ids], [text], build = lookup.inputs, lookup.outputs, Builder("images")
+    ids.name, width, dtype = "input_ids", family.config.hidden_size, dtype_of(text)
+    features = typed(ir.Value(name=TOWER_OUTPUT), FLOAT, [ir.SymbolicDim("image_tokens"), width])
+    pad = build.op("Equal", ids, build.constant(_token_ids(family)["image_token_id"]))
+    ones = build.reshape(build.op("Cast", pad, to=int(INT64)), [-1])
+    numbers = build.op("Mul", build.op("CumSum", ones, build.constant(0)), ones)
+    given = build.op("LessOrEqual", numbers, build.dim(features, 0))
+    numbers = build.op("Mul", numbers, build.op("Cast", given, to=int(INT64)))
+    numbers = build.op("Reshape", numbers, build.op("Shape", ids))
+    table = build.op("Concat", build.constant(np.zeros((1, width)), FLOAT), features, axis=0)
+    is_image = build.unsqueeze(build.op("Greater", numbers, build.constant(0)), 2)
+    mixed = build.op(
+        "Where", is_image, build.op("Gather", table, numbers), build.cast(text, dtype, FLOAT)
+    )
+    embeds = typed(build.cast(mixed, FLOAT, dtype), dtype, [BATCH, SEQUENCE, width])
+    embeds.name = EMBEDS_NAME
+    lookup.extend(build.nodes)
+    lookup.inputs.append(features)
+    lookup.outputs[:] = [embeds]
+    return ir.Model(lookup, ir_version=10, producer_name=PRODUCER)
+
+
+def write_settings(folder: Path, family: Family, vision: VisionSettings) -> None:
+    """Add to the `genai_config.json` that `folder` has for text."""
+    config = Settings.read(folder / GENAI_CONFIG).whole()
+    decoder = config["model"]["decoder"]
+    decoder["inputs"] |= {name: name for name in (EMBEDS_NAME, "position_ids")}
+    providers = decoder["session_options"]["provider_options"]
+    for provider in providers:  # moving padding aside reads shapes on the host
+        provider["cuda"]["enable_cuda_graph"] = "0"
+
+    def part(file: str, inputs: tuple[str, ...], output: str) -> dict[str, Any]:
+        return {
+            "filename": file,
+            "session_options": {"provider_options": providers},
+            "inputs": {name: name for name in inputs},
+            "outputs": {output: output},
+        }
+
+    sizes = {"patch_size": vision.patch_size, "merge_size": vision.merge_size}
+    config["model"] |= _token_ids(family) | {
+        "type": "qwen3_5",
+        "embedding": part(EMBEDDING_FILE, ("input_ids", TOWER_OUTPUT), EMBEDS_NAME),
+        "vision": part(TOWER_FILE, TOWER_INPUTS, TOWER_OUTPUT)
+        | {"config_filename": GENAI_PROCESSOR, "patch_size": vision.patch_size}
+        | {"spatial_merge_size": vision.merge_size},
+    }
+    write_json(folder / GENAI_CONFIG, config)
+    most = min(vision.max_pixels, DEFAULT_PIXEL_CAP)
+    limits = {"smart_resize": 1, "min_pixels": vision.min_pixels, "max_pixels": most}
+    steps = {
+        "DecodeImage": {"color_space": "RGB"},
+        "ConvertRGB": {},
+        "Resize": {"width": 448, "height": 448} | limits | sizes,  # it needs a size, and reads none
+        "Rescale": {"rescale_factor": vision.rescale_factor},
+        "Normalize": {"mean": vision.image_mean, "std": vision.image_std, "qwen2_5_vl": 1},
+        "PatchImage": sizes | {"temporal_patch_size": vision.temporal_patch_size},
+    }
+    transforms = [
+        {"operation": {"name": kind, "type": kind} | ({"attrs": given} if given else {})}
+        for kind, given in steps.items()
+    ]
+    write_json(folder / GENAI_PROCESSOR, {"processor": {"name": "images", "transforms": transforms}})
+
+
+def _token_ids(family: Family) -> dict[str, int]:
+    return {key: family.whole.integer(key, default) for key, default in _TOKENS.items()}
