@@ -15,6 +15,7 @@ from ortgdn.untrusted import refuse_gguf
 
 MODEL_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
+GENAI_PROCESSOR = "genai_processor.json"
 GENERATION_CONFIG = "generation_config.json"
 MANIFEST = "ortgdn.json"
 FORMAT = 1

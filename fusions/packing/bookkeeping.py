@@ -159,6 +159,12 @@ def _cumulative_sum(x: Array, axis: Array, exclusive: int = 0, reverse: int = 0)
     return sums - x if exclusive else sums
 
 
+def _scattered(x: Array, places: Array, values: Array, axis: int = 0) -> Array:
+    result = x.copy()
+    np.put_along_axis(result, places, values, axis)
+    return result
+
+
 _OPS: Mapping[str, Callable[..., Any]] = {
     "Add": np.add,
     "And": np.logical_and,
@@ -181,6 +187,7 @@ _OPS: Mapping[str, Callable[..., Any]] = {
     "ReduceMax": _reduction(np.max),
     "ReduceSum": _reduction(np.sum),
     "Reshape": lambda x, shape, **options: x.reshape(reshape_target(x.shape, shape, **options)),
+    "ScatterElements": _scattered,
     "Slice": lambda x, *bounds: x[slices(x.ndim, *bounds)],
     "Squeeze": lambda x, axes=None: np.squeeze(x, _axes(axes)),
     "Sub": np.subtract,

@@ -42,6 +42,9 @@ def command(
     vision: Annotated[
         bool, typer.Option(help="Keep the checkpoint's vision tower, for images and video.")
     ] = True,
+    genai_images: Annotated[
+        bool, typer.Option("--genai-images", help="Write what onnxruntime-genai needs for images.")
+    ] = False,
     drafter: Annotated[
         str | None, typer.Option(help="Add a DFlash drafter: a folder or a Hugging Face id.")
     ] = None,
@@ -64,6 +67,7 @@ def command(
             base=base,
             mtp=mtp,
             vision=vision,
+            genai_images=genai_images,
             drafter=drafter,
             revision=revision,
             cache_dir=cache_dir,

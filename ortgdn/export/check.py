@@ -37,6 +37,9 @@ def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantise
     session.add_session_config_entry("session.disable_prepacking", str(int(not quantised)))
     try:
         model = ModelFolder.open(folder)
+        sees = _tower_is_finite(model, options.device)
+        if sees and options.genai_images:
+            raise CheckSkipped("only the vision tower ran, since the decoder takes no token ids")
         decoder = PlainDecoder(model.model, options.device, options=session)
         prompt = np.random.default_rng(0).integers(model.vocab_size, size=_TOKENS)
         whole = decoder.step(prompt[None])[0, -1]
@@ -45,8 +48,6 @@ def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantise
         decoder.step(ids, np.arange(_TOKENS - 2) < np.array([[3], [_TOKENS]]))
         ids = np.stack([prompt[:4], prompt[-4:]])
         pieces = decoder.step(ids, np.array([[1, 1, 1, 1], [0, 0, 1, 1]]))[1, -1]
-        del decoder
-        sees = _tower_is_finite(model, options.device)
     except OrtgdnError as error:
         if _OUT_OF_MEMORY.search(str(error)):
             memory = "the GPU's free" if options.device == "cuda" else "this machine's"

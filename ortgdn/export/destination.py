@@ -13,12 +13,20 @@ from ortgdn.export.checkpoint.shards import CONFIG_FILE
 from ortgdn.export.graph import PRODUCER
 from ortgdn.export.sidecars import COPIED_FILES
 from ortgdn.export.source import CheckpointFolders
-from ortgdn.folder import EMBEDDING_FILE, GENAI_CONFIG, HEAD_FILES, MANIFEST, MODEL_FILE, TOWER_FILE
+from ortgdn.folder import (
+    EMBEDDING_FILE,
+    GENAI_CONFIG,
+    GENAI_PROCESSOR,
+    HEAD_FILES,
+    MANIFEST,
+    MODEL_FILE,
+    TOWER_FILE,
+)
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.modelfile.sharing import is_data_of_only, is_produced_by
 from ortgdn.tokenizer.files import QWEN3_5, TOKENIZER_CONFIG
 
-_SETTINGS_FILES = (*COPIED_FILES, GENAI_CONFIG)
+_SETTINGS_FILES = (*COPIED_FILES, GENAI_CONFIG, GENAI_PROCESSOR)
 """Those that users edit or add. The manifest has the digests of the ones that an export wrote."""
 _DIGESTS = "sha256"
 

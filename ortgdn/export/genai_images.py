@@ -3,6 +3,7 @@
 There, the decoder takes embeddings and rotary positions on three axes in place of token ids.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from ortgdn.export.blocks.norm import rms_norm
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
 from ortgdn.export.graph import BATCH, FLOAT, PRODUCER, SEQUENCE
+from ortgdn.export.options import ExportOptions
+from ortgdn.export.tower import ExportedTower
 from ortgdn.folder import (
     EMBEDDING_FILE,
     EMBEDS_NAME,
@@ -25,10 +28,11 @@ from ortgdn.folder import (
 )
 from ortgdn.fusions.attention.stock import FIRST_GAIN, GROUP_QUERY
 from ortgdn.fusions.products.matching import operand
-from ortgdn.graph.builder import Builder, dtype_of, typed
+from ortgdn.graph.builder import Builder, dims_of, dtype_of, typed
 from ortgdn.graph.editing import insert, redirect, sweep
 from ortgdn.graph.flow import input_at
 from ortgdn.jsonfile import Settings, write_json
+from ortgdn.reference.attention import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN
 from ortgdn.vision.settings import DEFAULT_PIXEL_CAP, VisionSettings
 
@@ -40,14 +44,28 @@ _TOKENS = {"image_token_id": 248056, "video_token_id": 248057, "vision_start_tok
 """With transformers' defaults."""
 
 
-def split_for_images(decoder: ir.Model, family: Family, dtype: ir.DataType) -> ir.Model:
+def vision_models(
+    decoder: ir.Model, tower: ExportedTower | None, family: Family, options: ExportOptions
+) -> dict[str, ir.Model]:
+    """Those that go beside the decoder, by file name."""
+    models = {TOWER_FILE: tower.model} if tower else {}
+    if not options.genai_images:
+        return models
+    if not tower:
+        raise OrtgdnError(
+            "--genai-images needs a checkpoint with a vision tower, and no --no-vision"
+        )
+    return models | {EMBEDDING_FILE: _split(decoder, family)}
+
+
+def _split(decoder: ir.Model, family: Family) -> ir.Model:
     """Change a decoder that no pass has fused yet, and give the model that now embeds for it."""
     graph, config, before = decoder.graph, family.config, list(decoder.graph)
     if config.streams > 1:
         raise OrtgdnError(
             f"onnxruntime-genai cannot run {family.model_type}: export without --genai-images"
         )
-    ids = graph.inputs[0]
+    ids, dtype = graph.inputs[0], dtype_of(graph.outputs[0])
     [padding] = {node for node in ids.consumers() if node.op_type == "ScatterElements"}
     rows = moved = padding.outputs[0]
     while len(rows.consumers()) == 1 and rows.consumers()[0].op_type in _LOOKUP:
@@ -62,17 +80,19 @@ def split_for_images(decoder: ir.Model, family: Family, dtype: ir.DataType) -> i
 
     def real_tokens_first(x: ir.Value, axis: int, spread: int) -> ir.Value:
         each = build.op("Expand", build.unsqueeze(places, spread), build.op("Shape", x))
-        return build.op("ScatterElements", x, each, x, axis=axis)
+        return typed(build.op("ScatterElements", x, each, x, axis=axis), dtype_of(x), dims_of(x))
 
     redirect(rows, real_tokens_first(embeds, axis=1, spread=2))
-    turns = typed(real_tokens_first(positions, axis=2, spread=0), INT64, [3, BATCH, SEQUENCE])
+    turns = real_tokens_first(positions, axis=2, spread=0)
+    like_ids = build.op("Gather", positions, build.constant(0))
     insert(build, padding)
     for index, node in enumerate(before):
         if node.op_type == GROUP_QUERY:
             _rotate_before(Builder(f"images.{index}"), node, turns, config)
     sweep(decoder, [rows], before)
-    ids.replace_all_uses_with(embeds)  # only its shape is still read
+    ids.replace_all_uses_with(like_ids)  # only its shape is still read
     graph.inputs[:] = [embeds, graph.inputs[1], positions, *graph.inputs[2:]]
+    graph.sort()
     return embedding
 
 
@@ -83,7 +103,7 @@ def _rotate_before(build: Builder, node: ir.Node, turns: ir.Value, config: Model
     if len(parts) == 1:
         parts = list(build.split(parts[0], [count * size for count in counts]))
     rotary, tables = config.rotary, [node.inputs[index] for index in _TABLES]
-    height, width = rotary.sections.height, rotary.sections.width
+    axes = mrope_axes(rotary.pairs, *dataclasses.astuple(rotary.sections))
     for index, count in enumerate(counts[:2]):
         if gain := input_at(node, FIRST_GAIN + index):
             heads = build.reshape(parts[index], [0, 0, count, size])
@@ -96,7 +116,7 @@ def _rotate_before(build: Builder, node: ir.Node, turns: ir.Value, config: Model
             num_heads=count,
             rotary_embedding_dim=2 * rotary.pairs,
             mrope_layout=1,
-            mrope_section=[rotary.pairs - height - width, height, width],
+            mrope_section=np.bincount(axes, minlength=3).tolist(),
         )
     insert(build, node)
     unused = (*_TABLES, FIRST_GAIN, FIRST_GAIN + 1)
@@ -131,7 +151,7 @@ def _embedding(lookup: ir.Graph, family: Family) -> ir.Model:
     return ir.Model(lookup, ir_version=10, producer_name=PRODUCER)
 
 
-def write_settings(folder: Path, family: Family, vision: VisionSettings) -> None:
+def write_genai_settings(folder: Path, family: Family, vision: VisionSettings) -> None:
     """Add to the `genai_config.json` that `folder` has for text."""
     config = Settings.read(folder / GENAI_CONFIG).whole()
     decoder = config["model"]["decoder"]
@@ -171,7 +191,9 @@ def write_settings(folder: Path, family: Family, vision: VisionSettings) -> None
         {"operation": {"name": kind, "type": kind} | ({"attrs": given} if given else {})}
         for kind, given in steps.items()
     ]
-    write_json(folder / GENAI_PROCESSOR, {"processor": {"name": "images", "transforms": transforms}})
+    write_json(
+        folder / GENAI_PROCESSOR, {"processor": {"name": "images", "transforms": transforms}}
+    )
 
 
 def _token_ids(family: Family) -> dict[str, int]:

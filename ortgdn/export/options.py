@@ -28,6 +28,7 @@ class ExportChoices(TypedDict, total=False):
     ops: Ops
     recipe: RecipeName | None
     block_size: int | None
+    genai_images: bool
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class ExportOptions:
     recipe: RecipeName = "searched"
     block_size: int | None = None
     """None leaves it to the recipe."""
+    genai_images: bool = False
+    """Whether the decoder takes embeddings, as onnxruntime-genai needs it to for images."""
 
     def __post_init__(self) -> None:
         allowed: dict[str, tuple[object, ...]] = {

@@ -12,11 +12,12 @@ from ortgdn.export.check import CheckSkipped, self_check
 from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.destination import staged
 from ortgdn.export.drafters.build import Drafters
+from ortgdn.export.genai_images import vision_models
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.export.tower import build_tower
-from ortgdn.folder import MODEL_FILE, TOWER_FILE
+from ortgdn.folder import MODEL_FILE
 from ortgdn.modelfile.writing import stage
 
 _BFLOAT16_ARITHMETIC = 3
@@ -50,12 +51,13 @@ def export_checkpoint(
     options = ExportOptions.resolve(choices, "fp16" if checkpoint.has_fp16_scales else "bf16")
     tower = build_tower(source, family, checkpoint, options) if vision else None
     model, bits_per_weight = build_decoder(family, checkpoint, options, drafters=drafters)
+    seeing = vision_models(model, tower, family, options)
     passes.pipeline(ops=options.ops, device=options.device)(model)
     if options.device == "cpu" and options.dtype == "bf16":
         _allow_bfloat16(model)
     if options.device == "cuda":
         refuse_what_cuda_cannot_run(model)
-    models = {MODEL_FILE: model, **drafters.models} | ({TOWER_FILE: tower.model} if tower else {})
+    models = {MODEL_FILE: model, **drafters.models, **seeing}
     total = sum(map(_weight_bytes, models.values()))
     written, check_error, notes = 0, None, family.notes
 

@@ -9,6 +9,7 @@ from ortgdn import generation_settings
 from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
+from ortgdn.export.genai_images import write_genai_settings
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.source import COMPAT_FOLDER, TEMPLATE_FILES, TOKENIZER_FILES, CheckpointFolders
 from ortgdn.export.stopping import pad_token, stop_tokens
@@ -64,6 +65,8 @@ def write_sidecars(
     genai["search"] |= generation_settings.for_genai(generation)
     family.notes += generation_settings.notes_on(generation)
     write_json(folder / GENAI_CONFIG, genai)
+    if vision and options.genai_images:
+        write_genai_settings(folder, family, vision)
     manifest = {"format": FORMAT, "release": __version__, **dataclasses.asdict(options)}
     if vision:
         manifest[TOWER_SETTINGS] = dataclasses.asdict(vision)

@@ -17,6 +17,8 @@ PROCESSOR_FILES = (
     "video_preprocessor_config.json",
 )
 """A checkpoint's. The first may hold both others."""
+DEFAULT_PIXEL_CAP = 2**21
+"""2,048 tokens, which keep a 1920x1080 screen at its size."""
 _LARGEST_AREA = 2**40
 _BICUBIC = 3
 

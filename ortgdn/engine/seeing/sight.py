@@ -18,12 +18,10 @@ from ortgdn.tokenizer import Tokenizer
 from ortgdn.vision.layout import Layout, Placeholders
 from ortgdn.vision.parts import Part, media_part
 from ortgdn.vision.pictures import Picture, Visual
-from ortgdn.vision.settings import VisionSettings
+from ortgdn.vision.settings import DEFAULT_PIXEL_CAP, VisionSettings
 from ortgdn.vision.sources import Access, Reader
 from ortgdn.vision.tower import Tower
 
-PIXEL_CAP = 2**21
-"""By default: 2,048 tokens, which keep a 1920x1080 screen at its size."""
 CACHE_BYTES = 2**29
 _MOST_VISUALS, _MOST_TOKENS = 2048, 2**22
 _MOST_STRANGERS_PIXELS = 2**31
@@ -111,7 +109,8 @@ class Sight:
         from ortgdn.vision.images import Still
         from ortgdn.vision.videos import FrameList, VideoFile
 
-        most, source = self._max_pixels or min(settings.max_pixels, PIXEL_CAP), part[part["type"]]
+        source = part[part["type"]]
+        most = self._max_pixels or min(settings.max_pixels, DEFAULT_PIXEL_CAP)
         require_integer("max_pixels", own := part.get("max_pixels", most), 1)
         most = min(most, max(own, settings.min_pixels))
         if part["type"] == "image":

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ortgdn.export.graph import Graph
 from ortgdn.export.matrix import Array
+from ortgdn.graph.builder import Builder
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 
@@ -17,7 +18,7 @@ class Norm:
     epsilon: float
 
 
-def rms_norm(graph: Graph, x: ir.Value, gain: ir.Value, epsilon: float) -> ir.Value:
+def rms_norm(graph: Builder, x: ir.Value, gain: ir.Value, epsilon: float) -> ir.Value:
     return graph.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=epsilon)
 
 
