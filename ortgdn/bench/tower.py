@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def tower_of(folder: Path) -> TowerFile:
 
 def write_random_tower(folder: Path, geometry: str, layers: int | None = None) -> Path:
     """A checkpoint of a published geometry that has only its tower's weights."""
-    text = qwen4.GEOMETRIES.get(geometry) or QWEN3_5_0_8B | GEOMETRIES[geometry]
+    text: dict[str, Any] = qwen4.GEOMETRIES.get(geometry) or QWEN3_5_0_8B | GEOMETRIES[geometry]
     vision = tower_config(geometry, text["hidden_size"]) | ({"depth": layers} if layers else {})
     config = {"model_type": text["model_type"], "text_config": text, "vision_config": vision}
     folder.mkdir(parents=True)

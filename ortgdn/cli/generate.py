@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -149,7 +149,9 @@ def _as_chats(
     from ortgdn.chat.prompt import Prompter
 
     prompter = Prompter(generator.tokenizer, generator.context_length)
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening: list[dict[str, Any]] = (
+        [] if system is None else [{"role": "system", "content": system}]
+    )
     variables = {} if think is None else {"enable_thinking": think}
     shown = [{"type": kind} for kind in media]
     chats = ([*opening, {"role": "user", "content": concatenated([shown, text])}] for text in texts)

@@ -31,15 +31,14 @@ class CheckSkipped(Exception):
 def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantised: bool) -> float:
     """Run a prompt whole, and in pieces beside padding. Returns the logits' relative difference."""
     _require_room(options, weight_bytes)
+    if options.genai_images:
+        raise CheckSkipped("it needs a decoder that takes token ids")
     session = ort.SessionOptions()
     session.log_severity_level = 4  # errors reach the caller as exceptions
     # Dense weights stay mapped from disk. Quantised products have no quick form without packing.
     session.add_session_config_entry("session.disable_prepacking", str(int(not quantised)))
     try:
         model = ModelFolder.open(folder)
-        sees = _tower_is_finite(model, options.device)
-        if sees and options.genai_images:
-            raise CheckSkipped("only the vision tower ran, since the decoder takes no token ids")
         decoder = PlainDecoder(model.model, options.device, options=session)
         prompt = np.random.default_rng(0).integers(model.vocab_size, size=_TOKENS)
         whole = decoder.step(prompt[None])[0, -1]
@@ -62,11 +61,6 @@ def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantise
             "the exported model gives logits that are not finite: the checkpoint is damaged, or "
             "overflows this --dtype (--no-check keeps the export anyway)"
         )
-    if not sees:
-        raise OrtgdnError(
-            "the vision tower gives values that are not finite: the checkpoint is damaged "
-            "(--no-vision leaves the tower out)"
-        )
     # Rounding differs between the two runs, and can change which expert a token goes to.
     if difference > (0.01 if options.device == "cpu" and not quantised else 0.25):
         raise OrtgdnError(
@@ -76,13 +70,19 @@ def self_check(folder: Path, options: ExportOptions, weight_bytes: int, quantise
     return difference
 
 
-def _tower_is_finite(folder: ModelFolder, device: Device) -> bool:
-    if not folder.tower:
-        return True
-    settings = VisionSettings.of_folder(folder)
-    shape = 1, settings.token_side, 2 * settings.token_side, 3
-    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    return bool(np.isfinite(Tower(folder.tower, device)(*tower_inputs(pixels, settings))).all())
+def check_tower(folder: Path, device: Device) -> list[str]:
+    """Notes on a small image's run. A tower that fails costs the user no model for text."""
+    try:
+        if not (model := ModelFolder.open(folder)).tower:
+            return []
+        settings = VisionSettings.of_folder(model)
+        shape = 1, settings.token_side, 2 * settings.token_side, 3
+        pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        if not np.isfinite(Tower(model.tower, device)(*tower_inputs(pixels, settings))).all():
+            raise OrtgdnError("its values are not finite, so the checkpoint is damaged")
+    except OrtgdnError as error:
+        return [f"the vision tower failed the self-check, so images will get an error: {error}"]
+    return []
 
 
 def _require_room(options: ExportOptions, weight_bytes: int) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortgdn import passes, schemas
 from ortgdn.export.blocks.feed_forward import refuse_what_cuda_cannot_run
-from ortgdn.export.check import CheckSkipped, self_check
+from ortgdn.export.check import CheckSkipped, check_tower, self_check
 from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.destination import staged
 from ortgdn.export.drafters.build import Drafters
@@ -68,7 +68,7 @@ def export_checkpoint(
             progress(written, total)
 
     with staged(out_dir, source, models, total, notes) as staging:
-        write_sidecars(source, staging, family, options, tower and tower.settings)
+        write_sidecars(source, staging, family, options, tower.settings if tower else None)
         for name, each in models.items():
             (*data, _), _ = stage(each, out_dir / name, staging, advance)
             if data and data[0].name != (usual := f"{name}.data") and (out_dir / usual).exists():
@@ -81,6 +81,7 @@ def export_checkpoint(
         try:
             quantised = bool(options.quantize or checkpoint.integer_count)
             check_error = self_check(staging, options, total, quantised) if check else None
+            notes += check_tower(staging, options.device) if check else []
         except CheckSkipped as reason:
             notes.append(f"skipped the self-check: {reason}")
     return ExportReport(

@@ -43,7 +43,7 @@ def write_sidecars(
     folder: Path,
     family: Family,
     options: ExportOptions,
-    vision: VisionSettings | None,
+    vision: VisionSettings | None = None,
 ) -> None:
     tokenizer = _write_tokenizer(source, folder, family)
     homes = [home for home in source.folders if (home / GENERATION_CONFIG).exists()]

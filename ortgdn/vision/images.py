@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.reference.elementwise import Array
@@ -97,7 +97,7 @@ def _failing_to_decode() -> Iterator[None]:
         yield
     except (OrtgdnError, MemoryError):
         raise
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise OrtgdnError(f"it is damaged, or not one of {', '.join(_FORMATS)}") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise OrtgdnError(

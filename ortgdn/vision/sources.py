@@ -100,7 +100,7 @@ class Reader:
         allowed = self._allowed
 
         class Redirects(urllib.request.HTTPRedirectHandler):
-            def redirect_request(self, *arguments: Any) -> Any:  # type: ignore[override]
+            def redirect_request(self, *arguments: Any) -> Any:
                 arguments[1].close()  # or its body would be read, whatever its size
                 allowed(arguments[-1])
                 return super().redirect_request(*arguments)

@@ -23,7 +23,7 @@ from ortgdn.vision.tower import Tower
 from support.bench import bench_json
 from support.checkpoints import SMALL, copy_of, edit_json
 from support.decoders import needs_genai
-from support.drafters import drafts_of
+from support.drafters import add_tensors, drafts_of
 from support.engines import finish
 from support.memory import needs_proc
 from support.qwen4 import EXPERTS, SIZES
@@ -193,8 +193,13 @@ def test_without_its_tower_a_folder_is_the_same_for_text_and_refuses_images(chec
         ask(engine_on(tmp_path), CHAT)
 
 
-def test_a_tower_that_does_not_fit_is_left_out_with_the_reason(checkpoint, tmp_path):
+def test_a_bad_tower_costs_no_model_for_text(checkpoint, tmp_path):
     source = copy_of(checkpoint, tmp_path / "in")
+    add_tensors(source, {"model.visual.merger.norm.bias": np.full(48, np.nan, "f")})
+    assert (
+        "tower failed the self-check"
+        in ortgdn.export(source, tmp_path / "out", device="cpu").notes[-1]
+    )
     edit_json(source / "config.json", vision_config=TOWER | {"intermediate_size": 8})
     report = ortgdn.export(source, tmp_path / "out", device="cpu", check=False)
     assert any("tower does not fit" in note and "linear_fc1" in note for note in report.notes)
