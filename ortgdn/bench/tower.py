@@ -54,7 +54,8 @@ def write_random_tower(folder: Path, geometry: str, layers: int | None = None) -
     """A checkpoint of a published geometry that has only its tower's weights."""
     text: dict[str, Any] = qwen4.GEOMETRIES.get(geometry) or QWEN3_5_0_8B | GEOMETRIES[geometry]
     vision = tower_config(geometry, text["hidden_size"]) | ({"depth": layers} if layers else {})
-    config = {"model_type": text["model_type"], "text_config": text, "vision_config": vision}
+    kind = text["model_type"].removesuffix("_text")
+    config = {"model_type": kind, "text_config": text, "vision_config": vision}
     folder.mkdir(parents=True)
     (folder / CONFIG_FILE).write_text(json.dumps(config))
     write_random_tensors(folder, tower_shapes(vision), seed=0)

@@ -17,7 +17,7 @@ class ScoringDecoder(PlainDecoder):
         self.folder, options = folder, ort.SessionOptions()
         options.log_severity_level = 4  # errors reach the caller as exceptions
         key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(folder.path.absolute()))
+        options.add_session_config_entry(key, str(folder.model.parent.absolute()))
         edit = _without_selection if folder.device else None
         super().__init__(folder.model, device, options=options, edit=edit)
 

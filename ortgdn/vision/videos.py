@@ -92,7 +92,7 @@ class VideoFile(_Video):
         with _opened(data) as stream:
             self._size = size = stream.height, stream.width
             require_decodable(size)
-            total, rate = _frame_count(stream), float(stream.average_rate or stream.guessed_rate)
+            total, rate = _count_and_rate(stream)
         count = min(max(int(total / rate * fps), settings.min_frames), settings.max_frames, total)
         indices = np.linspace(0, total - 1, count).round().astype(int).tolist()
         super().__init__(indices, rate, size, settings, most)
@@ -113,17 +113,22 @@ class VideoFile(_Video):
             raise OrtgdnError("none of its frames can be decoded")
 
 
-def _frame_count(stream: Any) -> int:
-    """Headers need not say, so this counts the packets. It decodes none."""
-    container, count, end, corrupt = stream.container, 0, 0.0, False
+def _count_and_rate(stream: Any) -> tuple[int, float]:
+    """Of its frames. A header need not have them, as a browser's recording shows, so this reads
+    the packets. It decodes none."""
+    container, times, end, corrupt = stream.container, [], 0.0, False
     for packet in container.demux():
-        count += bool(packet.stream_index == stream.index and packet.size and not packet.is_discard)
-        corrupt = packet.is_corrupt if packet.size else corrupt
-        if (time := packet.dts if packet.pts is None else packet.pts) is not None:
+        if packet.size:
+            time = (packet.dts or 0) if packet.pts is None else packet.pts
             end = max(end, float((time + (packet.duration or 0)) * packet.time_base))
-    if not count or corrupt or end + _SECONDS_OF_SLACK < 0.9 * (container.duration or 0) / 1e6:
+            corrupt = packet.is_corrupt
+            if packet.stream_index == stream.index and not packet.is_discard:
+                times.append(time)
+    if not times or corrupt or end + _SECONDS_OF_SLACK < 0.9 * (container.duration or 0) / 1e6:
         raise OrtgdnError("it is cut off")
-    return count
+    stated, seconds = stream.average_rate or 0, (max(times) - min(times)) * stream.time_base
+    found = (len(times) - 1) / seconds if seconds else stated or 1
+    return len(times), float(stated if math.isclose(stated, found, rel_tol=0.1) else found)
 
 
 @contextlib.contextmanager
@@ -141,8 +146,6 @@ def _opened(data: bytes) -> Iterator[Any]:
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                 raise OrtgdnError("it has no video stream that FFmpeg can decode")
-            if not (stream.average_rate or stream.guessed_rate):
-                raise OrtgdnError("it has no frame rate")
             yield stream
     except av.FFmpegError as error:
         raise OrtgdnError(

@@ -94,14 +94,16 @@ def user(*parts):
     return {"role": "user", "content": [*map(part, parts)]}
 
 
-def video_file(frames, rate=4, kind="matroska", codec="ffv1", pixels="bgr0", turn=0):
-    """By default it keeps every pixel."""
+def video_file(frames, rate=4, kind="matroska", codec="ffv1", pixels="bgr0", turn=0, every=1):
+    """By default it keeps every pixel. It has a frame for `every` one that its rate says."""
     av = pytest.importorskip("av")
     with av.open(file := io.BytesIO(), "w", kind) as container:
         stream = container.add_stream(codec, rate)
         (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixels
-        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+        for index, frame in enumerate(map(av.VideoFrame.from_image, frames)):
+            frame.pts = index * every
             container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
     data = file.getvalue()
     if turn:  # the matrix of an MP4's track, as a phone that is held upright writes it
         at = data.index(b"tkhd") + 44

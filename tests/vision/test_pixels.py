@@ -129,9 +129,10 @@ def test_the_published_settings_are_the_defaults(test_data):
         assert VisionSettings.of_checkpoint([folder]) == VisionSettings()
 
 
-def test_a_video_file_is_sampled_twice_a_second():
+@pytest.mark.parametrize("timing", [{"rate": 4}, {"rate": 1000, "every": 250}], ids=str)
+def test_a_video_file_is_sampled_twice_a_second(timing):
     frames = [noise(seed) for seed in range(15)]
-    video = VideoFile(video_file(frames, rate=4), SMALL, 2**21, SMALL.fps)
+    video = VideoFile(video_file(frames, **timing), SMALL, 2**21, SMALL.fps)
     seen = [0, 2, 5, 7, 9, 12, 14, 14]  # the odd one fills its pair
     assert [f"{time:.1f}" for time in video.times] == ["0.2", "1.5", "2.6", "3.5"]
     np.testing.assert_array_equal(np.concatenate([*video.decode()]), np.array(frames)[seen])
