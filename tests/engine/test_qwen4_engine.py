@@ -129,8 +129,10 @@ def test_recorded_logits_of_the_mtp_head(exported, device):
             "rows": range(count - 24, count),
             "cu_seqlens": [0, count],
             "max_length": [count],
+            "turns": [*range(count)] * 3,
         }
         zeros = (
+            "turns_advance",
             "rows_advance",
             "past_lengths",
             "past_lengths_advance",

@@ -100,7 +100,7 @@ BAD_REQUESTS = [
     _completion("tools is not supported", tools=[{"name": "f"}]),
     _completion("limit is 1048576", prompt=[1] * 1000, n=64, echo=True, logprobs=20),
     _response("input is missing", input=None),
-    _response("images", input=[{"role": "user", "content": [{"type": "input_image"}]}]),
+    _response("no URL", input=[{"role": "user", "content": [{"type": "input_image"}]}]),
     _response("web_search", tools=[{"type": "web_search"}]),
     _response("computer_call", input=[{"type": "computer_call", "call_id": "a"}]),
     _response("input.0.call_id", input=[{"type": "function_call_output", "output": ""}]),

@@ -111,7 +111,7 @@ class Mtp(Head):
                 next_ids[end - 1] = known[min(done + len(tokens), len(known) - 1)]
         ends = _ends(pieces, requests)
         turns = _turns(pieces, ends, length) if self.sessions[0].takes("turns") else {}
-        return turns | {
+        return {
             "next_ids": next_ids,
             "draft_places": places,
             "draft_rows": rows if length else (),
@@ -119,6 +119,7 @@ class Mtp(Head):
             "counting": range(requests + 1),
             "zeros": [0] * requests,
             **_settings(step, requests, 1 if length else 0),
+            **turns,
         }
 
     def guess_count(self, requests: int) -> int:
