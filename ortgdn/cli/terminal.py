@@ -12,7 +12,7 @@ from ortgdn.cli.output import err, printable
 from ortgdn.errors import OrtgdnError
 
 _HELP = (
-    "Ctrl-C stops a reply, /clear forgets, /exit or Ctrl-D leaves. End a line with \\ to go on.\n"
+    "Ctrl-C stops a reply, /clear forgets, /exit or Ctrl-D leaves. End a line with \\ to go on. "
     "/image FILE and /video FILE add to your next message."
 )
 
