@@ -4,11 +4,17 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import ortgdn
 from support import releases
-from support.checkpoints import edit_json, random_ids, transformers_logits, transformers_model
+from support.checkpoints import (
+    edit_json,
+    random_ids,
+    transformers_logits,
+    transformers_model,
+    write_adapter,
+)
 from support.decoders import BareDecoder
 
 SIZES = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -108,17 +114,6 @@ def test_a_base_that_has_moved(tmp_path):
     with pytest.raises(ortgdn.OrtgdnError, match=r"LoRA adapter.*--base"):
         ortgdn.export(tmp_path / "adapter", tmp_path / "onnx")
     assert_exports_to(expected, tmp_path / "adapter", base=moved)
-
-
-def write_adapter(folder, tensors=None, **settings):
-    """Adds a half to every weight of one layer."""
-    folder.mkdir(exist_ok=True)
-    stem = "base_model.model.model.layers.0.mlp.down_proj"
-    pair = {f"{stem}.lora_A.weight": np.ones((1, 96)), f"{stem}.lora_B.weight": np.ones((64, 1))}
-    save_file(pair | (tensors or {}), folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 0.5}')
-    edit_json(folder / "adapter_config.json", **settings)
-    return folder
 
 
 def test_an_adapters_template_goes_before_its_bases(checkpoint, tmp_path):

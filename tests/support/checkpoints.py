@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from ortgdn.export.synthetic import write_random_checkpoint
 
@@ -92,3 +93,14 @@ def nest_config(folder):
     """Put a dense checkpoint's config into a `text_config`, as the published ones have it."""
     text = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
+
+
+def write_adapter(folder, tensors=None, **settings):
+    """Adds a half to every weight of one layer."""
+    folder.mkdir(exist_ok=True)
+    stem = "base_model.model.model.layers.0.mlp.down_proj"
+    pair = {f"{stem}.lora_A.weight": np.ones((1, 96)), f"{stem}.lora_B.weight": np.ones((64, 1))}
+    save_file(pair | (tensors or {}), folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 0.5}')
+    edit_json(folder / "adapter_config.json", **settings)
+    return folder
