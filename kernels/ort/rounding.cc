@@ -56,6 +56,36 @@ class Search {
   float top_, most_explained_ = -1;
 };
 
+constexpr int kGrids = 16, kLargestBlock = 128;
+
+// The int4 grids that a compensated block is rounded on, side by side.
+struct Grids {
+  // A scale keeps `fraction_bits` bits after its first, as its stored type does.
+  Grids(const float* x, int size, bool offset, int fraction_bits) {
+    float low = 0, high = 0;
+    for (int i = 0; i < size; ++i) low = std::min(low, x[i]), high = std::max(high, x[i]);
+    const float extreme = high > -low ? high : low;
+    const uint32_t last_bit = 1u << (23 - fraction_bits);
+    for (int g = 0; g < kGrids; ++g) {
+      if (offset) {
+        scale[g] = (high - low) / (14.4f + 0.3f * static_cast<float>(g / 2));
+        const float centred = (15 - (high + low) * Inverse(scale[g])) / 2;
+        zero[g] = (centred > 0 ? static_cast<int>(std::min(centred, 14.0f)) : 0) + g % 2;
+      } else {
+        scale[g] = extreme / -(7 + static_cast<float>(g) / 6);
+        zero[g] = 8;
+      }
+      uint32_t bits;
+      std::memcpy(&bits, &scale[g], sizeof bits);
+      bits = (bits + last_bit / 2) & ~(last_bit - 1);
+      std::memcpy(&scale[g], &bits, sizeof bits);
+      inverse[g] = Inverse(scale[g]);
+    }
+  }
+
+  float scale[kGrids], inverse[kGrids], zero[kGrids];
+};
+
 }  // namespace
 
 // A scale and a zero point for each of `count` blocks of `size` weights, a multiple of 4. Unless
@@ -107,6 +137,45 @@ ORTGDN_EXPORT void OrtgdnRoundToGrids(const float* weights, int64_t count, int s
       const float code = weights[i] * inverse + zero + 0.5f;
       const float positive = code > 0 ? code : 0;  // and not NaN
       codes[i] = static_cast<uint8_t>(static_cast<int>(positive < top ? positive : top));
+    }
+  }
+}
+
+// Rounds `count` blocks of `size` weights, at most 128, to int4. Weight `j` is first moved by
+// `feedback[j * size + i]` times the error of each weight `i` before it, and what it then loses to
+// rounding costs `costs[j]` times its square. Each block gets the grid that costs it least.
+ORTGDN_EXPORT void OrtgdnRoundCompensated(const float* weights, int64_t count, int size, int offset,
+                                          int fraction_bits, const float* feedback,
+                                          const float* costs, float* scales, uint8_t* zero_points,
+                                          uint8_t* codes) {
+  constexpr int kVectors = kGrids / kLanes;
+  const Floats whole = Splat(0x1.8p23f);
+  for (int64_t block = 0; block < count; ++block, weights += size, codes += size) {
+    const Grids grids(weights, size, offset, fraction_bits);
+    Floats errors[kLargestBlock][kVectors], steps[kLargestBlock][kVectors], total[kVectors] = {};
+    for (int j = 0; j < size; ++j) {
+      const Floats weight = Splat(weights[j]);
+      Floats moved[kVectors] = {weight, weight, weight, weight};
+      for (int i = 0; i < j; ++i) {
+        const Floats factor = Splat(feedback[j * size + i]);
+        for (int v = 0; v < kVectors; ++v) moved[v] += factor * errors[i][v];
+      }
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats zero = Load(grids.zero + v * kLanes);
+        const Floats exact = moved[v] * Load(grids.inverse + v * kLanes);
+        steps[j][v] = (Min(Max(exact, -zero), Splat(15) - zero) + whole) - whole;
+        const Floats rounded = steps[j][v] * Load(grids.scale + v * kLanes);
+        errors[j][v] = weight - rounded;
+        total[v] += Splat(costs[j]) * (moved[v] - rounded) * (moved[v] - rounded);
+      }
+    }
+    float totals[kGrids];
+    std::memcpy(totals, total, sizeof totals);
+    const int best = static_cast<int>(std::min_element(totals, totals + kGrids) - totals);
+    scales[block] = grids.scale[best];
+    zero_points[block] = static_cast<uint8_t>(grids.zero[best]);
+    for (int j = 0; j < size; ++j) {
+      codes[j] = static_cast<uint8_t>(steps[j][best / kLanes][best % kLanes] + grids.zero[best]);
     }
   }
 }

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ortgdn.cli.output import JsonFlag, out, plain, print_json, weights_bar
+from ortgdn.cli.output import JsonFlag, out, plain, print_json, stage_bars, weights_bar
 from ortgdn.export import export
 from ortgdn.export.options import Dtype, Logits, Quantize, RecipeName
 from ortgdn.runtime import Device
@@ -26,8 +26,12 @@ def command(
     ] = None,
     quantize: Annotated[Quantize | None, typer.Option(help="Quantise the weights.")] = None,
     recipe: Annotated[
-        RecipeName, typer.Option(help="How to quantise; plain rounds every block of 32 alike.")
+        RecipeName, typer.Option(help="How to quantise; calibrated loses least, and takes longest.")
     ] = "searched",
+    calibration: Annotated[
+        Path | None,
+        typer.Option(help="A text for --recipe calibrated.", show_default="the model's own"),
+    ] = None,
     block_size: Annotated[
         int | None,
         typer.Option(help="Weights that share a scale: 32, 64 or 128.", show_default="by recipe"),
@@ -60,7 +64,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Export a Qwen hybrid checkpoint for ONNX Runtime and onnxruntime-genai."""
-    with weights_bar() as show:
+    with weights_bar() as show, stage_bars() as show_stage:
         report = export(
             source,
             out_dir,
@@ -73,6 +77,8 @@ def command(
             cache_dir=cache_dir,
             check=check,
             progress=show,
+            calibration=calibration,
+            calibration_progress=show_stage,
             device=device,
             dtype=dtype,
             quantize=quantize,
@@ -94,4 +100,6 @@ def command(
     if report.check_error is not None:
         lines.append(f"Self-check passed (relative logit difference {report.check_error:.1e}).")
     lines += [f"note: {note}" for note in report.notes]
+    if options.quantize == "int4" and options.recipe == "searched":
+        lines.append("note: --recipe calibrated loses less in the same size, but takes longer")
     out.print(plain("\n".join(lines)), soft_wrap=True)

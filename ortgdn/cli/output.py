@@ -36,6 +36,31 @@ def weights_bar() -> Iterator[Callable[[int, int], None]]:
             bar.stop()
 
 
+@contextlib.contextmanager
+def stage_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """Gives an export's `calibration_progress`. A log gets a line for each tenth of a stage."""
+    bar = progress.Progress(console=err, transient=True)
+    task, last = bar.add_task(""), ("", 0)
+
+    def show(stage: str, done: int, total: int) -> None:
+        nonlocal last
+        now = stage, 10 * done // max(total, 1)
+        if err.is_terminal:
+            if stage != last[0]:
+                bar.reset(task, description=stage)
+            bar.update(task, completed=done, total=total)
+            (bar.start if done < total else bar.stop)()
+        elif now != last:
+            err.print(f"{stage}: {10 * now[1]}%")
+        last = now
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
 def plain(text: str) -> str:
     """Text from an untrusted source, with its control characters spelled out."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

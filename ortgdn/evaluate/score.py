@@ -18,7 +18,7 @@ from ortgdn.folder import ModelFolder
 from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, default_device
 from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
-from ortgdn.tokenizer.pieces import pieces
+from ortgdn.tokenizer.pieces import pieces_in
 
 DEFAULT_CONTEXT = 2048
 _LOGITS_A_STEP = 2**24
@@ -156,7 +156,7 @@ class _Text:
         """Each has `context` inputs and the token after them, which starts the next."""
         pending: list[int] = []
         tokens_read = bytes_read = 0
-        for piece in self._pieces():
+        for piece in pieces_in(self._file, _CHARACTERS_A_PIECE):
             tokens = self._encode(piece)
             tokens_read, bytes_read = tokens_read + len(tokens), bytes_read + len(piece.encode())
             self.estimated_tokens = int(
@@ -168,15 +168,6 @@ class _Text:
                 del pending[:context]
         if len(pending) > 1:
             yield np.array(pending)
-
-    def _pieces(self) -> Iterator[str]:
-        try:
-            with self._file.open(encoding="utf-8-sig") as stream:
-                yield from pieces(
-                    iter(lambda: stream.read(_CHARACTERS_A_PIECE), ""), _CHARACTERS_A_PIECE
-                )
-        except UnicodeDecodeError as error:
-            raise OrtgdnError(f"{self._file} is not UTF-8 text: save it as that") from error
 
     def _encode(self, piece: str) -> list[int]:
         tokens, *others = (tokenizer.encode(piece) for tokenizer in self._tokenizers)

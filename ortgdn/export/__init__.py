@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Unpack
 
+from ortgdn.errors import OrtgdnError
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.library import require_runtime_for_model
 
@@ -17,10 +18,12 @@ def export(
     mtp: bool = True,
     vision: bool = True,
     drafter: str | os.PathLike[str] | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     check: bool = True,
     progress: Callable[[int, int], None] | None = None,
+    calibration_progress: Callable[[str, int, int], None] | None = None,
     **choices: Unpack[ExportChoices],
 ) -> ExportReport:
     """Export `source`, a folder or a Hugging Face model id, to the folder `out_dir`.
@@ -30,14 +33,22 @@ def export(
     from a folder or a model id. `vision` keeps its vision tower.
     `out_dir` changes only once everything is written and, if `check`, has passed a short run.
     `progress` is called with the bytes of weights written and their total.
+    `calibration` is a text file for `recipe="calibrated"`, without which the model writes its own.
+    `calibration_progress` is called with the name of a stage, its work done and its total.
     """
     # Imported here so that `import ortgdn` does not wait for onnx and huggingface_hub.
+    from ortgdn.export.calibrate.calibration import Calibration
     from ortgdn.export.drafters.build import Drafters
     from ortgdn.export.pipeline import export_checkpoint
     from ortgdn.export.source import locate_drafter, locate_source
 
     options = ExportOptions.resolve(choices)  # refuses bad choices before anything is downloaded
     require_runtime_for_model(options.device, options.ops)
+    calibrating = None
+    if options.recipe == "calibrated":
+        calibrating = Calibration(calibration, calibration_progress)
+    elif calibration is not None:
+        raise OrtgdnError("only the calibrated recipe reads a text: give --recipe calibrated too")
     drafters = Drafters(
         keep_mtp=mtp, dflash=None if drafter is None else locate_drafter(drafter, cache_dir)
     )
@@ -50,4 +61,5 @@ def export(
         vision=vision,
         check=check,
         progress=progress,
+        calibration=calibrating,
     )

@@ -9,10 +9,14 @@ from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters.build import Drafters
 from ortgdn.export.families.family import Family
 from ortgdn.export.graph import BATCH, SEQUENCE, TOTAL, Graph
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.options import ExportOptions
-from ortgdn.export.quantize.recipe import MOST_BITS_A_WEIGHT, Recipe
+from ortgdn.export.quantize.recipe import MOST_BITS_A_WEIGHT, Calibrated, Recipe
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.graph.builder import END, typed
+
+Tables = tuple[LazyMatrix, LazyMatrix | None]
+"""The embedding, and the head unless it is the same matrix."""
 
 
 def build_decoder(
@@ -21,28 +25,16 @@ def build_decoder(
     options: ExportOptions,
     write_layer: LayerWriter = write_mixer,
     drafters: Drafters | None = None,
+    calibrated: Calibrated | None = None,
 ) -> tuple[ir.Model, float]:
     """The model, and its bits a weight. Large weights stay in the checkpoint until it is saved."""
-    embedding, head = family.vocabulary(checkpoint)
-    recipe = Recipe(options)
-
-    def build() -> Graph:
-        graph = Graph(family.config, options, recipe)
-        ids = graph.input("input_ids", ir.DataType.INT64, [BATCH, SEQUENCE])
-        mask = graph.input("attention_mask", ir.DataType.INT64, [BATCH, TOTAL])
-        vocabulary = Vocabulary(graph, embedding, head)
-        mixing = Mixing(graph, ids, mask, write_layer)
-        hidden = family.layers(checkpoint, mixing, vocabulary.embed(mixing.tokens.ids))
-        _declare_logits(graph, vocabulary.logits(hidden))
-        return graph
-
-    graph = build()
-    if recipe.searches:  # only now are all the sizes known
-        spare = MOST_BITS_A_WEIGHT * graph.weight_count - _weight_bits(graph)
-        recipe.spend(spare, graph.stored_type.bitwidth)
-        graph = build()
+    tables = family.vocabulary(checkpoint)
+    if calibrated:
+        graph = write_graph(family, checkpoint, tables, options, Recipe(options, calibrated))
+    else:
+        graph = write_with_spent_bits(family, checkpoint, tables, options, write_layer)
     if drafters:
-        drafters.build(graph, family, checkpoint, (embedding, head))
+        drafters.build(graph, family, checkpoint, tables)
     family.notes += [*checkpoint.finish(family.skipped), *sorted(graph.notes)]
     if (lost := checkpoint.integer_count - graph.kept_integers) > 0:
         family.notes.append(
@@ -50,6 +42,41 @@ def build_decoder(
             "no op takes (an embedding, uneven groups, or experts in act-order or of mixed bits)"
         )
     return graph.model, _weight_bits(graph) / graph.weight_count
+
+
+def write_graph(
+    family: Family,
+    checkpoint: Checkpoint,
+    tables: Tables,
+    options: ExportOptions,
+    recipe: Recipe,
+    write_layer: LayerWriter = write_mixer,
+) -> Graph:
+    graph = Graph(family.config, options, recipe)
+    ids = graph.input("input_ids", ir.DataType.INT64, [BATCH, SEQUENCE])
+    mask = graph.input("attention_mask", ir.DataType.INT64, [BATCH, TOTAL])
+    vocabulary = Vocabulary(graph, *tables)
+    mixing = Mixing(graph, ids, mask, write_layer)
+    hidden = family.layers(checkpoint, mixing, vocabulary.embed(mixing.tokens.ids))
+    _declare_logits(graph, vocabulary.logits(hidden))
+    return graph
+
+
+def write_with_spent_bits(
+    family: Family,
+    checkpoint: Checkpoint,
+    tables: Tables,
+    options: ExportOptions,
+    write_layer: LayerWriter = write_mixer,
+) -> Graph:
+    """The graph of a recipe that knows nothing of the model but its sizes."""
+    recipe = Recipe(options)
+    graph = write_graph(family, checkpoint, tables, options, recipe, write_layer)
+    if not recipe.searches:
+        return graph
+    spare = MOST_BITS_A_WEIGHT * graph.weight_count - _weight_bits(graph)
+    recipe.spend(spare, graph.stored_type.bitwidth)
+    return write_graph(family, checkpoint, tables, options, recipe, write_layer)
 
 
 def count_operations(model: ir.Model) -> int:

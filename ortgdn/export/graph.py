@@ -59,6 +59,9 @@ class Graph(Builder):
         self.uncounted = set(ROTARY_TABLES)
         """The initializers that have no part in the model's bits a weight."""
         self.notes: set[str] = set()
+        self.originals: dict[str, LazyMatrix] = {}
+        """The matrices that were rounded, by name."""
+        self.head_input: ir.Value | None = None
         graph = ir.Graph([], [], nodes=[], name="main", opset_imports={"": 21, CONTRIB_DOMAIN: 1})
         self.model = ir.Model(graph, ir_version=10, producer_name=PRODUCER)
 
@@ -121,9 +124,12 @@ class Graph(Builder):
         return self.cast(x, source, self.dtype)
 
     def rounded(self, name: str, matrix: LazyMatrix, scheme: Scheme, experts: int = 0) -> Quantised:
-        return self._stored(
-            name, QuantisedMatrix.rounded(matrix, scheme, self.stored_type), experts
-        )
+        self.originals[name] = matrix
+        if parts := self.recipe.parts.get(name):
+            weights = QuantisedMatrix(matrix, scheme, self.stored_type, parts)
+        else:
+            weights = QuantisedMatrix.rounded(matrix, scheme, self.stored_type)
+        return self._stored(name, weights, experts)
 
     def released(self, name: str, integers: Integers, experts: int = 0) -> Quantised:
         """A release's own codes. On CUDA the scales must have the activations' type."""

@@ -13,7 +13,7 @@ from ortgdn.schemas import Ops
 Dtype = Literal["fp32", "fp16", "bf16"]
 Quantize = Literal["int4", "int8"]
 Logits = Literal["last", "all"]
-RecipeName = Literal["searched", "plain"]
+RecipeName = Literal["searched", "calibrated", "plain"]
 BLOCK_SIZES = (32, 64, 128)
 
 
@@ -61,6 +61,8 @@ class ExportOptions:
                 raise OrtgdnError(f"{name} is {value!r}: use one of {', '.join(map(str, values))}")
         if self.block_size and not self.quantize:
             raise OrtgdnError("block_size applies to quantisation: give --quantize too")
+        if self.recipe == "calibrated" and self.quantize != "int4":
+            raise OrtgdnError("the calibrated recipe rounds to 4 bits: give --quantize int4")
 
     @classmethod
     def resolve(cls, choices: ExportChoices, cuda_dtype: Dtype = "bf16") -> "ExportOptions":

@@ -1,5 +1,6 @@
 """One export from start to end."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,12 +9,14 @@ import onnx_ir as ir
 
 from ortgdn import passes, schemas
 from ortgdn.export.blocks.feed_forward import refuse_what_cuda_cannot_run
+from ortgdn.export.calibrate.calibration import Calibration
 from ortgdn.export.check import CheckSkipped, check_tower, self_check
 from ortgdn.export.decoder import build_decoder, count_operations
 from ortgdn.export.destination import staged
 from ortgdn.export.drafters.build import Drafters
 from ortgdn.export.genai_images import vision_models
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
+from ortgdn.export.quantize.recipe import Calibrated
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.export.tower import build_tower
@@ -45,20 +48,28 @@ def export_checkpoint(
     vision: bool = True,
     check: bool,
     progress: Callable[[int, int], None] | None,
+    calibration: Calibration | None = None,
 ) -> ExportReport:
     start = time.perf_counter()
     family, checkpoint = source.open()
     options = ExportOptions.resolve(choices, "fp16" if checkpoint.has_fp16_scales else "bf16")
     tower = build_tower(source, family, checkpoint, options) if vision else None
-    model, bits_per_weight = build_decoder(family, checkpoint, options, drafters=drafters)
-    seeing = vision_models(model, tower, family, options)
-    passes.pipeline(ops=options.ops, device=options.device)(model)
-    if options.device == "cpu" and options.dtype == "bf16":
-        _allow_bfloat16(model)
-    if options.device == "cuda":
-        refuse_what_cuda_cannot_run(model)
-    models = {MODEL_FILE: model, **drafters.models, **seeing}
-    total = sum(map(_weight_bytes, models.values()))
+
+    def build(calibrated: Calibrated | None = None) -> tuple[dict[str, ir.Model], int, float]:
+        model, bits = build_decoder(
+            family, checkpoint, options, drafters=drafters, calibrated=calibrated
+        )
+        seeing = vision_models(model, tower, family, options)
+        passes.pipeline(ops=options.ops, device=options.device)(model)
+        if options.device == "cpu" and options.dtype == "bf16":
+            _allow_bfloat16(model)
+        if options.device == "cuda":
+            refuse_what_cuda_cannot_run(model)
+        models = {MODEL_FILE: model, **drafters.models, **seeing}
+        return models, sum(map(_weight_bytes, models.values())), bits
+
+    # What cannot be exported is refused before any calibration, which never makes it larger.
+    models, total, bits_per_weight = build()
     written, check_error, notes = 0, None, family.notes
 
     def advance(size: int) -> None:
@@ -67,8 +78,13 @@ def export_checkpoint(
         if progress:
             progress(written, total)
 
-    with staged(out_dir, source, models, total, notes) as staging:
-        write_sidecars(source, staging, family, options, tower.settings if tower else None)
+    room = total * (calibration.ROOM if calibration else 1)
+    with staged(out_dir, source, models, room, notes) as staging, contextlib.ExitStack() as stack:
+        settings = tower.settings if tower else None
+        tokenizer = write_sidecars(source, staging, family, options, settings)
+        if calibration:
+            running = calibration.run(family, checkpoint, options, tokenizer, staging)
+            models, total, bits_per_weight = build(stack.enter_context(running))
         for name, each in models.items():
             (*data, _), _ = stage(each, out_dir / name, staging, advance)
             if data and data[0].name != (usual := f"{name}.data") and (out_dir / usual).exists():
@@ -88,10 +104,10 @@ def export_checkpoint(
         folder=out_dir,
         model_type=family.model_type,
         options=options,
-        nodes=count_operations(model),
+        nodes=count_operations(models[MODEL_FILE]),
         weight_bytes=total,
         seconds=time.perf_counter() - start,
         check_error=check_error,
-        notes=notes,
+        notes=list(dict.fromkeys(notes)),
         bits_per_weight=bits_per_weight,
     )

@@ -44,7 +44,7 @@ def write_sidecars(
     family: Family,
     options: ExportOptions,
     vision: VisionSettings | None = None,
-) -> None:
+) -> Tokenizer | None:
     tokenizer = _write_tokenizer(source, folder, family)
     homes = [home for home in source.folders if (home / GENERATION_CONFIG).exists()]
     generations = [Settings.read(member(home, GENERATION_CONFIG)) for home in homes]
@@ -71,6 +71,7 @@ def write_sidecars(
     if vision:
         manifest[TOWER_SETTINGS] = dataclasses.asdict(vision)
     write_json(folder / MANIFEST, manifest)
+    return tokenizer
 
 
 def _write_tokenizer(source: CheckpointFolders, folder: Path, family: Family) -> Tokenizer | None:

@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ortgdn.errors import OrtgdnError
 
 _CHARACTERS_A_CHUNK, _CHARACTERS_A_PIECE = 2**12, 2**16
 _LAST_BORDER = re.compile(r"(?s:.*)[^\W\d_](?=[ \n])")
@@ -22,6 +25,15 @@ def pieces(chunks: Iterable[str], size: int) -> Iterator[str]:
             rest = rest[cut:]
     if rest:
         yield rest
+
+
+def pieces_in(file: Path, size: int) -> Iterator[str]:
+    """The `pieces` of a UTF-8 file, whatever ends its lines."""
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            yield from pieces(iter(lambda: stream.read(size), ""), size)
+    except UnicodeDecodeError as error:
+        raise OrtgdnError(f"{file} is not UTF-8 text: save it as that") from error
 
 
 def pieces_of(text: str) -> Iterator[str]:

@@ -86,13 +86,30 @@ class OlmoHybrid(Family):
         return norm(x, "norm")
 
 
-def test_a_new_family_is_one_class(tmp_path, monkeypatch):
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """It is saved as `checkpoint`, without a tokenizer."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.OlmoHybridConfig(**SIZES, initializer_range=0.2)
-    model, ids = transformers.OlmoHybridForCausalLM(config).eval(), random_ids(2, 20)
+    model = transformers.OlmoHybridForCausalLM(config).eval()
     model.save_pretrained(tmp_path / "checkpoint")
     monkeypatch.setitem(FAMILIES, "olmo_hybrid", OlmoHybrid)
+    return model
+
+
+def test_a_new_family_is_one_class(model, tmp_path):
+    ids = random_ids(2, 20)
     report = ortgdn.export(tmp_path / "checkpoint", tmp_path / "onnx", device="cpu", logits="all")
     logits = BareDecoder(report.folder).in_pieces(ids, [18, 1])
     np.testing.assert_allclose(logits, transformers_logits(model, ids), atol=1e-4)
+
+
+def test_a_new_family_can_be_calibrated(model, tmp_path):
+    ids, choices = random_ids(16, 60), {"device": "cpu", "logits": "all", "quantize": "int4"}
+    expected, errors = transformers_logits(model, ids), []
+    for recipe in ("calibrated", "searched"):
+        ortgdn.export(tmp_path / "checkpoint", tmp_path / recipe, recipe=recipe, **choices)
+        logits = BareDecoder(tmp_path / recipe).in_pieces(ids, [])
+        errors.append(np.square(logits - expected).mean())
+    assert errors[0] < errors[1]

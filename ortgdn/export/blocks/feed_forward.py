@@ -30,6 +30,10 @@ def swiglu(
 ) -> ir.Value:
     if graph.options.device == "cuda":
         x = graph.contrib("SwiGLU", graph.linear(x, f"{name}.gate_up_proj", "input", gate, up))
+    elif graph.recipe.on_cuda:  # CUDA's matrices, which are being calibrated on the CPU
+        both = graph.linear(x, f"{name}.gate_up_proj", "input", gate, up)
+        gates, ups = graph.split(both, [gate.rows, up.rows])
+        x = graph.op("Mul", graph.contrib("QuickGelu", gates, alpha=1.0), ups)
     else:  # the CPU has no SwiGLU kernel; its fastest SiLU is QuickGelu
         gates = graph.linear(x, f"{name}.gate_proj", "input", gate)
         silu = graph.contrib("QuickGelu", gates, alpha=1.0)

@@ -32,6 +32,7 @@ class Vocabulary:
         return graph.reshape(blocks, [0, 0, graph.config.hidden_size])
 
     def logits(self, x: ir.Value) -> ir.Value:
+        self._graph.head_input = x
         if self._head:
             return self._graph.linear(x, "lm_head", "head", self._head)
         return self._graph.product(x, self._table)

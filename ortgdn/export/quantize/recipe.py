@@ -1,11 +1,12 @@
 """Which scheme each matrix of a model gets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ortgdn.errors import OrtgdnError
+from ortgdn.export.matrix import Array
 from ortgdn.export.options import BLOCK_SIZES, ExportOptions
 from ortgdn.export.quantize.rounding import Scheme
 
@@ -29,16 +30,26 @@ class _Request:
     shapes: Shapes
 
 
+@dataclass(frozen=True)
+class Calibrated:
+    """What a calibration has settled."""
+
+    schemes: Mapping[str, Scheme]
+    parts: Mapping[str, Callable[[Array], list[Array]]]
+    """For each matrix that it rounded, what gives the codes, scales and zero points of rows."""
+
+
 class Recipe:
     """Gives schemes while a graph is built. After `spend`, the next build gets better ones."""
 
-    def __init__(self, options: ExportOptions) -> None:
+    def __init__(self, options: ExportOptions, calibrated: Calibrated | None = None) -> None:
         self._bits = {None: None, "int4": 4, "int8": 8}[options.quantize]
         self._plain, self._block = options.recipe == "plain", options.block_size
-        self._on_cuda = options.device == "cuda"
+        self.on_cuda = options.device == "cuda"
         self.searches = self._bits == 4 and not self._plain
         self._requests: dict[str, _Request] = {}
-        self._schemes: dict[str, Scheme] = {}
+        self._schemes = dict(calibrated.schemes if calibrated else {})
+        self.parts = calibrated.parts if calibrated else {}
 
     def scheme(self, name: str, role: Role, *shapes: tuple[int, int]) -> Scheme | None:
         """The one scheme of the matrices of these shapes, or None if they stay as they are."""
@@ -58,8 +69,7 @@ class Recipe:
             return [name for name, request in self._requests.items() if request.role in roles]
 
         def size(name: str, scheme: Scheme) -> int:
-            shapes = self._requests[name].shapes
-            return sum(scheme.size_in_bits(*shape, scale_bits) for shape in shapes)
+            return self.size(name, scheme, scale_bits)
 
         heads = named("head", "tied head")
         for names, bits, block in (
@@ -78,6 +88,21 @@ class Recipe:
                 spare_bits -= cost
                 self._schemes |= better
 
+    def role(self, name: str) -> Role | None:
+        """None for a matrix whose scheme is no matter of choice."""
+        return self._requests[name].role if name in self._requests else None
+
+    def current(self, name: str) -> Scheme:
+        return self._schemes[name]
+
+    def choices(self, name: str) -> list[Scheme]:
+        """The schemes that a matrix can have, from the smallest on."""
+        kinds = (4, _WIDE), (4, _COARSE), (4, _FINE), (8, _WIDE)
+        return list(dict.fromkeys(self._fitted(self._requests[name], *kind) for kind in kinds))
+
+    def size(self, name: str, scheme: Scheme, scale_bits: int) -> int:
+        return sum(scheme.size_in_bits(*shape, scale_bits) for shape in self._requests[name].shapes)
+
     def for_experts(self, scheme: Scheme, shapes: Shapes) -> Scheme:
         """`scheme`, in blocks of half the size if the stock op can read only those."""
         if self.is_misread(scheme, shapes) and scheme.block > _FINE:
@@ -87,7 +112,7 @@ class Recipe:
     def is_misread(self, scheme: Scheme, shapes: Shapes) -> bool:
         """CUDA's `QMoE` takes 4-bit zero points only if each row has an even number of blocks."""
         odd = any(columns // scheme.block % 2 for _, columns in shapes)
-        return self._on_cuda and scheme.bits == 4 and scheme.zero_points and odd
+        return self.on_cuda and scheme.bits == 4 and scheme.zero_points and odd
 
     def _fitted(self, request: _Request, bits: int, block: int) -> Scheme:
         """With the block size that was asked for, or else the largest up to `block` that fits."""

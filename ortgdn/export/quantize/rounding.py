@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
+import onnx_ir as ir
 
 from ortgdn.export.matrix import Array
 from ortgdn.library import library_path
@@ -39,6 +40,33 @@ def quantise(weights: Array, scheme: Scheme, scale_type: npt.DTypeLike) -> list[
         scales[...] = stored
     library.OrtgdnRoundToGrids(*blocks, *grids, codes.ctypes)
     return [codes, stored, zero_points]
+
+
+def quantise_block(
+    weights: Array, scheme: Scheme, scale_type: npt.DTypeLike, feedback: Array, costs: Array
+) -> list[Array]:
+    """As `quantise`, to int4, for one block `[N, block]` whose weights make up for each other.
+
+    Column `j` moves by `feedback[j, i]` times the error of each column `i` before it, and what it
+    then loses costs `costs[j]` times its square. Each row gets the grid that costs it least.
+    """
+    weights, feedback, costs = (np.ascontiguousarray(x, "f") for x in (weights, feedback, costs))
+    codes = np.empty(weights.shape, np.uint8)
+    scales, zero_points = (np.empty((len(weights), 1), t) for t in (np.float32, np.uint8))
+    _library().OrtgdnRoundCompensated(
+        *(weights.ctypes, ctypes.c_int64(len(weights)), scheme.block, scheme.zero_points),
+        ir.DataType.from_numpy(np.dtype(scale_type)).mantissa_bitwidth,
+        *(array.ctypes for array in (feedback, costs, scales, zero_points, codes)),
+    )
+    return [codes, scales.astype(scale_type), zero_points]
+
+
+def dequantise(codes: Array, scales: Array, zero_points: Array) -> Array:
+    """The float weights `[N, K]` that the results of `quantise` stand for."""
+    weights = codes.reshape(*scales.shape, -1).astype(np.float32)
+    weights -= zero_points[..., None]
+    weights *= scales[..., None].astype(np.float32)
+    return weights.reshape(codes.shape)
 
 
 @functools.cache
