@@ -24,7 +24,7 @@ figure, [panels] = plt.subplots(
     1, len(files), figsize=(10, 3), layout="constrained", sharey=True, squeeze=False
 )
 for axes, file in zip(panels, files, strict=True):
-    rows = json.loads(Path(file).read_text())["rows"]
+    rows = json.loads(Path(file).read_bytes())["rows"]
     rows = [row for row in rows if row["work"] == "recurrence" and row["tokens"] > 8]
     for place, (name, colour) in enumerate(COLOURS.items(), -1):
         positions = [index + place * WIDTH for index in range(len(rows))]

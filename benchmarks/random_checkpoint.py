@@ -16,7 +16,7 @@ args = parser.parse_args()
 
 # The builder takes only the published layout, in which the text model has a vision tower beside it.
 file = write_geometry(args.folder, args.geometry, args.layers) / "config.json"
-text = json.loads(file.read_text())
+text = json.loads(file.read_bytes())
 text["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
 text["bos_token_id"] = text["pad_token_id"] = text["eos_token_id"]
 config = {
@@ -30,7 +30,7 @@ file.write_text(json.dumps(config, indent=2))
 
 # A prompt still takes one token a byte, but every token gets text, which a server has to stream.
 file = args.folder / TOKENIZER_FILE
-tokenizer = json.loads(file.read_text())
+tokenizer = json.loads(file.read_bytes())
 vocabulary = tokenizer["model"]["vocab"]
 vocabulary |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
 vocabulary |= {f"w{token}": token for token in range(len(vocabulary), text["vocab_size"])}

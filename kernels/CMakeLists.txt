@@ -1,5 +1,19 @@
 cmake_minimum_required(VERSION 3.24)
+
+# On Windows only clang will do. Microsoft's compiler has no vector extensions, and GCC does not
+# align the stack for AVX there.
+if(CMAKE_GENERATOR MATCHES "^Visual Studio")
+  if(NOT CMAKE_GENERATOR_TOOLSET)
+    set(CMAKE_GENERATOR_TOOLSET ClangCL)
+  endif()
+elseif(CMAKE_HOST_WIN32 AND NOT DEFINED ENV{CXX})
+  find_program(CMAKE_CXX_COMPILER NAMES clang-cl clang++ PATHS "$ENV{ProgramFiles}/LLVM/bin")
+endif()
 project(ortgdn LANGUAGES CXX)
+if(WIN32 AND NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  message(FATAL_ERROR "On Windows ortgdn needs clang, not ${CMAKE_CXX_COMPILER_ID}: "
+    "add 'C++ Clang tools for Windows' in the Visual Studio Installer")
+endif()
 
 # Each setting is also read from the environment variable of its name.
 macro(setting name default help)
@@ -21,7 +35,17 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(MSVC) # clang-cl, whose -Wall means every warning
+  add_compile_options(/W4)
+else()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+endif()
+if(WIN32)
+  # The library travels in models' folders, so it brings its own C++ runtime.
+  set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
+  add_link_options($<$<BOOL:${MINGW}>:-static>)
+  add_compile_definitions(_WIN32_WINNT=0x0A00 _CRT_SECURE_NO_WARNINGS)
+endif()
 include_directories("${PROJECT_SOURCE_DIR}")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
@@ -38,12 +62,18 @@ file(GLOB sources CONFIGURE_DEPENDS ort/*.cc)
 add_library(ortgdn SHARED op_table.h ${sources})
 target_include_directories(ortgdn PRIVATE "${PROJECT_BINARY_DIR}")
 target_link_libraries(ortgdn PRIVATE ortgdn_cpu ${CMAKE_DL_LIBS})
-if(NOT APPLE)
+set_target_properties(ortgdn PROPERTIES PREFIX lib) # one name on every system, but for its ending
+if(NOT APPLE AND NOT WIN32)
   # ORT closes the library with the last session, but keeps pointers to its op table.
   target_link_options(ortgdn PRIVATE "LINKER:-z,nodelete" "LINKER:--exclude-libs,ALL")
 endif()
 
-if(ORTGDN_CUDA STREQUAL "AUTO")
+if(WIN32 OR APPLE)
+  if(ORTGDN_CUDA AND NOT ORTGDN_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "ortgdn has CUDA kernels only on Linux: unset ORTGDN_CUDA")
+  endif()
+  set(ORTGDN_CUDA OFF)
+elseif(ORTGDN_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
   check_language(CUDA)
   set(ORTGDN_CUDA OFF)
@@ -64,4 +94,8 @@ else()
   message(STATUS "ortgdn: building CPU kernels only (no nvcc 12.6 or newer, or ORTGDN_CUDA=OFF)")
 endif()
 
-install(TARGETS ortgdn LIBRARY DESTINATION ortgdn)
+if(WIN32)
+  install(TARGETS ortgdn RUNTIME DESTINATION ortgdn)
+else()
+  install(TARGETS ortgdn LIBRARY DESTINATION ortgdn)
+endif()

@@ -1,10 +1,8 @@
 // Reading rows of a table that is mapped from a file, for the CPU and the CUDA kernels.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "params/ngram.h"
+#include "platform.h"
 
 namespace ortgdn {
 
@@ -14,10 +12,8 @@ inline constexpr int64_t kRowsAhead = 256;
 // Starts the disk on all these rows at once. Page faults would fetch them one after another, each
 // with many neighbours that no token needs. A row of -1 is passed over.
 inline void FetchAhead(const HostTable& table, const int64_t* rows, int64_t count) {
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
   const auto fetch = [](const char* data, int bytes) {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(data), before = start % page;
-    madvise(reinterpret_cast<void*>(start - before), before + bytes, MADV_WILLNEED);
+    platform::StartReading(data, bytes);
     __builtin_prefetch(data);
   };
   for (int64_t i = 0; i < count; ++i) {

@@ -11,7 +11,9 @@ import json
 import os
 import shutil
 import stat
+import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -19,7 +21,11 @@ from typing import IO, Any, NamedTuple
 from ortgdn import scratch
 from ortgdn.errors import OrtgdnError
 
+if sys.platform == "win32":
+    from ortgdn import windows
+
 _LONGEST_WAIT_SECONDS = 30
+_PAUSES_FOR_A_SCANNER = (0.05, 0.2, 0.75, 2) if sys.platform == "win32" else ()
 
 
 class _Move(NamedTuple):
@@ -74,7 +80,7 @@ def publish(
     rename = {name: _backup_name(folder, name) for name in back_up}
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        staging.rename(folder)
+        _rename(staging, folder)
         return []
     for name in names:
         if (folder / name).is_dir():
@@ -94,7 +100,7 @@ def publish(
         raise OrtgdnError(f"another run is writing to {folder}: run this again when it has ended")
     for source, target in pairs:
         target.parent.mkdir(parents=True, exist_ok=True)
-        source.replace(target)
+        _rename(source, target)
     return [
         f"kept the earlier {a} as {b}, since it may hold your changes" for a, b in rename.items()
     ]
@@ -110,6 +116,8 @@ def mend(folder: Path) -> None:
             raise OrtgdnError(f"another run is writing to {folder}: wait for it") from error
         except OSError as error:
             raise _cannot_mend(hidden, str(error)) from error
+    if sys.platform == "win32":  # files that were mapped when they were replaced
+        scratch.sweep(folder)
 
 
 def hint_of_leftovers(folder: Path) -> str:
@@ -123,6 +131,8 @@ def restrict(file: Path, originals: Iterable[Path]) -> None:
     mode = stat.S_IMODE(file.stat().st_mode)
     for original in filter(Path.exists, originals):
         mode &= original.stat().st_mode | stat.S_IRWXU
+        if sys.platform == "win32":
+            windows.copy_access_list(original, file, only_private=True)
     if mode != stat.S_IMODE(file.stat().st_mode):
         file.chmod(mode)
 
@@ -130,6 +140,16 @@ def restrict(file: Path, originals: Iterable[Path]) -> None:
 def sync(stream: IO[Any]) -> None:
     stream.flush()
     os.fsync(stream.fileno())
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows moves no file that is open, as a new one is while a virus scanner reads it."""
+    for seconds in _PAUSES_FOR_A_SCANNER:
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
 
 
 def _backup_name(folder: Path, name: Path) -> Path:
@@ -140,14 +160,17 @@ def _backup_name(folder: Path, name: Path) -> Path:
 def _keep_permissions(old: Path, new: Path) -> None:
     if not old.exists() or new.is_symlink():
         return
-    status, own = old.stat(), new.stat()
-    if os.name != "nt":
+    if sys.platform == "win32":
+        shutil.copymode(old, new)
+        windows.copy_access_list(old, new)
+    else:
+        status, own = old.stat(), new.stat()
         for user in (-1, status.st_uid):  # a member may set the group, and only root the owner
             with contextlib.suppress(OSError):
                 os.chown(new, user, status.st_gid)
-    with contextlib.suppress(PermissionError):  # some file systems have one mode for all files
-        shutil.copystat(old, new)  # access control lists too
-        os.utime(new, ns=(own.st_atime_ns, own.st_mtime_ns))
+        with contextlib.suppress(PermissionError):  # some file systems have one mode for all files
+            shutil.copystat(old, new)  # access control lists too
+            os.utime(new, ns=(own.st_atime_ns, own.st_mtime_ns))
 
 
 def _stamp(file: Path) -> list[int]:
@@ -158,11 +181,14 @@ def _stamp(file: Path) -> list[int]:
 def _write_journal(hidden: Path, moves: list[_Move]) -> None:
     """Its paths are relative, so that the folder can be moved before it is mended."""
     home, draft = hidden.parent, hidden / "draft"
-    rows = [[str(a.relative_to(home)), str(b.relative_to(home)), stamp] for a, b, stamp in moves]
-    with draft.open("w") as stream:
+    rows = [
+        [source.relative_to(home).as_posix(), target.relative_to(home).as_posix(), stamp]
+        for source, target, stamp in moves
+    ]
+    with draft.open("w", encoding="ascii") as stream:
         json.dump(rows, stream)
         sync(stream)
-    draft.replace(hidden / scratch.JOURNAL)
+    _rename(draft, hidden / scratch.JOURNAL)
 
 
 def _read_journal(hidden: Path) -> list[_Move]:
@@ -198,11 +224,11 @@ def _close(hidden: Path) -> None:
             raise _cannot_mend(hidden, f"{move.source} has changed since")
         try:
             if is_put_away or move.has_arrived():
-                move.target.replace(move.source)
+                _rename(move.target, move.source)
         except OSError as error:
             raise _cannot_mend(hidden, str(error)) from error
     (hidden / scratch.JOURNAL).unlink(missing_ok=True)
-    shutil.rmtree(hidden, ignore_errors=True)
+    scratch.remove(hidden)
 
 
 def _cannot_mend(hidden: Path, cause: str) -> OrtgdnError:

@@ -1,6 +1,7 @@
 """The layout of an exported folder, which the exporter writes and the generator reads."""
 
 import dataclasses
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,11 @@ MODEL_FILE = "model.onnx"
 GENAI_CONFIG = "genai_config.json"
 GENAI_PROCESSOR = "genai_processor.json"
 GENERATION_CONFIG = "generation_config.json"
+LIBRARY_OPTION = "custom_ops_library"
+"""The session option with which `genai_config.json` names a library in the folder."""
 MANIFEST = "ortgdn.json"
+DIGESTS = "sha256"
+"""The manifest's section with the `digest` of each settings file, as an export wrote it."""
 FORMAT = 1
 """Rises when an older release would misread a folder. Every earlier format stays readable."""
 
@@ -55,6 +60,11 @@ TOWER_INPUTS, TOWER_OUTPUT = ("pixel_values", "image_grid_thw"), "image_features
 EMBEDS_NAME = "inputs_embeds"
 TOWER_SETTINGS = "tower"
 """The manifest's key for them, if the export has a vision tower."""
+
+
+def digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def read_text(file: Path) -> str:
 
 def write_json(file: Path, values: Mapping[str, Any]) -> None:
     file.unlink(missing_ok=True)  # it may be a link
-    file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    file.write_bytes(json.dumps(values, indent=2, ensure_ascii=False).encode() + b"\n")
 
 
 class Settings:

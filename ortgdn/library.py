@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import os
+import sys
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ STOCK_OPS_RUNTIME = (1, 32)
 """The first with the `com.microsoft` ops as the library has them."""
 CPU_ONLY = "ortgdn.cpu_only"
 """The session option that promises the library a CPU session."""
-_FILE_NAMES = ("libortgdn.so", "libortgdn.dylib")
+FILE_NAME = "libortgdn" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _registered: "weakref.WeakSet[ort.SessionOptions]" = weakref.WeakSet()
 
 
@@ -42,10 +43,9 @@ def library_path() -> str:
         return str(Path(override).absolute())  # a bare name would be sought on the library path
     # Not beside __file__: in a checkout, the source tree shadows the installed package.
     for distribution in importlib.metadata.distributions(name="ortgdn"):
-        for name in _FILE_NAMES:
-            path = Path(str(distribution.locate_file(f"ortgdn/{name}")))
-            if path.is_file():
-                return str(path)
+        path = Path(str(distribution.locate_file(f"ortgdn/{FILE_NAME}")))
+        if path.is_file():
+            return str(path)
     raise OrtgdnError("the ortgdn library is not built: run `pip install .` in the checkout")
 
 

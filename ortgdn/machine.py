@@ -1,6 +1,8 @@
 """The memory and the processors that this process may use, inside containers too."""
 
 import math
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +36,9 @@ def processors() -> int:
 
 def cores() -> int:
     """As `processors`, but the hardware threads of one core count once."""
+    if sys.platform != "linux":
+        share = (psutil.cpu_count(logical=False) or 1) / (psutil.cpu_count() or 1)
+        return math.ceil(processors() * share)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     distinct = {"".join(_words(_ROOT / topology.format(cpu))) or cpu for cpu in _allowed()}
     return _within_quota(len(distinct))
@@ -78,6 +83,6 @@ def _words(file: Path) -> list[str]:
 
 def _text(file: Path) -> str:
     try:
-        return file.read_text(errors="surrogateescape")
+        return os.fsdecode(file.read_bytes()) if sys.platform == "linux" else ""
     except OSError:
         return ""

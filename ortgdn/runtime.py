@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
@@ -34,7 +35,7 @@ def failing_as(problem: str) -> Iterator[None]:
 
 def cuda_problem() -> str | None:
     """Why CUDA sessions cannot run here, or None when they can."""
-    if CUDA_PROVIDER not in ort.get_available_providers():
+    if sys.platform == "linux" and CUDA_PROVIDER not in ort.get_available_providers():
         return "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place"
     return build_info().cuda_problem
 

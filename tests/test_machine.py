@@ -23,6 +23,8 @@ def v1(controller, top="/"):
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Describes a machine with 1,000 bytes free, and eight cores of two threads each."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux has control groups")
     monkeypatch.setattr(machine, "_ROOT", tmp_path)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
 
@@ -117,6 +119,11 @@ def cfs(quota):
 def test_cores(description, allowed, processors, cores, host):
     host(*description, allowed=list(allowed))
     assert (machine.processors(), machine.cores()) == (processors, cores)
+
+
+def test_this_machine():
+    assert 0 < machine.free_memory() <= psutil.virtual_memory().total
+    assert 1 <= machine.cores() <= machine.processors() <= os.cpu_count()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

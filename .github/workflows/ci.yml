@@ -26,3 +26,19 @@ jobs:
           method: network
           sub-packages: '["nvcc", "cudart-dev"]'
       - run: .ci/run
+
+  wheels:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, windows-2025, macos-15]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      # pyproject.toml says what it builds and tests.
+      - run: pipx run cibuildwheel==4.4.0
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}
+          path: wheelhouse/*.whl

@@ -4,13 +4,10 @@
 #include <string>
 #include <vector>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
 #include "cpu/cpu.h"
 #include "cpu/primitives.h"
 #include "cpu/products.h"
+#include "platform.h"
 
 namespace ortgdn::cpu {
 
@@ -33,27 +30,50 @@ struct Path {
   bool runs;
 };
 
+#if defined(__x86_64__)
+// The processor is asked directly, since not every compiler's runtime answers
+// __builtin_cpu_supports.
+struct Cpuid {
+  explicit Cpuid(uint32_t leaf, uint32_t part = 0) {
+    if (leaf && leaf > Cpuid(0).a) return;
+    asm("cpuid" : "=a"(a), "=b"(b), "=c"(c), "=d"(d) : "a"(leaf), "c"(part));
+  }
+  uint32_t a = 0, b = 0, c = 0, d = 0;
+};
+
+template <int... kBit>
+bool Has(uint32_t flags) {
+  return ((flags >> kBit & 1) && ...);
+}
+
+// A bit for each kind of register that the system saves when it switches threads.
+uint32_t SavedRegisters() {
+  constexpr int kOsxsave = 27;
+  uint32_t low = 0, high;
+  if (Has<kOsxsave>(Cpuid(1).c)) asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+#endif
+
 // Fastest first.
 std::vector<Path> Paths() {
 #if defined(__aarch64__)
-#if defined(__linux__)
-  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__ARM_FEATURE_DOTPROD)
-  const bool dot = true;
-#else
-  const bool dot = false;
-#endif
-  return {{"neondot", &neon::kPrimitives, &neondot::kProducts, dot},
+  return {{"neondot", &neon::kPrimitives, &neondot::kProducts, platform::HasDotProduct()},
           {"neon", &neon::kPrimitives, &neon::kProducts, true}};
 #else
   const Path baseline{"baseline", &baseline::kPrimitives, &baseline::kProducts, true};
 #if defined(__x86_64__)
-  // Every processor with these two also has F16C.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+  enum { kXmm = 1, kYmm = 2, kMasks = 5, kZmmLow = 6, kZmmHigh = 7 };
+  enum { kFma = 12, kF16c = 29, kAvx2 = 5, kF = 16, kDq = 17, kBw = 30, kVl = 31 };
+  enum { kVnni = 11, kBf16 = 5 };
+  const uint32_t saved = SavedRegisters();
+  const Cpuid extended(7);
+  const bool avx2 =
+      Has<kXmm, kYmm>(saved) && Has<kFma, kF16c>(Cpuid(1).c) && Has<kAvx2>(extended.b);
+  const bool avx512 =
+      avx2 && Has<kMasks, kZmmLow, kZmmHigh>(saved) && Has<kF, kDq, kBw, kVl>(extended.b);
+  const bool vnni = avx512 && Has<kVnni>(extended.c);
+  const bool bf16 = vnni && extended.a >= 1 && Has<kBf16>(Cpuid(7, 1).a);
   return {{"avx512bf16", &avx512::kPrimitives, &avx512bf16::kProducts, bf16},
           {"avx512vnni", &avx512::kPrimitives, &avx512vnni::kProducts, vnni},
           {"avx512", &avx512::kPrimitives, &avx512::kProducts, avx512},

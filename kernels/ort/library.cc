@@ -1,13 +1,11 @@
 // The library's exported functions: registration with ONNX Runtime, and its description of itself.
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <deque>
 #include <map>
 
 #include "cpu/cpu.h"
-#include "ort/export.h"
 #include "ort/ops.h"
+#include "platform.h"
 #ifdef ORTGDN_CUDA
 #include "cuda/entry.h"
 #include "cuda/staging.h"
@@ -29,9 +27,7 @@ ORTGDN_EXPORT bool OrtgdnIsReplayable(void (*host_function)(void*)) {
 }
 #else
 ORTGDN_EXPORT const char* OrtgdnCudaArchitectures() { return ""; }
-ORTGDN_EXPORT const char* OrtgdnCudaProblem() {
-  return "ortgdn was built without CUDA; reinstall it with nvcc on the PATH";
-}
+ORTGDN_EXPORT const char* OrtgdnCudaProblem() { return ortgdn::platform::kWithoutCuda; }
 #endif
 
 namespace ortgdn {
@@ -146,12 +142,6 @@ class Registry {
   std::map<std::string, abi::OrtCustomOpDomain*> domains_;
 };
 
-bool HasCudaDriver() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  if (driver) dlclose(driver);
-  return driver;
-}
-
 // GetAvailableProviders lists only the providers that are compiled into the runtime.
 bool HasPluginProvider(bool unless_replaced) {
   abi::OrtEnv* shared;  // the process has one, which counts its owners
@@ -182,7 +172,7 @@ bool IsAvailable(const std::string& provider) {
   return found;
 }
 
-bool CouldUseCuda() { return IsAvailable("CUDAExecutionProvider") && HasCudaDriver(); }
+bool CouldUseCuda() { return IsAvailable("CUDAExecutionProvider") && platform::HasCudaDriver(); }
 
 // Registering an op removes the stock kernels of every provider. Where a session could use one
 // that this build cannot replace, its nodes would fall to the CPU.
@@ -211,6 +201,7 @@ ORTGDN_EXPORT abi::OrtStatus* RegisterCustomOps(abi::OrtSessionOptions* options,
   return Guard("ortgdn", [&] {
     // Never destroyed: sessions may outlive this library's static objects.
     static const Registry* const registries = [api] {
+      platform::StayLoaded();
       ort.Bind(api);
       schema::All* const all = nullptr;
       return new Registry[2]{{all, false}, {all, true}};

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "ort/export.h"
+#include "platform.h"
 
 namespace {
 

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from typing import Annotated, Any
@@ -11,7 +12,19 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import ortgdn
-from ortgdn.cli import bench, chat, demo, eval, export, fuse, generate, inspect, serve, verify
+from ortgdn.cli import (
+    bench,
+    chat,
+    demo,
+    eval,
+    export,
+    fuse,
+    generate,
+    inspect,
+    relink,
+    serve,
+    verify,
+)
 from ortgdn.cli.output import err, out, plain
 from ortgdn.installation import runtime_clash
 
@@ -36,7 +49,7 @@ class _Command(_PlainFlags, TyperCommand): ...
 app = typer.Typer(
     cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for module in (demo, export, fuse, inspect, verify, generate, chat, serve, eval, bench):
+for module in (demo, export, fuse, relink, inspect, verify, generate, chat, serve, eval, bench):
     app.command(module.__name__.rpartition(".")[2], cls=_Command)(module.command)
 
 
@@ -69,7 +82,14 @@ def _root(
 
 def main() -> None:
     gc.freeze()  # the collector would go through every imported module again, and at exit
-    for number in (signal.SIGTERM, signal.SIGHUP):  # clear up as after Ctrl-C, unless under nohup
+    if sys.platform == "win32":
+        hangup = signal.SIGBREAK
+        for stream in () if "PYTHONIOENCODING" in os.environ else (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # a pipe or a file would get the code page
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    else:
+        hangup = signal.SIGHUP
+    for number in (signal.SIGTERM, hangup):  # clear up as after Ctrl-C, unless under nohup
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -77,7 +97,7 @@ def main() -> None:
     if clash := runtime_clash():
         err.print(f"warning: {clash}", soft_wrap=True)
     try:
-        app()
+        app(windows_expand_args=False)  # it would expand `*`, `~` and `$name` in a prompt
     except (ortgdn.OrtgdnError, OSError) as error:
         err.print(f"error: {plain(str(error))}", soft_wrap=True)
         sys.exit(1)

@@ -11,8 +11,9 @@ from ortgdn.chat.conversation import Conversation
 from ortgdn.cli.output import err, printable
 from ortgdn.errors import OrtgdnError
 
+_END = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
 _HELP = (
-    "Ctrl-C stops a reply, /clear forgets, /exit or Ctrl-D leaves. End a line with \\ to go on. "
+    f"Ctrl-C stops a reply, /clear forgets, /exit or {_END} leaves. End a line with \\ to go on. "
     "/image FILE and /video FILE add to your next message."
 )
 

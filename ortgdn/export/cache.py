@@ -9,6 +9,7 @@ this release. NAME is the model's, which a server shows.
 import contextlib
 import hashlib
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -20,6 +21,14 @@ from ortgdn.export.checkpoint.shards import CONFIG_FILE
 from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, CheckpointFolders, locate_source
 from ortgdn.folder import GENAI_CONFIG
 from ortgdn.runtime import Device
+
+if sys.platform == "win32":
+    from ortgdn.windows import change_time as _change_time
+else:
+
+    def _change_time(file: Path) -> int:
+        return file.stat().st_ctime_ns
+
 
 _READ_BY_AN_EXPORT = ("*.json", "*.safetensors", *TOKENIZER_FILES, *TEMPLATE_FILES)
 
@@ -61,7 +70,7 @@ def cached_export(
         lock.acquire()
     try:
         folder = home / _digest(release, _stamps(found)) / origin.name
-        if not folder.exists():
+        if not (folder / GENAI_CONFIG).exists():  # Windows removes all but the weights in use
             home.mkdir(exist_ok=True)
             export(found, folder)
         for earlier in set(home.iterdir()) - {folder.parent}:
@@ -79,8 +88,8 @@ def _stamps(source: CheckpointFolders) -> list[tuple[str, int, int, int]]:
         for name in _READ_BY_AN_EXPORT
         for f in folder.resolve().glob(name)
     }
-    stats = {str(file): file.stat() for file in files if file.is_file()}
-    return sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items())
+    stats = {file: file.stat() for file in files if file.is_file()}
+    return sorted((str(f), s.st_size, s.st_mtime_ns, _change_time(f)) for f, s in stats.items())
 
 
 def _digest(*facts: object) -> str:

@@ -1,7 +1,6 @@
 """The output folder, which ends up as a whole new export or as it was before."""
 
 import contextlib
-import hashlib
 import itertools
 import shutil
 from collections.abc import Collection, Iterator
@@ -14,6 +13,7 @@ from ortgdn.export.graph import PRODUCER
 from ortgdn.export.sidecars import COPIED_FILES
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.folder import (
+    DIGESTS,
     EMBEDDING_FILE,
     GENAI_CONFIG,
     GENAI_PROCESSOR,
@@ -21,6 +21,7 @@ from ortgdn.folder import (
     MANIFEST,
     MODEL_FILE,
     TOWER_FILE,
+    digest,
 )
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.modelfile.sharing import is_data_of_only, is_produced_by
@@ -28,7 +29,6 @@ from ortgdn.tokenizer.files import QWEN3_5, TOKENIZER_CONFIG
 
 _SETTINGS_FILES = (*COPIED_FILES, GENAI_CONFIG, GENAI_PROCESSOR)
 """Those that users edit or add. The manifest has the digests of the ones that an export wrote."""
-_DIGESTS = "sha256"
 
 
 @contextlib.contextmanager
@@ -82,15 +82,15 @@ def _replace(staging: Path, folder: Path, in_place: bool, notes: list[str]) -> N
         )
     for name in checkpoints:
         (staging / name).unlink(missing_ok=True)
-    new = {name: _digest(staging / name) for name in _SETTINGS_FILES if (staging / name).exists()}
-    write_json(staging / MANIFEST, Settings.read(staging / MANIFEST).whole() | {_DIGESTS: new})
+    new = {name: digest(staging / name) for name in _SETTINGS_FILES if (staging / name).exists()}
+    write_json(staging / MANIFEST, Settings.read(staging / MANIFEST).whole() | {DIGESTS: new})
 
-    written = Settings.read(folder / MANIFEST, optional=True).section(_DIGESTS).values
+    written = Settings.read(folder / MANIFEST, optional=True).section(DIGESTS).values
     remove, backups = list(_stale_models(staging, folder)), []
     for name in _SETTINGS_FILES:
         if name in checkpoints or not (folder / name).is_file():
             continue
-        if _digest(folder / name) in (written.get(name), new.get(name)):
+        if digest(folder / name) in (written.get(name), new.get(name)):
             remove.append(Path(name))
         elif written and name not in written and name not in new:
             notes.append(f"kept {name}, which no export wrote: it applies to the new model too")
@@ -114,8 +114,3 @@ def _stale_models(staging: Path, folder: Path) -> Iterator[Path]:
 
 def _is_ours(model: Path) -> bool:
     return is_produced_by(model, PRODUCER)
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -5,13 +5,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ortgdn.folder import GENAI_CONFIG, MANIFEST
+from ortgdn.folder import GENAI_CONFIG, LIBRARY_OPTION, MANIFEST
 from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.graph.flow import nested
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.library import CPU_ONLY, library_path
-
-_LIBRARY = "custom_ops_library"
 
 
 def update(home: Path, model: ir.Model, staging: Path) -> list[str]:
@@ -29,20 +27,22 @@ def update(home: Path, model: ir.Model, staging: Path) -> list[str]:
     library = Path(library_path())
     if others := {name.lower() for entry in providers for name in entry} - {"cpu", "cuda"}:
         return [f"{GENAI_CONFIG} is as it was: the library has no kernels for {min(others)}"]
-    if Path(loaded := session.text(_LIBRARY, library.name)).stem != library.stem:
+    if Path(loaded := session.text(LIBRARY_OPTION, library.name)).stem != library.stem:
         return [f"{GENAI_CONFIG} is as it was: it loads {loaded}, and has room for one library"]
 
     parts = config.values.setdefault("model", {})
     for name, part in parts.items():
         # Other models would inherit the decoder's options, and may not load beside the library.
         if name != "decoder" and isinstance(part, dict) and "filename" in part:
-            inherited = {k: v for k, v in session.values.items() if k not in (_LIBRARY, CPU_ONLY)}
+            inherited = {
+                k: v for k, v in session.values.items() if k not in (LIBRARY_OPTION, CPU_ONLY)
+            }
             part.setdefault("session_options", inherited)
     cuda = [value for entry in providers for key, value in entry.items() if key.lower() == "cuda"]
     if is_ours and cuda and isinstance(cuda[0], dict):
         # Without the mixer, padding is masked by nodes that copy from the host.
         cuda[0]["enable_cuda_graph"] = str(int(ops == "mixer"))
-    options = session.values | {_LIBRARY: library.name} | ({} if cuda else {CPU_ONLY: "1"})
+    options = session.values | {LIBRARY_OPTION: library.name} | ({} if cuda else {CPU_ONLY: "1"})
     parts.setdefault("decoder", {})["session_options"] = options
     write_json(staging / GENAI_CONFIG, config.values)
     # onnxruntime-genai loads no library from outside the model's folder.
@@ -55,5 +55,5 @@ def is_written_by_us(file: Path) -> bool:
     """Whether `update` or the exporter wrote the file, so that it may differ from its source."""
     if file.name == GENAI_CONFIG:
         decoder = Settings.read(file).section("model").section("decoder")
-        return "ortgdn" in decoder.section("session_options").text(_LIBRARY, "")
+        return "ortgdn" in decoder.section("session_options").text(LIBRARY_OPTION, "")
     return file.name == MANIFEST or file.stem == "libortgdn"

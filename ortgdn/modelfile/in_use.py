@@ -2,6 +2,7 @@
 
 On the CPU it maps them, so writing into such a file changes the model, and cutting the file short
 kills the process. Putting a new file in its place, as `export` and `fuse` do, does neither.
+Windows refuses the writer instead.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx_ir as ir
 import psutil
@@ -24,6 +26,10 @@ from ortgdn.modelfile.tensors import tensor_slots
 
 if sys.platform == "linux":
     import fcntl
+if sys.platform == "win32":
+    from ortgdn.windows import open_against_writers as _opener
+else:
+    _opener = None
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _WRITERS_START_SECONDS = 0.25
@@ -115,6 +121,11 @@ class QueuedReads:
                     file.release_writers()
 
 
+def open_weights(path: str | Path) -> BinaryIO:
+    """For as long as a model runs. On Windows too, a new file can then take its place."""
+    return open(path, "rb", 0, opener=_opener)
+
+
 def room_beside_weights() -> int:
     """Free memory less the mapped weights, which the system counts as free.
 
@@ -126,8 +137,10 @@ def room_beside_weights() -> int:
 
 def _mapped_bytes() -> int:
     sizes = {str(file.path): file.size for file in list(_watched)}
+    if sys.platform != "linux":  # which alone tells how much of a file is mapped
+        return sum(sizes.values())
     mapped = dict.fromkeys(sizes, 0)
-    for region in psutil.Process().memory_maps() if sizes and sys.platform == "linux" else ():
+    for region in psutil.Process().memory_maps() if sizes else ():
         if region.path in sizes:
             mapped[region.path] += region.size
     return sum(min(mapped[path], sizes[path]) for path in sizes)  # sessions share a file's pages
@@ -137,7 +150,7 @@ class _WatchedFile:
     """Kept open, so that it is the mapped file whatever becomes of its name."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._stream = path.resolve(), path.open("rb", buffering=0)
+        self.path, self._stream = path.resolve(), open_weights(path)
         weakref.finalize(self, self._stream.close)
         self._status = os.fstat(self._stream.fileno())
         self.size = self._status.st_size

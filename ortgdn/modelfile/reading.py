@@ -106,7 +106,7 @@ def _data_file(model_file: Path, location: str) -> Path:
         f"{model_file} keeps weights in {location!r}, outside its folder: "
         "use a copy whose data lies beside it"
     )
-    if "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
+    if "\0" in location or Path(location).anchor or ".." in Path(location).parts:
         raise outside
     data = Path(os.path.realpath(model_file.parent / location))
     if not belongs_to(data, model_file.parent):

@@ -1,19 +1,37 @@
 """Finding a model's tensors, and pointing them at a data file."""
 
+import contextlib
 import functools
+import gc
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
 Slot = tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]
+_external: "weakref.WeakSet[ir.ExternalTensor]" = weakref.WeakSet()
 
 
 def external(tensor: ir.TensorProtocol, location: Path, offset: int) -> ir.ExternalTensor:
     shape = ir.Shape(tensor.shape.numpy())
-    return ir.ExternalTensor(
+    stored = ir.ExternalTensor(
         location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or ""
     )
+    if sys.platform == "win32":
+        _external.add(stored)
+    return stored
+
+
+def unmap(file: Path) -> None:
+    """A tensor that was read keeps its file open, and Windows then lets nobody replace that."""
+    real = file.resolve()
+    if tensors := [tensor for tensor in list(_external) if Path(tensor.path) == real]:
+        gc.collect()  # of nodes that a pass has removed, with their views of the file
+        for tensor in tensors:
+            with contextlib.suppress(BufferError):
+                tensor.release()
 
 
 def tensor_slots(model: ir.Model) -> Iterator[Slot]:

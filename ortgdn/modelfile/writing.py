@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -11,8 +12,8 @@ import onnx_ir as ir
 from ortgdn.atomic import publish, restrict, staging_for, sync
 from ortgdn.errors import OrtgdnError
 from ortgdn.modelfile.origin import ORIGIN, Origin, require_weights_as_loaded, version_of
-from ortgdn.modelfile.sharing import entry, is_data_of_only
-from ortgdn.modelfile.tensors import Slot, external, tensor_slots
+from ortgdn.modelfile.sharing import entry, is_among, is_data_of_only
+from ortgdn.modelfile.tensors import Slot, external, tensor_slots, unmap
 
 _INLINE_MODEL_BYTES = 2**30
 _INLINE_TENSOR_BYTES = 1024
@@ -57,6 +58,11 @@ def stage(
     """
     slots = _slots_to_store(model)
     data = _data_path(model, path, slots, staging)
+    origin = model.meta.get(ORIGIN)
+    files = [data, path] if slots else [path]
+    for file in files:  # a new name must not make private weights public
+        (staging / file.name).touch()
+        restrict(staging / file.name, [*(origin.needs if origin else ()), path, _data_name(path)])
     offsets = []
     if slots:
         with (staging / data.name).open("wb") as stream:
@@ -67,10 +73,8 @@ def stage(
         sync(stream)
     if any(_is_read_late(tensor) for tensor, _ in slots):
         require_weights_as_loaded(model)
-    origin = model.meta.get(ORIGIN)
-    files = [data, path] if slots else [path]
-    for file in files:  # a new name must not make private weights public
-        restrict(staging / file.name, [*(origin.needs if origin else ()), path, _data_name(path)])
+    if sys.platform == "win32":
+        unmap(data)
     overwrites_weights = any(_is_stored_in(tensor, data) for tensor, _ in slots)
     overwrites_weights |= bool(slots and origin and entry(data) in origin.versions)
 
@@ -119,13 +123,13 @@ def _data_path(model: ir.Model, path: Path, slots: list[Slot], staging: Path) ->
         needed = {Path(t.path).resolve() for t, _ in slots if isinstance(t, ir.ExternalTensor)}
     elif origin.model != entry(path):
         needed = {origin.model, *origin.needs}
-    if entry(path) in needed:
+    if is_among(path, needed):
         raise OrtgdnError(f"{path} is part of the model that was read: write to another name")
     names = (_data_name(path, number) for number in itertools.count())
     return next(
         name
         for name in names
-        if entry(name) not in needed
+        if not is_among(name, needed)
         and not os.path.lexists(staging / name.name)
         and (not os.path.lexists(name) or is_data_of_only(name, path))
     )

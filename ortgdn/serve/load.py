@@ -102,7 +102,7 @@ def _bare(engine: "Engine", work: list[list[Call]]) -> list[Timing]:
 
     def send(calls: Iterator[Call]) -> None:
         for call in itertools.islice(calls, 1):
-            sent = time.monotonic()
+            sent = time.perf_counter()
             request = engine.add(call.prompt, max_new_tokens=call.new_tokens, stop_tokens=())
             running[request] = calls, sent
 
@@ -110,7 +110,7 @@ def _bare(engine: "Engine", work: list[list[Call]]) -> list[Timing]:
         send(iter(calls))
     while running:
         updates = engine.step()
-        now = time.monotonic()
+        now = time.perf_counter()
         for update in updates:
             first = firsts.setdefault(update.request, now)
             if update.finish_reason:
@@ -140,7 +140,7 @@ def _served(
 
     url += "/v1/chat/completions" if chat else "/v1/completions"
     bodies = [[body(call) for call in calls] for calls in work]
-    start = time.monotonic() + _LEAD_SECONDS
+    start = time.perf_counter() + _LEAD_SECONDS
     shares = [bodies[index::processes] for index in range(min(processes, len(work)))]
     futures = [pool.submit(run_clients, url, share, start) for share in shares]
     return [timing for future in futures for timing in future.result()]

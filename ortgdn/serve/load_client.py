@@ -12,7 +12,7 @@ from ortgdn.errors import OrtgdnError
 
 
 class Timing(NamedTuple):
-    """By `time.monotonic`, which all processes share."""
+    """By `time.perf_counter`, which all processes share."""
 
     sent: float
     first: float
@@ -31,12 +31,14 @@ def _client(url: str, bodies: list[dict[str, Any]], start: float) -> list[Timing
     address, timings = urlsplit(url), []
     with contextlib.closing(http.client.HTTPConnection(address.netloc)) as connection:
         connection.connect()
-        time.sleep(max(start - time.monotonic(), 0))
+        time.sleep(max(start - time.perf_counter(), 0))
         for body in bodies:
-            sent = time.monotonic()
+            sent = time.perf_counter()
             connection.request("POST", address.path, json.dumps(body).encode())
             response = connection.getresponse()
-            events = [(time.monotonic(), line) for line in response if line.startswith(b"data: {")]
+            events = [
+                (time.perf_counter(), line) for line in response if line.startswith(b"data: {")
+            ]
             usage = json.loads(events[-1][1][6:]).get("usage") if events else None
             if not usage:
                 raise OrtgdnError(f"a request failed, with status {response.status}")

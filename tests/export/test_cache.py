@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import ortgdn
 from ortgdn.cli import app
 from support.checkpoints import random_checkpoint
+from support.systems import WINDOWS
 
 OPTIONS = [
     "--prompt=ab",
@@ -26,8 +27,9 @@ OPTIONS = [
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache/ortgdn/exports"
+    for name in ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        monkeypatch.setenv(name, str(tmp_path / "cache"))
+    return tmp_path / "cache/ortgdn" / ("Cache/exports" if WINDOWS else "exports")
 
 
 def _generate(source):
@@ -43,7 +45,7 @@ def test_it_is_exported_once_and_again_when_it_changes(tmp_path, cache):
     assert not exported
     assert [_generate(source), _generate(source)] == [(tokens, True), (tokens, False)]
     assert sorted(source.iterdir()) == files
-    assert cache.stat().st_mode & 0o077 == 0
+    assert WINDOWS or cache.stat().st_mode & 0o077 == 0
     running = ortgdn.Generator(next(cache.glob("*/*/a")), threads=1, kv_tokens=256)
 
     dates = (weights := source / "model.safetensors").stat()

@@ -165,12 +165,15 @@ for source in sys.argv[1:]:
     assert after - before < (large / "model.safetensors").stat().st_size / 2
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize(
+    "name", ["SIGINT", "SIGTERM", "SIGBREAK" if sys.platform == "win32" else "SIGHUP"]
+)
 def test_a_signal_ends_the_command_without_a_trace(checkpoint, tmp_path, name):
     script = f"""
 import signal, ortgdn.cli
 from ortgdn.graph.streamed import StreamedTensor
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+signal.signal(signal.{name}, signal.SIG_DFL)  # a background job may start with it ignored
+signal.signal(signal.SIGINT, signal.default_int_handler)
 StreamedTensor.tofile = lambda *_: signal.raise_signal(signal.{name})
 ortgdn.cli.main()
 """

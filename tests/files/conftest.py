@@ -4,6 +4,7 @@ import tempfile
 import pytest
 
 import ortgdn
+from ortgdn.library import FILE_NAME
 from support.checkpoints import random_checkpoint
 
 LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -11,7 +12,7 @@ LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_atte
 
 @pytest.fixture(autouse=True)
 def library_that_is_quick_to_copy(tmp_path_factory, monkeypatch):
-    (library := tmp_path_factory.getbasetemp() / "libortgdn.so").write_bytes(b"never loaded")
+    (library := tmp_path_factory.getbasetemp() / FILE_NAME).write_bytes(b"never loaded")
     for module in map(
         importlib.import_module, ("ortgdn.export.sidecars", "ortgdn.fusing.sidecars")
     ):

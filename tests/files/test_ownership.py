@@ -16,6 +16,7 @@ from ortgdn.fusing import fuse as fusing
 from support.checkpoints import edit_json
 from support.folders import contents
 from support.fusing import without_layers
+from support.systems import HAS_LINKS, needs_links, needs_posix
 
 
 def weights(path):
@@ -35,8 +36,9 @@ def test_folders_named_like_ours_are_left(export, temporary, tmp_path):
             (place / name / "new").mkdir(parents=True)
             (place / name / "lock").write_text("mine")
     with scratch.held_folder(tmp_path) as ours:
-        pass
-    (temporary / ours.name).symlink_to(temporary / names[0])
+        (ours / "new").mkdir()
+    if HAS_LINKS:
+        (temporary / ours.name).symlink_to(temporary / names[0])
     ours.rename(tmp_path / f"{ours.name}-kept")
     before = {name: data for name, data in contents(tmp_path).items() if ".ortgdn" in str(name)}
     ortgdn.fuse(folder, folder)
@@ -45,10 +47,13 @@ def test_folders_named_like_ours_are_left(export, temporary, tmp_path):
     assert before.items() <= contents(tmp_path).items()
 
 
-@pytest.mark.parametrize("outside", ["../secret", "link/secret", "{tmp}/secret"])
+@pytest.mark.parametrize(
+    "outside", ["../secret", pytest.param("link/secret", marks=needs_links), "{tmp}/secret"]
+)
 def test_a_journal_moves_nothing_outside_its_folder(outside, export, tmp_path):
     folder = export(tmp_path / "download").folder
-    (folder / "link").symlink_to(tmp_path)
+    if HAS_LINKS:
+        (folder / "link").symlink_to(tmp_path)
     with scratch.held_folder(folder) as hidden:
         (hidden / "file").write_text("planted")
         moves = [[outside.format(tmp=tmp_path), f"{hidden.name}/file", []], ["a", "b", []]]
@@ -161,6 +166,7 @@ def test_a_manifest_without_digests_proves_nothing(checkpoint, export, tmp_path)
         export(folder)
 
 
+@needs_posix
 @pytest.mark.parametrize("command", ["export", "fuse", "save"])
 def test_replaced_files_keep_their_permissions(command, export, tmp_path):
     folder = export(tmp_path / "out", ops="contrib").folder
@@ -179,6 +185,7 @@ def test_replaced_files_keep_their_permissions(command, export, tmp_path):
     assert (folder / "model.onnx.data").stat().st_mtime_ns > data.st_mtime_ns
 
 
+@needs_posix
 def test_private_weights_stay_private_under_a_new_name(export, tmp_path):
     folder = export(tmp_path / "in", ops="contrib").folder
     shutil.copy(folder / "model.onnx", folder / "backup.onnx")

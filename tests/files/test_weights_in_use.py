@@ -1,5 +1,6 @@
 """What happens to a running engine when its files change."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from ortgdn import OrtgdnError, modelfile
 from ortgdn.engine.execution import session
 from ortgdn.modelfile import in_use
 from ortgdn.modelfile.in_use import room_beside_weights
+from support.systems import WINDOWS, needs_posix, needs_windows
 
 PROMPT = list(range(100))
 
@@ -40,6 +42,7 @@ def overwrite_under_another_name(file):
     overwrite(file.rename(file.with_name("moved")))
 
 
+@needs_posix
 @pytest.mark.parametrize(
     "change",
     [
@@ -59,6 +62,19 @@ def test_overwritten_weights_are_an_error(change, data):
     assert generator.engine.statistics().checkpoints == 0
 
 
+@needs_windows
+@pytest.mark.parametrize(
+    "change", [overwrite, overwrite_under_another_name, lambda f: f.write_bytes(b"")]
+)
+def test_windows_refuses_the_writer(change, data):
+    generator = ortgdn.Generator(data.parent, threads=1, prefix_cache=False)
+    expected = tokens(generator)
+    with pytest.raises(PermissionError):
+        change(data)
+    assert tokens(generator) == expected
+
+
+@needs_posix
 def test_a_step_during_which_they_change_gives_no_token(data, monkeypatch):
     monkeypatch.setattr(in_use._WatchedFile, "hold_writers", lambda _: None)  # as without leases
     engine = ortgdn.Engine(data.parent, threads=1)
@@ -101,10 +117,19 @@ def test_new_files_in_their_place_are_harmless(data, export):
         lambda: os.link(data, data.parent.with_name("link")),
         lambda: export(data.parent, quantize="int4"),
         lambda: overwrite(data),
-        lambda: shutil.rmtree(data.parent),
+        lambda: shutil.rmtree(data.parent, ignore_errors=WINDOWS),
     ):
         change()
         assert tokens(generator) == expected
+
+
+def test_replaced_weights_go_once_nobody_uses_them(data, export):
+    generator = ortgdn.Generator(data.parent, threads=1)
+    export(data.parent, quantize="int4")
+    del generator
+    gc.collect()
+    ortgdn.Engine(data.parent, threads=1)
+    assert not list(data.parent.glob(".*"))
 
 
 def test_an_export_that_ends_while_the_engine_loads_is_an_error(data, export, monkeypatch):

@@ -16,11 +16,13 @@ import pytest
 import ortgdn
 from ortgdn import OrtgdnError, compare, modelfile
 from ortgdn.atomic import staging_for
+from ortgdn.library import FILE_NAME
 from support.checkpoints import random_checkpoint
 from support.decoders import needs_genai
 from support.folders import contents
 from support.fusing import without_layers
 from support.source_graphs import Source
+from support.systems import HAS_LINKS, WINDOWS, needs_links
 
 
 def read(file):
@@ -51,10 +53,10 @@ def test_whole_folder(folder):
     for _ in range(2):
         assert ortgdn.fuse(folder, out).written == out / "text.onnx"
     after = contents(out)
-    assert after.keys() == before.keys() | {Path("libortgdn.so")}
+    assert after.keys() == before.keys() | {Path(FILE_NAME)}
     changed = {str(name) for name in before if before[name] != after[name]}
     assert changed == {"text.onnx", "text.onnx.data", "genai_config.json"}
-    assert session_options(out)["custom_ops_library"] == "libortgdn.so"
+    assert session_options(out)["custom_ops_library"] == FILE_NAME
     assert session_options(out, "vision") == {"provider_options": []}
     assert compare(folder, out).passed
     assert contents(folder) == before
@@ -104,12 +106,21 @@ def test_copy_beside_the_model_keeps_its_weights(folder, name, target):
     assert len(list(out.glob("text*.data"))) == 2
     assert compare(Source().proto(), out / name).passed
     assert compare(Source().proto(), out).passed
-    assert session_options(out)["custom_ops_library"] == "libortgdn.so"
+    assert session_options(out)["custom_ops_library"] == FILE_NAME
 
 
-@pytest.mark.parametrize(("name", "location"), [("../up.onnx", "in/text.onnx.data"), ("b", "link")])
+@pytest.mark.parametrize(
+    ("name", "location"),
+    [
+        ("../up.onnx", "in/text.onnx.data"),
+        ("../UP.ONNX", "In\\Text.onnx.DATA"),
+        ("b", "./TEXT.onnx.data"),
+        pytest.param("b", "link", marks=needs_links),
+    ],
+)
 def test_copy_that_names_the_weights_another_way_keeps_them(folder, name, location):
-    (folder / "link").symlink_to("text.onnx.data")
+    if HAS_LINKS:
+        (folder / "link").symlink_to("text.onnx.data")
     copy = onnx.load(folder / "text.onnx", load_external_data=False)
     for entry in (entry for tensor in copy.graph.initializer for entry in tensor.external_data):
         entry.value = location if entry.key == "location" else entry.value
@@ -123,7 +134,7 @@ def test_copy_that_names_the_weights_another_way_keeps_them(folder, name, locati
 def test_lone_file_replaces_only_its_own_models_decoder(folder):
     other = shutil.copytree(folder, folder.parent / "other")
     ortgdn.fuse(folder / "text.onnx", other / "text.onnx")
-    assert session_options(other)["custom_ops_library"] == "libortgdn.so"
+    assert session_options(other)["custom_ops_library"] == FILE_NAME
     (other / "tokenizer.json").write_text("theirs")
     before = contents(other)
     with pytest.raises(OrtgdnError, match="another model's tokenizer"):
@@ -138,7 +149,7 @@ def test_staging_of_a_killed_run_goes_with_the_next(tmp_path):
     )
     with staging_for(tmp_path) as living:
         done = subprocess.run([sys.executable, "-c", script, tmp_path], check=False)
-        assert done.returncode == -signal.SIGKILL
+        assert done.returncode == (9 if WINDOWS else -signal.SIGKILL)
         assert len(list(tmp_path.iterdir())) == 2
         modelfile.save(Source().model(), tmp_path / "model.onnx")
         assert living.is_dir()

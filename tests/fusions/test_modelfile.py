@@ -15,6 +15,7 @@ from ortgdn.graph import limits
 from ortgdn.modelfile.reading import locate
 from support.folders import contents, into_hub_cache
 from support.source_graphs import Source
+from support.systems import HAS_LINKS, needs_links
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
@@ -66,8 +67,9 @@ def test_damaged_files(tmp_path, file, damage, message):
     [
         ("location", "../secret", "outside its folder"),
         ("location", "{tmp}/secret", "outside its folder"),
-        ("location", "link", "outside its folder"),
-        ("location", "up/secret", "outside its folder"),
+        pytest.param("location", "link", "outside its folder", marks=needs_links),
+        pytest.param("location", "up/secret", "outside its folder", marks=needs_links),
+        ("location", "/secret", "outside its folder"),
         ("location", "a\0b", "outside its folder"),
         ("location", "", "needs its data file"),
         ("length", "4", "does not fit"),
@@ -78,13 +80,15 @@ def test_damaged_files(tmp_path, file, damage, message):
 def test_hostile_external_data(tmp_path, key, value, message):
     path = write_external(tmp_path / "model")
     (tmp_path / "secret").write_bytes(bytes(10**6))
-    (tmp_path / "model/link").symlink_to(tmp_path / "secret")
-    (tmp_path / "model/up").symlink_to(tmp_path)
+    if HAS_LINKS:
+        (tmp_path / "model/link").symlink_to(tmp_path / "secret")
+        (tmp_path / "model/up").symlink_to(tmp_path)
     set_entry(path, key, value.format(tmp=tmp_path))
     with pytest.raises(OrtgdnError, match=message):
         modelfile.load(path)
 
 
+@needs_links
 @pytest.mark.parametrize("shared", [False, True])
 def test_hugging_face_cache_and_hard_links(tmp_path, shared):
     write_external(tmp_path / "download/onnx")
@@ -96,6 +100,7 @@ def test_hugging_face_cache_and_hard_links(tmp_path, shared):
     assert {blob: blob.read_bytes() for blob in blobs} == blobs
 
 
+@needs_links
 def test_link_in_the_cache_may_lead_only_to_its_blobs(tmp_path):
     write_external(tmp_path / "download")
     folder = into_hub_cache(tmp_path / "download", tmp_path / "cache", shared=False)

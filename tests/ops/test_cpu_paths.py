@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ortgdn
@@ -23,6 +24,9 @@ SELECTION = [
     "test_mixer.py::test_state_types_and_layouts",
     "test_hazards.py::test_saturated_gate_activations",
 ]
+needs_x86 = pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64"), reason=".ci/neon covers the paths of AArch64"
+)
 
 
 def python_on(path, *arguments):
@@ -31,7 +35,16 @@ def python_on(path, *arguments):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason=".ci/neon covers the paths of AArch64")
+@needs_x86
+def test_the_widest_path_is_picked():
+    """NumPy asks the processor for itself."""
+    has = np._core._multiarray_umath.__cpu_features__
+    needs = ["AVX512BF16", "AVX512VNNI", "AVX512_SKX", "AVX2"]
+    widest = next((p for p, need in zip(X86_PATHS, needs, strict=False) if has[need]), "baseline")
+    assert ortgdn.build_info().cpu_path == (os.environ.get("ORTGDN_CPU_PATH") or widest)
+
+
+@needs_x86
 @pytest.mark.parametrize("path", X86_PATHS[1:])
 def test_a_narrower_path_passes_the_op_tests(path):
     if X86_PATHS.index(path) <= X86_PATHS.index(ortgdn.build_info().cpu_path):

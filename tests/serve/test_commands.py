@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import re
 import signal
 import subprocess
@@ -19,10 +18,12 @@ from ortgdn.cli import app
 from ortgdn.serve import load
 from support.checkpoints import copy_of, edit_json
 from support.serving import HELLO, Server
+from support.systems import needs_posix
 
 SMALL = ["--threads", "1", "--kv-tokens", "8192"]
 
 
+@needs_posix
 def test_the_server_describes_itself_logs_no_content_and_drains(folder):
     command = [sys.executable, "-m", "ortgdn", "serve", folder, "--port", "0", "--think", *SMALL]
     environment = os.environ | {"ORTGDN_API_KEY": "key"}
@@ -82,6 +83,7 @@ def test_chat_keeps_the_history_and_shows_reasoning_apart(folder, monkeypatch):
 
 
 def test_ctrl_c_stops_the_reply_but_not_the_chat(folder, tmp_path):
+    pty = pytest.importorskip("pty", reason="needs a POSIX terminal")
     endless = copy_of(folder, tmp_path / "model")
     config = json.loads((endless / "genai_config.json").read_text())
     edit_json(endless / "genai_config.json", model=config["model"] | {"eos_token_id": []})

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -84,8 +85,10 @@ class Cpu:
 
     def zeros(self, size: int) -> Memory:
         """Pages that are never written take no memory."""
+        # Windows shares none unasked, and would charge twice for pages that it may have to copy.
+        private = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
         try:
-            pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            pages = mmap.mmap(-1, size, access=private)
         except OSError as error:
             raise _no_room(self.name, size) from error
         return Memory(ctypes.addressof(ctypes.c_char.from_buffer(pages)), pages.close)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.engine.execution.device import Cpu, Tensor
-from ortgdn.modelfile.in_use import QueuedReads
+from ortgdn.modelfile.in_use import QueuedReads, open_weights
 
 
 class HostWeights:
@@ -25,8 +25,8 @@ class HostWeights:
         self.tensors: dict[str, Tensor] = {}
         maps = []
         for name, tensor in stored.items():
-            with self.guard.queuing():
-                data = np.memmap(tensor.path, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
+            with self.guard.queuing(), open_weights(tensor.path) as stream:
+                data = np.memmap(stream, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
             maps.append(data)
             self.tensors[name] = Tensor(tensor.dtype, tensor.shape.numpy(), data.ctypes.data)
             value = graph.initializers.pop(name)

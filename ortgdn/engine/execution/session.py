@@ -2,15 +2,18 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
 from ortgdn.engine.execution.device import Cpu, Tensor
 from ortgdn.engine.execution.host_weights import HostWeights
 from ortgdn.modelfile.in_use import WeightsInUse
+from ortgdn.modelfile.tensors import external
 from ortgdn.runtime import create_session, failing_as, require_utf8
 from ortgdn.scratch import temporary_folder
 
@@ -45,9 +48,10 @@ class Session:
             temporary_folder() as scratch,
         ):
             self.host_weights = HostWeights(model, on_host, device)
+            lent = _lend_rewritten(model, options) if sys.platform == "win32" else {}
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path",
-                _place_weights(model, scratch),
+                _place_weights(model, scratch, lent),
             )
             serialized = ir.to_proto(model).SerializeToString()
             with failing_as("ONNX Runtime cannot load the model"):
@@ -98,18 +102,41 @@ class Session:
             self._session.run_with_iobinding(self._binding, self._options)
 
 
-def _place_weights(model: ir.Model, scratch: Path) -> str:
+def _rewritten(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    """The large weights that a pass has made, and that no file holds."""
+    return {
+        value: tensor
+        for value in model.graph.initializers.values()
+        if (tensor := value.const_value)
+        and not isinstance(tensor, ir.ExternalTensor)
+        and tensor.nbytes > _LARGEST_INLINE_BYTES
+    }
+
+
+def _lend_rewritten(model: ir.Model, options: ort.SessionOptions) -> dict[ir.Value, ort.OrtValue]:
+    """Have the runtime copy them from memory. Keep the result until the session is made.
+
+    On Windows no temporary file will do: it may be on another drive than the model, where no
+    relative location leads, and it cannot be deleted while it is mapped.
+    """
+    lent = {}
+    for value, tensor in _rewritten(model).items():
+        if size := tensor.dtype.bitwidth // 8:  # no pass makes a tensor of half bytes
+            data = np.frombuffer(tensor.tobytes(), f"u{size}").reshape(tensor.shape.numpy())
+            lent[value] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(data, int(tensor.dtype))
+            options.add_external_initializers([str(value.name)], [lent[value]])
+            value.const_value = external(tensor, Path("in memory"), 0)
+    return lent
+
+
+def _place_weights(model: ir.Model, scratch: Path, lent: Collection[ir.Value]) -> str:
     """Make every weight's location relative to one folder, and return that.
 
     Weights stay in the model's files, except those that a pass rewrote, which go to `scratch`.
     """
-    weights = {v: v.const_value for v in model.graph.initializers.values() if v.const_value}
-    rewritten = {
-        value: tensor
-        for value, tensor in weights.items()
-        if not isinstance(tensor, ir.ExternalTensor) and tensor.nbytes > _LARGEST_INLINE_BYTES
-    }
-    if rewritten:
+    values = (value for value in model.graph.initializers.values() if value not in lent)
+    weights = {value: value.const_value for value in values if value.const_value}
+    if rewritten := _rewritten(model):
         written = ir.external_data.convert_tensors_to_external(
             [*rewritten.values()], scratch, "data"
         )

@@ -161,7 +161,9 @@ struct WordPanel {
         const Vec value = Splat(Load<float>(x + t * kTokenBytes + 4 * i));
         ORTGDN_EACH(v, kPanelVectors) {
           if constexpr (kPairs) {
+#ifdef __AVX512BF16__  // clang checks the operands even of a branch that is discarded
             asm("vdpbf16ps %2, %1, %0" : "+v"(totals[t][v]) : "v"(weights[v]), "v"(value));
+#endif
           } else {
             totals[t][v] += weights[v] * value;
           }

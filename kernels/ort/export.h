@@ -1,4 +1,0 @@
-// Marks the functions that the library offers. All others are hidden.
-#pragma once
-
-#define ORTGDN_EXPORT extern "C" __attribute__((visibility("default")))
