@@ -1,8 +1,9 @@
 """Times the 0.8B's vision tower on the CPU beside transformers', on the same random weights:
 python benchmarks/compare_tower.py [SIDE [ROUNDS]]"""
 
-import statistics
 import sys
+import time
+from collections.abc import Callable
 
 import numpy as np
 import safetensors.torch
@@ -10,11 +11,16 @@ import torch
 import transformers
 
 from ortgdn import machine
-from ortgdn.bench.timing import seconds_of
 from ortgdn.bench.tower import export_tower, write_random_tower
 from ortgdn.scratch import temporary_folder
 from ortgdn.vision.pictures import tower_inputs
 from ortgdn.vision.tower import Tower
+
+
+def seconds_of(step: Callable[[], object]) -> tuple[float, float]:
+    wall, processor = time.perf_counter(), time.process_time()
+    step()
+    return time.perf_counter() - wall, time.process_time() - processor
 
 
 def main(side: int = 1024, rounds: int = 3) -> None:
@@ -37,8 +43,9 @@ def main(side: int = 1024, rounds: int = 3) -> None:
             f"relative difference {np.linalg.norm(got - expected) / np.linalg.norm(expected):.1e}"
         )
         times = [[seconds_of(step) for step in steps.values()] for _ in range(rounds)]
-    for name, runs in zip(steps, zip(*times, strict=True), strict=True):
-        print(f"{name}: {statistics.median(runs):.2f} s ({min(runs):.2f} to {max(runs):.2f})")
+    for name, runs in zip(steps, np.swapaxes(times, 0, 1), strict=True):
+        wall, processor = np.median(runs, axis=0)
+        print(f"{name}: {wall:.1f} s, and {processor:.1f} s of processor time")
 
 
 if __name__ == "__main__":
