@@ -21,9 +21,12 @@ class ByteDot {
  public:
 #if defined(__AVX512VNNI__)
   ORTGDN_INLINE void Begin(Ints start) { sum_ = start; }
-  // With the intrinsic, GCC 12 copies the sum to another register and back.
   ORTGDN_INLINE void Add(Bits codes, Bits x) {
+#ifdef __clang__  // offered memory for an operand, it always stores it there
+    sum_ = Ints(_mm512_dpbusd_epi32(__m512i(sum_), __m512i(codes), __m512i(x)));
+#else  // with the intrinsic, GCC 12 copies the sum to another register and back
     asm("vpdpbusd %2, %1, %0" : "+v"(sum_) : "v"(codes), "vm"(x));
+#endif
   }
   ORTGDN_INLINE Ints End(Ints) const { return sum_; }
 #elif defined(__AVX2__)

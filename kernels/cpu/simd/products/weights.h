@@ -9,7 +9,11 @@ static_assert(kGroupSize <= kOverrun);
 
 template <typename V>
 ORTGDN_INLINE V Pick(V from, Ints lanes) {
-#ifdef __clang__
+#if defined(__clang__) && defined(__AVX512F__)
+  return V(_mm512_permutexvar_epi32(__m512i(lanes), __m512i(from)));
+#elif defined(__clang__) && defined(__AVX2__)
+  return V(_mm256_permutevar8x32_epi32(__m256i(from), __m256i(lanes)));
+#elif defined(__clang__)
   V picked;
   ORTGDN_EACH(i, kLanes) picked[i] = from[lanes[i]];
   return picked;
