@@ -1,6 +1,8 @@
 """The bytes that a step must move, and how fast the device's memory can move them."""
 
 import functools
+import math
+import re
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -13,6 +15,7 @@ from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device
 
 _COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}
+_LOOKS_UP = re.compile("Gather|Attention|Indexer|Embedding")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Traffic:
     state: int
     """Of one request's recurrent and conv states."""
     cached_token: float
+    most_keys: float = math.inf
+    """That a token reads, where an indexer chooses them."""
 
     @classmethod
     def of(cls, folder: ModelFolder, device: Device) -> "Traffic":
@@ -40,15 +45,17 @@ class Traffic:
             if mixture and _is_routed(mixture, value):
                 experts += size
                 active = mixture.attributes.get_int("k", 1) / value.const_value.shape.numpy()[0]
-            elif not all("Gather" in n.op_type or "Attention" in n.op_type for n in readers):
+            elif not all(_LOOKS_UP.search(node.op_type) for node in readers):
                 weights += size
         cached = spec.row_bytes("blocks") / spec.block_size
-        return cls(weights, experts, active, spec.row_bytes("slots"), cached)
+        budgets = (node.attributes.get_int("token_budget") for node in model.graph)
+        most_keys = max(filter(None, budgets), default=math.inf)
+        return cls(weights, experts, active, spec.row_bytes("slots"), cached, most_keys)
 
     def step(self, lanes: int, tokens: int, past: int) -> float:
         """Each lane reads and writes its state. Tokens are taken to choose experts at random."""
         chosen = 1 - (1 - self.active) ** (lanes * tokens)
-        own = 2 * self.state + (past + tokens) * self.cached_token
+        own = 2 * self.state + (min(past, self.most_keys) + tokens) * self.cached_token
         return self.weights + chosen * self.experts + lanes * own
 
 

@@ -7,7 +7,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import ortgdn
 from ortgdn.bench.model import time_rounds
-from ortgdn.folder import LAYER_OUTPUT
+from ortgdn.bench.traffic import Traffic
+from ortgdn.folder import LAYER_OUTPUT, ROTARY_TABLES, ModelFolder
 from ortgdn.plain.values import run
 from ortgdn.runtime import create_session
 from support.checkpoints import random_ids
@@ -181,3 +182,9 @@ def test_the_benchmark_runs_on_random_codes(geometry, device, tmp_path):
     assert np.isfinite(logits).all()
     assert logits.std() > 0.01
     assert time_rounds(folder, device, "mtp", 3, lanes=[1], threads=1)
+    traffic, plain = Traffic.of(ModelFolder.open(folder), device), load(folder / "model.onnx")
+    [lookup] = (node for node in plain.graph if node.op_type == "NGramEmbedding")
+    looked_up = [lookup.inputs[4], *(plain.graph.initializers[name] for name in ROTARY_TABLES)]
+    others = set(plain.graph.initializers.values()) - set(looked_up)
+    assert traffic.weights + traffic.experts <= sum(x.const_value.nbytes for x in others)
+    assert traffic.step(1, 1, 10**5) == traffic.step(1, 1, 2048) > traffic.step(1, 1, 1)
