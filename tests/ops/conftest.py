@@ -1,11 +1,13 @@
+import re
+
 import pytest
 
 from support.op_runner import CPU, CUDA, PORTABLE_CUDA, Runner
 
 
 def pytest_make_parametrize_id(val):
-    """Name cases by their values, not by their positions."""
-    return None if callable(val) else str(val).replace(" ", "").replace("'", "")[:90]
+    """Name cases by their values, not by their positions. An address would differ by worker."""
+    return None if callable(val) else re.sub(r" at 0x\w+|[\s']", "", str(val))[:90]
 
 
 @pytest.fixture(scope="session")
