@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import save_file
 
 from ortgdn.export.synthetic import write_random_checkpoint
@@ -104,3 +105,16 @@ def write_adapter(folder, tensors=None, **settings):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 0.5}')
     edit_json(folder / "adapter_config.json", **settings)
     return folder
+
+
+def write_tokenizer(folder, special, tags=()):
+    """A token for each byte, and then these."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    backend.add_tokens(list(tags))
+    backend.save(str(folder / "tokenizer.json"))

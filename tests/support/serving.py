@@ -7,14 +7,13 @@ import time
 import httpx
 import numpy as np
 import openai
-import tokenizers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 import ortgdn
 from ortgdn.serve.app import create_app
 from ortgdn.serve.server import running
-from support.checkpoints import edit_json, random_checkpoint
+from support.checkpoints import edit_json, random_checkpoint, write_tokenizer
 from support.engines import forcing
 
 SPECIAL = ["<|im_start|>", "<|im_end|>"]
@@ -50,15 +49,7 @@ def events_of(response):
 def chat_model(root, template):
     """Exports random weights, with a token for each byte and Qwen's control tokens."""
     source = random_checkpoint(root / "checkpoint", vocab_size=272, max_position_embeddings=4096)
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(SPECIAL)
-    backend.add_tokens(TAGS)
-    backend.save(str(source / "tokenizer.json"))
+    write_tokenizer(source, SPECIAL, TAGS)
     (source / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     (source / "generation_config.json").write_text(f'{{"eos_token_id": {END}}}')
     (source / "chat_template.jinja").write_text(template)

@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-import tokenizers
 from PIL import Image
 
 import ortgdn
 from ortgdn.chat.assistant import Assistant, Chat
 from ortgdn.export.synthetic_tower import tower_config, tower_shapes
-from support.checkpoints import SMALL, edit_json, random_checkpoint
+from support.checkpoints import SMALL, edit_json, random_checkpoint, write_tokenizer
 from support.drafters import add_tensors
 from support.engines import finish
 
@@ -37,14 +36,7 @@ TEMPLATE = """
 
 def add_processor(folder, most=2**24):
     """A tokenizer of bytes with Qwen's placeholders, a template, and the limits on pixels."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(SPECIAL)
-    backend.save(str(folder / "tokenizer.json"))
+    write_tokenizer(folder, SPECIAL)
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     size = {"shortest_edge": 4096, "longest_edge": most}
