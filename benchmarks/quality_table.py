@@ -17,6 +17,7 @@ from ortgdn.evaluate import evaluate
 from ortgdn.export.source import locate_source
 from ortgdn.graph import fp8
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.editing import insert
 
 CONTEXT = 256
@@ -36,9 +37,9 @@ def round_activations(file):
         if weights is None or weights.tiling.shape[1] % fp8.TILE:
             continue
         build, x = Builder(f"{node.name}/rounded"), node.inputs[0]
-        groups, one = build.reshape(x, [-1, fp8.TILE]), build.constant(1, fp8.FLOAT)
+        groups, one = build.reshape(x, [-1, fp8.TILE]), build.constant(1, FLOAT)
         largest = build.op("ReduceMax", build.op("Abs", groups), build.constant([1]))
-        scales = build.op("Div", largest, build.constant(448, fp8.FLOAT))
+        scales = build.op("Div", largest, build.constant(448, FLOAT))
         codes = build.op("Cast", build.op("Div", groups, scales), to=int(fp8.FP8))
         rounded = build.op("Mul", build.op("DequantizeLinear", codes, one), scales)
         node.replace_input_with(0, build.op("Reshape", rounded, build.op("Shape", x)))

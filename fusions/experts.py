@@ -8,14 +8,6 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.fused import EXPERTS
-from ortgdn.fusions.products.matching import (
-    either_order,
-    is_op,
-    is_private,
-    made_by,
-    only_reader,
-    operand,
-)
 from ortgdn.fusions.products.matrices import (
     KernelMatrix,
     Layout,
@@ -36,7 +28,16 @@ from ortgdn.fusions.products.stock_moe import (
 )
 from ortgdn.fusions.products.swiglu import swiglu_of
 from ortgdn.graph import fp8
-from ortgdn.graph.flow import input_at, literal
+from ortgdn.graph.matching import (
+    either_order,
+    input_at,
+    is_op,
+    is_private,
+    literal,
+    made_by,
+    only_reader,
+    operand,
+)
 from ortgdn.runtime import Device
 
 _MOST_EXPERTS, _MOST_ACTIVE = 1024, 16

@@ -8,8 +8,7 @@ from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.layer.mixer_pass import MixerPass
 from ortgdn.fusions.layer.replace import Site
 from ortgdn.graph.builder import dims_of, typed
-
-_FLOAT = ir.DataType.FLOAT
+from ortgdn.graph.dtypes import FLOAT
 
 
 class NativeStatePass(MixerPass):
@@ -18,7 +17,7 @@ class NativeStatePass(MixerPass):
     makes = "native state"
 
     def would_change(self, site: Site) -> bool:
-        return site.layer.state_layout != "vk" or any(x.dtype != _FLOAT for x in _states(site))
+        return site.layer.state_layout != "vk" or any(x.dtype != FLOAT for x in _states(site))
 
     def change(self, site: Site, model: ir.Model, number: int) -> ir.Value:
         layer = dataclasses.replace(site.layer, state_layout="vk")
@@ -29,7 +28,7 @@ class NativeStatePass(MixerPass):
                 raise DeclinedError(f"other nodes rely on the layout of {state.name}")
         for state in states:
             rows = dims_of(state)[0] if state.shape else None
-            typed(state, _FLOAT, [rows, *layer.geometry.state_shape("vk")])
+            typed(state, FLOAT, [rows, *layer.geometry.state_shape("vk")])
         return site.replace(layer, model, "mixer", self.device).output
 
 

@@ -7,12 +7,12 @@ from ortgdn.fusions.attention.layer import ATTENTION, INDEXER
 from ortgdn.fusions.attention.stock import GROUP_QUERY, take_rows_at_once
 from ortgdn.fusions.base import Finding, FusionPass
 from ortgdn.fusions.ngram.stock import EMBEDDING, MIXER
-from ortgdn.fusions.products.fused import EXPERTS, PROJECTION, op_name
-from ortgdn.fusions.products.matching import is_op, operand
+from ortgdn.fusions.products.fused import EXPERTS, PROJECTION
 from ortgdn.fusions.stream_mix.reading import STREAM_MIX
 from ortgdn.graph.editing import redirect
 from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import MENTION
+from ortgdn.graph.matching import is_op, op_name, operand
 
 _REWRITES: dict[str | None, str] = {
     **dict.fromkeys((PROJECTION, EXPERTS, STREAM_MIX), "stock products"),

@@ -10,12 +10,12 @@ from ortgdn.fusions.attention.reading import PAGED, Site, is_stock_attention, re
 from ortgdn.fusions.attention.stock import fallback
 from ortgdn.fusions.attention.tensors import PACKED, PADDED, Tensors
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass, Status
-from ortgdn.fusions.products.fused import op_name
-from ortgdn.fusions.products.matching import FLOAT
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.editing import insert, redirect, sweep
 from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import attach_fallback
+from ortgdn.graph.matching import op_name
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 _TENSOR_CORE_HEADS = (128, 256)

@@ -14,8 +14,7 @@ from ortgdn.fusions.attention.layer import Heads, Rotation
 from ortgdn.fusions.attention.rotation import Rotations
 from ortgdn.fusions.attention.tensors import NORMS, RESHAPES, ROTARIES, Tensors
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.products.matching import is_op, made_by, operand
-from ortgdn.graph.flow import input_at, literal
+from ortgdn.graph.matching import input_at, is_op, literal, made_by, operand
 from ortgdn.reference.elementwise import Array
 
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]

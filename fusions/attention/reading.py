@@ -14,9 +14,15 @@ from ortgdn.fusions.attention.stock import BIAS, FIRST_GAIN, GROUP_QUERY, WIDTHS
 from ortgdn.fusions.attention.tensors import Tensors
 from ortgdn.fusions.attention.widths import counts_every_column
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.products.fused import op_name
-from ortgdn.fusions.products.matching import FLOAT, FLOAT_TYPES, only_reader, operand
-from ortgdn.graph.flow import declared_type, input_at, static_dims
+from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES
+from ortgdn.graph.matching import (
+    declared_type,
+    input_at,
+    only_reader,
+    op_name,
+    operand,
+    static_dims,
+)
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 PAGED = "PagedAttention"

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from ortgdn.fusions.attention.layer import MOST_IN_A_SECTION, Rotation, Sections
 from ortgdn.fusions.attention.tensors import RESHAPES, Tensors
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.products.matching import FLOAT, FLOAT_TYPES, made_by, operand
 from ortgdn.graph.builder import typed
-from ortgdn.graph.flow import literal
+from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES
+from ortgdn.graph.matching import literal, made_by, operand
 from ortgdn.reference.attention import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN
 

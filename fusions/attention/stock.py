@@ -16,6 +16,7 @@ from ortgdn import schemas
 from ortgdn.fusions.attention.layer import ATTENTION, Attention, Heads, Rotation
 from ortgdn.fusions.attention.selection import selection_bias
 from ortgdn.graph.builder import Builder, dims_of, dtype_of, typed
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.editing import discard, redirect
 from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import mention
@@ -24,7 +25,6 @@ from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 GROUP_QUERY = "GroupQueryAttention"
 BIAS, FIRST_GAIN, WIDTHS = 10, 14, 16
 """Among its inputs."""
-FLOAT = ir.DataType.FLOAT
 _TOTAL = 6
 """Its inputs before this one have a batch axis, as has the bias."""
 _STATE = ("past_key", "past_value", "seqlens_k", "total_sequence_length")

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.products.matching import made_by, operand
 from ortgdn.graph import products
-from ortgdn.graph.flow import Flow, input_at, literal, static_dims
+from ortgdn.graph.flow import Flow
+from ortgdn.graph.matching import input_at, literal, made_by, operand, static_dims
 from ortgdn.reference.elementwise import Array
 
 Shape = tuple[int, ...]

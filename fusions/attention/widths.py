@@ -3,8 +3,7 @@
 import onnx_ir as ir
 
 from ortgdn.fusions.attention.tensors import Tensors
-from ortgdn.fusions.products.matching import either_order, made_by, operand, scalar
-from ortgdn.graph.flow import input_at
+from ortgdn.graph.matching import either_order, input_at, made_by, operand, scalar
 
 
 def counts_every_column(widths: ir.Value, tensors: Tensors) -> bool:

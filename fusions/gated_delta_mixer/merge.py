@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortgdn.fusions.gated_delta_mixer.region import LayerInput, Region
 from ortgdn.graph.builder import Builder, Dim, typed
-from ortgdn.graph.flow import input_at, literal
+from ortgdn.graph.matching import input_at, literal
 from ortgdn.graph.products import StoredWeight, matrix
 from ortgdn.graph.streamed import read
 from ortgdn.reference.elementwise import Array

@@ -11,16 +11,9 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.graph import products
-from ortgdn.graph.flow import (
-    SHAPE_OPS,
-    Flow,
-    Kind,
-    declared_type,
-    input_at,
-    literal,
-    nested,
-    static_dims,
-)
+from ortgdn.graph.dtypes import FLOAT_TYPES
+from ortgdn.graph.flow import SHAPE_OPS, Flow, Kind, nested
+from ortgdn.graph.matching import declared_type, input_at, literal, static_dims
 
 RAGGED_CONV = "VarlenCausalConvWithState"
 RECURRENCES = ("GatedDeltaNet", "LinearAttention", "Scan", "Loop")
@@ -227,7 +220,7 @@ def _sort_leaves(
 
     if len({source.dtype for source in region.sources}) != 1:
         raise DeclinedError("its input projections are missing or differ in type")
-    if region.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+    if region.dtype not in FLOAT_TYPES:
         raise DeclinedError(f"the kernels do not compute in {region.dtype}")
     for source in region.sources:
         if source.value.shape is not None and len(source.value.shape) != region.token_axes + 1:

@@ -7,11 +7,11 @@ import onnx_ir as ir
 from ortgdn.fusions.attention.layer import INDEXER
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
 from ortgdn.fusions.indexer.plain import INPUTS, PlainIndexer
-from ortgdn.fusions.products.fused import op_name
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.editing import insert, redirect, sweep
 from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import attach_fallback
+from ortgdn.graph.matching import op_name
 from ortgdn.graph.template import match
 
 _STOCK = {

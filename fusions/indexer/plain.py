@@ -17,8 +17,8 @@ from ortgdn.fusions.attention.layer import INDEXER, Sections
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.indexer.layer import Indexer
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.dtypes import FLOAT, INT32, INT64
 
-FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 INPUTS = [port.name for port in schemas.ops()[INDEXER].inputs[:8]]
 """Those of the padded form."""
 _NOTE = "ortgdn.indexer"

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from ortgdn.fusions.layer import STOCK_QK_EPSILON, Layer, LayerOutputs
 from ortgdn.graph.builder import END, Builder, Dim, dims_of, dtype_of, typed
+from ortgdn.graph.dtypes import FLOAT, INT32, INT64
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN
 
-FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 _CLOSED_GATE = -3e4
 """As `a` it stops the decay and as `b` the update, so the token leaves the state alone."""
 

@@ -11,7 +11,7 @@ from ortgdn.fusions.layer.emit import emit_layer
 from ortgdn.fusions.layer.mixer import read_mixer
 from ortgdn.graph.builder import Builder, dtype_of
 from ortgdn.graph.editing import insert, redirect
-from ortgdn.graph.flow import declared_type
+from ortgdn.graph.matching import declared_type
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
 

@@ -10,12 +10,13 @@ from ortgdn import schemas
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
 from ortgdn.fusions.ngram.lookup import LookupSite
 from ortgdn.fusions.ngram.mixer import MixerSite
-from ortgdn.fusions.ngram.stock import EMBEDDING, FLOAT, GATE, HASH, MIXER, Lookup, Mixer
-from ortgdn.fusions.products.fused import op_name
+from ortgdn.fusions.ngram.stock import EMBEDDING, GATE, HASH, MIXER, Lookup, Mixer
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.editing import discard, insert, redirect, sweep
 from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import attach_fallback, mention
+from ortgdn.graph.matching import op_name
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 _SITES: Mapping[str, tuple[str, type[LookupSite | MixerSite]]] = {

@@ -15,10 +15,10 @@ from ortgdn.fusions.ngram.matching import (
     upstream,
     weight_shape,
 )
-from ortgdn.fusions.ngram.stock import FLOAT, INT64, Lookup, integer_codebook
-from ortgdn.fusions.products.matching import FLOAT_TYPES, is_op, operand, scalar
+from ortgdn.fusions.ngram.stock import Lookup, integer_codebook
 from ortgdn.graph.builder import Builder, typed
-from ortgdn.graph.flow import input_at, literal, static_dims
+from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES, INT64
+from ortgdn.graph.matching import input_at, is_op, literal, operand, scalar, static_dims
 
 _PAST, _OFFSETS, _EOS, _SEGMENTS = range(3, 7)
 _MOST_ORDER = 8

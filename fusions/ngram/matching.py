@@ -8,10 +8,9 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.ngram.stock import last_rows
-from ortgdn.fusions.products.matching import is_op, made_by, operand
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.editing import discard
-from ortgdn.graph.flow import literal, static_dims
+from ortgdn.graph.matching import is_op, literal, made_by, operand, static_dims
 
 
 def is_view(node: ir.Node) -> bool:

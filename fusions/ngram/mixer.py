@@ -7,9 +7,8 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.ngram.matching import downstream, histories, unviewed, weight_shape
 from ortgdn.fusions.ngram.stock import CONV, Mixer
-from ortgdn.fusions.products.matching import made_by, operand
 from ortgdn.graph.builder import Builder
-from ortgdn.graph.flow import input_at, literal, static_dims
+from ortgdn.graph.matching import input_at, literal, made_by, operand, static_dims
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 _NEARBY = 5

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.graph.builder import END, Builder
+from ortgdn.graph.dtypes import FLOAT, INT32, INT64
 from ortgdn.graph.streamed import Array
 from ortgdn.schemas import CONTRIB_DOMAIN
 
-FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 EMBEDDING, MIXER = "NGramEmbedding", "NGramMixer"
 HASH, GATE, CONV = "NGramHashMapping", "EngramGate", "CausalConvWithState"
 

@@ -15,7 +15,8 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.packing.layout import Layout
-from ortgdn.graph.flow import SHAPE_OPS, literal, static_dims
+from ortgdn.graph.flow import SHAPE_OPS
+from ortgdn.graph.matching import literal, static_dims
 from ortgdn.reference.elementwise import Array
 
 _LONGEST_CALL = 2**20

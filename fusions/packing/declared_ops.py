@@ -11,13 +11,13 @@ from ortgdn import schemas
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.packing.layout import MIXES, Layout, Tokens
 from ortgdn.fusions.packing.stock_ops import Outputs, Site
-from ortgdn.graph.flow import static_dims
+from ortgdn.graph.dtypes import FLOAT_TYPES
+from ortgdn.graph.matching import static_dims
 from ortgdn.schemas import Op, onnx_shapes
 from ortgdn.schemas.step import State, Step
 
 _HINTS = frozenset({"capture_count", "max_length"})
 """Inputs that change neither the results nor the states."""
-_FLOATS = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _as_logged(plain: Declared, names: dict[str, Any], dtypes: dict[str, ir.Data
 
 def _row(name: str, state: State, names: dict[str, Any], dtypes: dict[str, ir.DataType]) -> Layout:
     dims = eval(state.row, {"__builtins__": {}}, names)  # the text is the schema's, not a model's
-    if not (all(isinstance(dim, int) for dim in dims) and dtypes[state.type] in _FLOATS):
+    if not (all(isinstance(dim, int) for dim in dims) and dtypes[state.type] in FLOAT_TYPES):
         raise DeclinedError(f"has a {name} whose shape or type is not declared")
     return Layout(dtypes[state.type], tuple(dims))
 
@@ -124,7 +124,7 @@ def _require_carried(name: str, past: ir.Value | None, present: ir.Value | None)
     source = _past_identities(past)
     if source and (cast := source.producer()) and cast.op_type == "Cast":
         source = _past_identities(cast.inputs[0])
-    if not (source and source.is_graph_input() and source.dtype in _FLOATS):
+    if not (source and source.is_graph_input() and source.dtype in FLOAT_TYPES):
         through = f", but from the {n.op_type} node {n.name}" if (n := _maker(source)) else ""
         raise DeclinedError(f"does not get its {name} from an input of the model{through}")
     assert source.graph is not None

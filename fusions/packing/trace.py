@@ -9,7 +9,8 @@ from ortgdn.fusions.packing.bookkeeping import Bookkeeping
 from ortgdn.fusions.packing.declared_ops import Declared
 from ortgdn.fusions.packing.layout import Layout, Tokens
 from ortgdn.fusions.packing.stock_ops import RULES, Outputs, Site
-from ortgdn.graph.flow import Flow, Kind, literal, static_dims
+from ortgdn.graph.flow import Flow, Kind
+from ortgdn.graph.matching import literal, static_dims
 
 _STOCK_DOMAINS = ("", "ai.onnx", schemas.CONTRIB_DOMAIN)
 _LOOKUPS = frozenset({"Gather", "GatherBlockQuantized"})

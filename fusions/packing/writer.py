@@ -15,11 +15,10 @@ from ortgdn.fusions.packing.layout import Layout
 from ortgdn.fusions.packing.spec import Form, PoolSpec, StepSpec
 from ortgdn.fusions.packing.trace import Trace
 from ortgdn.graph.builder import Builder, dtype_of
+from ortgdn.graph.dtypes import FLOAT, INT32
 from ortgdn.graph.flow import Flow
 from ortgdn.reference.sampling import MOST_ALTERNATIVES, OPTIONS, SETTINGS
 from ortgdn.schemas.step import PoolKind
-
-FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 
 
 class StepWriter(Builder):

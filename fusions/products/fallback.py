@@ -7,19 +7,13 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgdn import schemas
-from ortgdn.fusions.products.fused import (
-    FIRST_MATRIX,
-    GAIN,
-    PROJECTION,
-    Signature,
-    op_name,
-    signature_of,
-)
-from ortgdn.fusions.products.matching import FLOAT
+from ortgdn.fusions.products.fused import FIRST_MATRIX, GAIN, PROJECTION, Signature, signature_of
 from ortgdn.fusions.products.matrices import Form
 from ortgdn.graph import fp8
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.functions import mention
+from ortgdn.graph.matching import op_name
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 _AXES_AS_INPUT = 18

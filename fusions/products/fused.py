@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortgdn import schemas
 from ortgdn.fusions.products.matrices import Form
 
 PROJECTION, EXPERTS = "Projection", "Experts"
@@ -25,9 +24,3 @@ class Signature:
 def signature_of(node: ir.Node | None) -> Signature | None:
     signature: Signature | None = node.meta.get(SIGNATURE) if node else None
     return signature
-
-
-def op_name(node: ir.Node) -> str | None:
-    """The library's op that `node` runs, without the number that its name may have."""
-    op = schemas.op_of(node.domain, node.op_type)
-    return op.name if op else None

@@ -7,12 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.products.matching import is_op
 from ortgdn.fusions.products.matrices import KernelMatrix, Layout
 from ortgdn.fusions.products.prepacked import raw_codes
 from ortgdn.graph.builder import typed
 from ortgdn.graph.editing import add_weight, redirect
-from ortgdn.graph.flow import literal
+from ortgdn.graph.matching import is_op, literal
 from ortgdn.graph.streamed import Array, StreamedTensor, read
 
 _ROWS_A_BLOCK = 256

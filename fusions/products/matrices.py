@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.products.matching import FLOAT, FLOAT_TYPES, is_op, made_by, operand
 from ortgdn.fusions.products.prepacked import raw_shape
 from ortgdn.graph import fp8, products
-from ortgdn.graph.flow import input_at, literal
+from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES
+from ortgdn.graph.matching import input_at, is_op, literal, made_by, operand
 
 _BLOCK_SIZES = (32, 64, 128)
 _ROUGHEST = 4

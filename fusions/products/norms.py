@@ -6,19 +6,21 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortgdn.fusions.products.fused import GAIN, INPUT, signature_of
-from ortgdn.fusions.products.matching import (
-    FLOAT,
+from ortgdn.graph.builder import Builder
+from ortgdn.graph.dtypes import FLOAT
+from ortgdn.graph.editing import insert, redirect
+from ortgdn.graph.matching import (
     either_order,
     element_type,
     from_the_end,
+    input_at,
+    literal,
     made_by,
     only_axis,
     operand,
     scalar,
+    static_dims,
 )
-from ortgdn.graph.builder import Builder
-from ortgdn.graph.editing import insert, redirect
-from ortgdn.graph.flow import input_at, literal, static_dims
 
 _SUM = 3
 """The output of `SkipSimplifiedLayerNormalization` that holds the sum of its inputs."""

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from ortgdn.fusions.products.fused import INPUT, PROJECTION, RESIDUAL, op_name, signature_of
-from ortgdn.fusions.products.matching import either_order, only_reader
+from ortgdn.fusions.products.fused import INPUT, PROJECTION, RESIDUAL, signature_of
 from ortgdn.fusions.products.shapes import Shapes
 from ortgdn.graph.editing import redirect
+from ortgdn.graph.matching import either_order, only_reader, op_name
 
 
 def absorb_residual(node: ir.Node, shapes: Shapes) -> ir.Value | None:

@@ -12,17 +12,18 @@ from ortgdn import schemas
 from ortgdn.errors import OrtgdnError
 from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
 from ortgdn.fusions.products.fallback import Call, fallback
-from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, op_name, signature_of
+from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, signature_of
 from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
-from ortgdn.fusions.products.matching import FLOAT, operand
 from ortgdn.fusions.products.matrices import KernelMatrix, Layout, Product, is_product, read_product
 from ortgdn.fusions.products.norms import absorb_norm
 from ortgdn.fusions.products.residuals import absorb_residual
 from ortgdn.fusions.products.shapes import Shapes
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.editing import insert, redirect, sort, sweep
 from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import attach_fallback, body_of
+from ortgdn.graph.matching import op_name, operand
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 

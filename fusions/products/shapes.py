@@ -9,10 +9,8 @@ from itertools import zip_longest
 
 import onnx_ir as ir
 
-from ortgdn.fusions.products.fused import op_name
-from ortgdn.fusions.products.matching import is_op, operand
 from ortgdn.fusions.products.matrices import is_product
-from ortgdn.graph.flow import input_at, literal, static_dims
+from ortgdn.graph.matching import input_at, is_op, literal, op_name, operand, static_dims
 from ortgdn.graph.products import output_width
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.products.matching import FLOAT
 from ortgdn.fusions.products.matrices import KernelMatrix, Layout
-from ortgdn.graph.flow import literal
+from ortgdn.graph.dtypes import FLOAT
+from ortgdn.graph.matching import literal
 from ortgdn.graph.streamed import read
 from ortgdn.runtime import Device
 

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from ortgdn.fusions.products.matching import either_order, is_private, made_by, operand
 from ortgdn.fusions.products.matrices import Product
-from ortgdn.graph.flow import input_at, literal
 from ortgdn.graph.fp8 import TILE
+from ortgdn.graph.matching import either_order, input_at, is_private, literal, made_by, operand
 
 
 def swiglu_of(value: ir.Value, products: Mapping[ir.Value, Product]) -> list[Product] | None:

@@ -6,9 +6,8 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import Finding, FusionPass
 from ortgdn.fusions.products.fallback import Call
-from ortgdn.fusions.products.fused import Signature, op_name
+from ortgdn.fusions.products.fused import Signature
 from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
-from ortgdn.fusions.products.matching import is_op
 from ortgdn.fusions.products.matrices import Layout
 from ortgdn.fusions.products.rewrite import REFUSALS, accuracy_of, attach_fallbacks
 from ortgdn.fusions.products.shapes import Shapes
@@ -18,6 +17,7 @@ from ortgdn.fusions.stream_mix.reading import PRE_MIX, STREAM_MIX, WHOLE, Gate
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.editing import insert, redirect, sweep
 from ortgdn.graph.flow import nested
+from ortgdn.graph.matching import is_op, op_name
 from ortgdn.schemas import DOMAIN
 
 

@@ -7,14 +7,6 @@ import onnx_ir as ir
 
 from ortgdn import schemas
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.products.matching import (
-    either_order,
-    is_private,
-    made_by,
-    only_reader,
-    operand,
-    scalar,
-)
 from ortgdn.fusions.products.matrices import (
     KernelMatrix,
     Product,
@@ -24,7 +16,15 @@ from ortgdn.fusions.products.matrices import (
     read_product,
 )
 from ortgdn.fusions.products.swiglu import silu_input
-from ortgdn.graph.flow import input_at
+from ortgdn.graph.matching import (
+    either_order,
+    input_at,
+    is_private,
+    made_by,
+    only_reader,
+    operand,
+    scalar,
+)
 
 STREAM_MIX = "StreamMix"
 PRE_MIX, POST_MIX, WHOLE = (f"HyperConnection{end}" for end in ("PreMix", "PostMix", "LowRankMix"))

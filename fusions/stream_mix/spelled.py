@@ -9,22 +9,22 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.products.matching import (
-    FLOAT,
+from ortgdn.fusions.products.matrices import constant
+from ortgdn.fusions.products.norms import in_type, over_its_rms, uncast
+from ortgdn.fusions.products.shapes import Shapes
+from ortgdn.fusions.stream_mix.reading import Gate, Write, with_products
+from ortgdn.graph.builder import typed
+from ortgdn.graph.dtypes import FLOAT
+from ortgdn.graph.matching import (
     either_order,
     element_type,
+    input_at,
     is_op,
     made_by,
     only_axis,
     operand,
     scalar,
 )
-from ortgdn.fusions.products.matrices import constant
-from ortgdn.fusions.products.norms import in_type, over_its_rms, uncast
-from ortgdn.fusions.products.shapes import Shapes
-from ortgdn.fusions.stream_mix.reading import Gate, Write, with_products
-from ortgdn.graph.builder import typed
-from ortgdn.graph.flow import input_at
 from ortgdn.graph.streamed import Array
 
 

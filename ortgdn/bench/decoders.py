@@ -7,7 +7,7 @@ from pathlib import Path
 from ortgdn.bench.timing import Step, median_seconds
 from ortgdn.engine.execution.session import options_for_turns
 from ortgdn.errors import OrtgdnError
-from ortgdn.fusions.folders import find_decoder
+from ortgdn.fusing.folders import find_decoder
 from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.runtime import Device
 

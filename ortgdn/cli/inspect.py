@@ -8,8 +8,8 @@ import typer
 from ortgdn import modelfile
 from ortgdn.cli.layers import layer_progress, show_report
 from ortgdn.cli.output import JsonFlag, out, print_json
-from ortgdn.fusions.folders import find_decoder
-from ortgdn.fusions.fuser import fuse_in_place
+from ortgdn.fusing.folders import find_decoder
+from ortgdn.fusing.report import fuse_in_place
 from ortgdn.passes import Options
 
 

@@ -8,7 +8,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from ortgdn.cli.output import err, out, plain
-from ortgdn.fusions.fuser import Report
+from ortgdn.fusing.report import Report
 from ortgdn.passes import LayerReport
 
 

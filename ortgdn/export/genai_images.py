@@ -27,10 +27,9 @@ from ortgdn.folder import (
     TOWER_OUTPUT,
 )
 from ortgdn.fusions.attention.stock import FIRST_GAIN, GROUP_QUERY
-from ortgdn.fusions.products.matching import operand
 from ortgdn.graph.builder import Builder, dims_of, dtype_of, typed
 from ortgdn.graph.editing import insert, redirect, sweep
-from ortgdn.graph.flow import input_at
+from ortgdn.graph.matching import input_at, operand
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.reference.attention import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN

@@ -1,1 +1,1 @@
-"""What `ortgdn fuse` does around the passes: reading, writing and trying files."""
+"""What `fuse` does around the passes: finding, writing and trying files, and reporting."""

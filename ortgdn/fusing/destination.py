@@ -11,8 +11,8 @@ from ortgdn.atomic import mend, publish, restrict, staging_for
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, MANIFEST
 from ortgdn.fusing import sidecars
+from ortgdn.fusing.folders import files_of, named_decoder
 from ortgdn.fusing.trial import require_no_worse
-from ortgdn.fusions.folders import files_of, named_decoder
 from ortgdn.modelfile.origin import data_files
 from ortgdn.modelfile.sharing import is_read_by_another
 from ortgdn.modelfile.writing import destination, stage

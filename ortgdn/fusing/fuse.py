@@ -12,8 +12,8 @@ import onnx_ir as ir
 from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
 from ortgdn.fusing.destination import Destination
-from ortgdn.fusions.folders import find_decoder
-from ortgdn.fusions.fuser import Report, fuse_in_place
+from ortgdn.fusing.folders import find_decoder
+from ortgdn.fusing.report import Report, fuse_in_place
 from ortgdn.fusions.gated_delta_mixer.fusion import Progress
 from ortgdn.fusions.pipeline import Options
 from ortgdn.graph.collector import collector_paused

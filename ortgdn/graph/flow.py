@@ -3,18 +3,11 @@
 import enum
 from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 SHAPE_OPS = frozenset({"Shape", "Size"})
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
-_PLAIN_CONSTANTS = {
-    "value_int": ir.DataType.INT64,
-    "value_ints": ir.DataType.INT64,
-    "value_float": ir.DataType.FLOAT,
-    "value_floats": ir.DataType.FLOAT,
-}
 
 
 class Kind(enum.IntEnum):
@@ -43,41 +36,6 @@ def nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
         yield node
         for graph in subgraphs(node):
             yield from graph.all_nodes()
-
-
-def literal(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor of a `Constant` node, or of an initializer that a caller cannot override."""
-    if value is None or value.is_graph_input():
-        return None
-    node = value.producer()
-    if node is None or node.op_type != "Constant":
-        return value.const_value
-    for name, attribute in node.attributes.items():
-        if name == "value":
-            tensor: ir.TensorProtocol = attribute.value  # `as_tensor` checks a protocol, slowly
-            return tensor
-        if name in _PLAIN_CONSTANTS:
-            return ir.Tensor(np.array(attribute.value, _PLAIN_CONSTANTS[name].numpy()))
-    return None
-
-
-def input_at(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def declared_type(value: ir.Value) -> ir.DataType | None:
-    node = value.producer()
-    if value.dtype is None and node is not None and node.op_type == "Cast":
-        return ir.DataType(node.attributes.get_int("to", 0))
-    return value.dtype
-
-
-def static_dims(value: ir.Value) -> list[int | str | None] | None:
-    """The declared shape, with the sizes that some exporters write as strings made integers."""
-    if value.shape is None:
-        return None
-    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
-    return [int(dim) if isinstance(dim, str) and dim.isdecimal() else dim for dim in dims]
 
 
 class Flow:

@@ -8,9 +8,10 @@ from typing import Literal, get_args
 import onnx_ir as ir
 
 from ortgdn.graph.builder import Builder
-from ortgdn.graph.flow import input_at, literal
+from ortgdn.graph.dtypes import FLOAT
+from ortgdn.graph.matching import input_at, literal, made_by
 
-FP8, FLOAT = ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT
+FP8 = ir.DataType.FLOAT8E4M3FN
 TILE = 128
 Sharing = Literal["tile", "row", "tensor"]
 """What shares a scale: the attribute `fp8_scales`."""
@@ -73,11 +74,11 @@ class Widened:
 def widened(value: ir.Value | None, interleaved: int = 1) -> Widened | None:
     """What `widen` made `value` of, if it did and those are constants."""
     dtype = FLOAT
-    if cast := _made_by(value, "Cast"):
+    if cast := made_by(value, "Cast"):
         value, dtype = input_at(cast, 0), ir.DataType(cast.attributes.get_int("to", 0))
     scaled, shape = _reshaped(value)
-    product = _made_by(scaled, "Mul")
-    values = _made_by(input_at(product, 0), "DequantizeLinear") if product else None
+    product = made_by(scaled, "Mul")
+    values = made_by(input_at(product, 0), "DequantizeLinear") if product else None
     if product is None or values is None or input_at(values, 2) or values.attributes:
         return None
     codes, grid = _reshaped(input_at(values, 0))
@@ -99,14 +100,9 @@ def widened(value: ir.Value | None, interleaved: int = 1) -> Widened | None:
     return None
 
 
-def _made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
-    node = value.producer() if value else None
-    return node if node and (node.domain, node.op_type) == ("", op_type) else None
-
-
 def _reshaped(value: ir.Value | None) -> tuple[ir.Value | None, tuple[int, ...]]:
     """The input of the `Reshape` that made `value`, and its constant shape."""
-    node = _made_by(value, "Reshape")
+    node = made_by(value, "Reshape")
     if node is None or (shape := literal(input_at(node, 1))) is None:
         return None, ()
     sizes: Sequence[int] = shape.numpy().ravel().tolist()

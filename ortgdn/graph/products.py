@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from ortgdn import schemas
 from ortgdn.graph import fp8
-from ortgdn.graph.flow import Flow, Kind, input_at, literal
+from ortgdn.graph.flow import Flow, Kind
+from ortgdn.graph.matching import input_at, literal
 
 _PRODUCTS = frozenset(
     {

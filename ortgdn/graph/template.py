@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.graph.builder import Builder
-from ortgdn.graph.flow import literal
+from ortgdn.graph.matching import literal
 
 Writer = Callable[[Builder, Mapping[str, ir.Value]], Sequence[ir.Value]]
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.graph.flow import literal, nested
+from ortgdn.graph.flow import nested
+from ortgdn.graph.matching import literal
 from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.plain.interface import TOKEN_INPUTS, Interface
 from ortgdn.plain.values import Feed

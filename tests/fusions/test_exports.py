@@ -12,7 +12,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import ortgdn
 from ortgdn import compare, modelfile
-from ortgdn.fusions.fuser import fuse_in_place
+from ortgdn.fusing.report import fuse_in_place
 from ortgdn.passes import Options
 from ortgdn.plain.values import run
 from ortgdn.runtime import CUDA_PROVIDER, create_session

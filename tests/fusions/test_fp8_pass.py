@@ -7,6 +7,7 @@ import pytest
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.graph import fp8
 from ortgdn.graph.builder import Builder, typed
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.runtime import create_session
 from ortgdn.schemas import CONTRIB_DOMAIN
 from support.op_case import F16, TOLERANCE, assert_close
@@ -67,9 +68,9 @@ def untranspose(model):
 
 
 LOOKALIKES = {
-    "another factor": replace_input("DequantizeLinear", 1, 2, fp8.FLOAT),
+    "another factor": replace_input("DequantizeLinear", 1, 2, FLOAT),
     "other tiles": replace_input("Reshape", 1, [2, 256, 2, 64], ir.DataType.INT64),
-    "scales that are not stored": replace_input("Mul", 1, np.ones((2, 1, 2, 1)), fp8.FLOAT),
+    "scales that are not stored": replace_input("Mul", 1, np.ones((2, 1, 2, 1)), FLOAT),
     "a column for each output": untranspose,
 }
 

@@ -7,7 +7,7 @@ import pytest
 
 import ortgdn
 from ortgdn.fusions.layer import Geometry
-from ortgdn.graph.flow import literal
+from ortgdn.graph.matching import literal
 from support.fusing import assert_same_results, census, fused, nodes, statuses, without_layers
 from support.mutants import SWAPS
 from support.source_graphs import Source

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgdn.fusions.fuser import fuse_in_place
+from ortgdn.fusing.report import fuse_in_place
 from ortgdn.passes import Options
 from ortgdn.plain.values import run
 from ortgdn.runtime import create_session

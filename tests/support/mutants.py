@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from ortgdn.fusions.gated_delta_mixer.region import anchor_of, find_region, is_depthwise_conv
 from ortgdn.graph.builder import END, Builder
-from ortgdn.graph.flow import Flow, Kind, literal, nested
+from ortgdn.graph.flow import Flow, Kind, nested
+from ortgdn.graph.matching import literal
 
 FLOAT = ir.DataType.FLOAT
 SWAPS = {

@@ -16,7 +16,8 @@ from ortgdn.fusions.gated_delta_mixer.audit.trace import Trace, Watch, describe
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.region import RAGGED_CONV
 from ortgdn.fusions.layer import STOCK_QK_EPSILON
-from ortgdn.graph.flow import input_at, literal, subgraphs
+from ortgdn.graph.flow import subgraphs
+from ortgdn.graph.matching import input_at, literal
 from ortgdn.reference.elementwise import Array
 
 Use = Literal[

@@ -13,7 +13,8 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.cutout import Cutout
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError, Runner
-from ortgdn.graph.flow import Kind, literal, nested, subgraphs
+from ortgdn.graph.flow import Kind, nested, subgraphs
+from ortgdn.graph.matching import literal
 from ortgdn.reference.elementwise import Array
 
 _DOUBLE = onnx.TensorProto.DOUBLE

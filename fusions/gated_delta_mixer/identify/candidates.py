@@ -12,7 +12,8 @@ from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Channels, Hypothesis
 from ortgdn.fusions.gated_delta_mixer.region import RAGGED_CONV, Region
 from ortgdn.fusions.layer import STOCK_QK_EPSILON, Formula, Geometry, StateLayout
-from ortgdn.graph.flow import Flow, Kind, literal, nested
+from ortgdn.graph.flow import Flow, Kind, nested
+from ortgdn.graph.matching import literal
 from ortgdn.reference.elementwise import Array
 
 _MOVEMENTS = {

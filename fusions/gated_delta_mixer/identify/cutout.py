@@ -13,12 +13,13 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import outer_dims
 from ortgdn.fusions.gated_delta_mixer.region import STATE_RANKS, Region
-from ortgdn.graph.flow import Flow, literal, subgraphs
+from ortgdn.graph.dtypes import FLOAT, INT32, INT64
+from ortgdn.graph.flow import Flow, subgraphs
+from ortgdn.graph.matching import literal
 from ortgdn.reference.elementwise import Array
 
 _MOST_CONSTANT_BYTES = 256 * 2**20
-_FLOAT, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
-_FLOATS = frozenset({_FLOAT, ir.DataType.DOUBLE})
+_FLOATS = frozenset({FLOAT, ir.DataType.DOUBLE})
 _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type")
 
 
@@ -54,12 +55,12 @@ def cut_out(region: Region, model: ir.Model, flow: Flow, taps: Sequence[ir.Value
     describe = onnx.helper.make_tensor_value_info
     for source in region.sources:
         dims = [*[None] * region.token_axes, source.width]
-        graph.input.append(describe(source.value.name or "", _FLOAT, dims))
+        graph.input.append(describe(source.value.name or "", FLOAT, dims))
     for role, value in region.inputs.items():
-        dtype, rank = (_FLOAT, STATE_RANKS[role]) if role in STATE_RANKS else (_INT32, 1)
+        dtype, rank = (FLOAT, STATE_RANKS[role]) if role in STATE_RANKS else (INT32, 1)
         graph.input.append(describe(value.name or "", dtype, [None] * rank))
     for value in region.outer_shapes:
-        graph.input.append(describe(value.name or "", _INT64, [len(outer_dims(value))]))
+        graph.input.append(describe(value.name or "", INT64, [len(outer_dims(value))]))
     looped = (v for node in region.nodes if subgraphs(node) for v in node.inputs if v is not None)
     for value in dict.fromkeys(looped):
         if value.dtype and value.shape is not None:
@@ -73,7 +74,7 @@ def cut_out(region: Region, model: ir.Model, flow: Flow, taps: Sequence[ir.Value
         proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
     states = [value for role, value in region.inputs.items() if role in STATE_RANKS]
     own_types = {region.dtype, *(state.dtype for state in states if state.dtype)}
-    _widen(proto, {int(dtype) for dtype in own_types - {_FLOAT}})
+    _widen(proto, {int(dtype) for dtype in own_types - {FLOAT}})
     activations = [*(source.value for source in region.sources), *states]
     floats = _FLOATS | own_types
     return Cutout(proto, region.nodes, flow, activations, floats)
@@ -112,14 +113,14 @@ def _widen(model: onnx.ModelProto, halves: set[int]) -> None:
                 widen(tensor)
             for info in (*item.input, *item.output, *item.value_info):
                 if info.type.tensor_type.elem_type in halves:
-                    info.type.tensor_type.elem_type = _FLOAT
+                    info.type.tensor_type.elem_type = FLOAT
             continue
         del item.metadata_props[:]
         for attribute in item.attribute:
             if attribute.HasField("t"):
                 widen(attribute.t)
             elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in halves:
-                attribute.i = _FLOAT
+                attribute.i = FLOAT
     for function in model.functions:
         del function.value_info[:]
 
@@ -137,7 +138,7 @@ def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[Array]]:
     def add_tensor(tensor: onnx.TensorProto) -> None:
         array = onnx.numpy_helper.to_array(tensor)
         is_vector_or_taps = array.squeeze().ndim == 1 or (array.ndim == 3 and array.shape[1] == 1)
-        is_weight = tensor.data_type == _FLOAT and array.size > 1 and is_vector_or_taps
+        is_weight = tensor.data_type == FLOAT and array.size > 1 and is_vector_or_taps
         add(tensor.data_type, array.shape, None if is_weight else array.tobytes())
         if is_weight:
             vectors.append(array)
@@ -163,5 +164,5 @@ def with_bodies(cutout: Cutout) -> Cutout:
     bare = copy.deepcopy(proto.graph)
     del bare.output[:]  # having no types, they would erase those of their values
     graph = ir.serde.deserialize_graph(bare)
-    activations = [value for value in graph.inputs if value.dtype == _FLOAT]
+    activations = [value for value in graph.inputs if value.dtype == FLOAT]
     return Cutout(proto, list(graph), Flow(graph), activations, _FLOATS)

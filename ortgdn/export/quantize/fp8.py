@@ -8,7 +8,8 @@ import numpy as np
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.matrix import Array, LazyMatrix
 from ortgdn.export.quantize.rounding import round_to_fp8
-from ortgdn.graph.fp8 import FLOAT, FP8, TILE, Tiling
+from ortgdn.graph.dtypes import FLOAT
+from ortgdn.graph.fp8 import FP8, TILE, Tiling
 from ortgdn.graph.streamed import StreamedTensor
 
 _PIECE_ELEMENTS = 2**20

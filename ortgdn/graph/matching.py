@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
-from ortgdn.graph.flow import declared_type, input_at, literal
+from ortgdn import schemas
+from ortgdn.graph.dtypes import FLOAT, INT64
 from ortgdn.schemas import CONTRIB_DOMAIN
 
-FLOAT = ir.DataType.FLOAT
-FLOAT_TYPES = (FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_PLAIN_CONSTANTS = {
+    "value_int": INT64,
+    "value_ints": INT64,
+    "value_float": FLOAT,
+    "value_floats": FLOAT,
+}
 _CONTRIB_OPS = frozenset(
     {
         "BranchwiseRMSNorm",
@@ -35,6 +41,47 @@ _TYPED_AS_INPUT = {
     "GatherBlockQuantized": 2,
     "Unsqueeze": 0,
 }
+
+
+def literal(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor of a `Constant` node, or of an initializer that a caller cannot override."""
+    if value is None or value.is_graph_input():
+        return None
+    node = value.producer()
+    if node is None or node.op_type != "Constant":
+        return value.const_value
+    for name, attribute in node.attributes.items():
+        if name == "value":
+            tensor: ir.TensorProtocol = attribute.value  # `as_tensor` checks a protocol, slowly
+            return tensor
+        if name in _PLAIN_CONSTANTS:
+            return ir.Tensor(np.array(attribute.value, _PLAIN_CONSTANTS[name].numpy()))
+    return None
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def declared_type(value: ir.Value) -> ir.DataType | None:
+    node = value.producer()
+    if value.dtype is None and node is not None and node.op_type == "Cast":
+        return ir.DataType(node.attributes.get_int("to", 0))
+    return value.dtype
+
+
+def static_dims(value: ir.Value) -> list[int | str | None] | None:
+    """The declared shape, with the sizes that some exporters write as strings made integers."""
+    if value.shape is None:
+        return None
+    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+    return [int(dim) if isinstance(dim, str) and dim.isdecimal() else dim for dim in dims]
+
+
+def op_name(node: ir.Node) -> str | None:
+    """The library's op that `node` runs, without the number that its name may have."""
+    op = schemas.op_of(node.domain, node.op_type)
+    return op.name if op else None
 
 
 def is_op(node: ir.Node, *op_types: str) -> bool:
