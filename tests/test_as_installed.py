@@ -14,9 +14,8 @@ from ortgdn.folder import DIGESTS, GENAI_CONFIG, MANIFEST, digest
 from ortgdn.fusing.relink import relink
 from ortgdn.library import FILE_NAME
 from support.checkpoints import copy_of, edit_json, random_checkpoint
-from support.decoders import needs_genai
 from support.folders import contents
-from support.genai import genai_tokens
+from support.genai import genai_tokens, needs_genai
 from support.systems import WINDOWS
 
 ORTGDN = [sys.executable, "-m", "ortgdn"]

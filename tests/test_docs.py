@@ -22,7 +22,8 @@ from ortgdn.serve.app import create_app
 from ortgdn.serve.server import listen, running
 from support.checkpoints import random_checkpoint, write_adapter
 from support.drafters import add_random_mtp, random_dflash
-from support.vision import noise, seeing_checkpoint, video_file
+from support.media import noise, video_file
+from support.vision import seeing_checkpoint
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

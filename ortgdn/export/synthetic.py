@@ -187,13 +187,19 @@ def _feed_forward_shapes(family: Family) -> Shapes:
     }
 
 
-def write_byte_tokenizer(folder: Path) -> None:
-    """One token for each byte, then the end of text."""
+def byte_tokenizer() -> tokenizers.Tokenizer:
+    """One token for each byte."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {character: index for index, character in enumerate(alphabet)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer
+
+
+def write_byte_tokenizer(folder: Path) -> None:
+    """The bytes, and then the end of text."""
+    tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens([_END])
     tokenizer.save(str(folder / TOKENIZER_FILE))
     settings = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": _END}

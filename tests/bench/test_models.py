@@ -18,7 +18,7 @@ from ortgdn.export.synthetic import GEOMETRIES, QWEN3_5_0_8B, write_random_check
 from ortgdn.folder import ModelFolder
 from support.bench import bench, bench_json
 from support.checkpoints import SMALL
-from support.decoders import needs_genai
+from support.genai import needs_genai
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,8 @@ from ortgdn.modelfile.in_use import QueuedReads
 from support.checkpoints import copy_of, random_ids
 from support.decoders import BareDecoder
 from support.engines import finish
-from support.ngrams import EOS, ngram_checkpoint
+from support.ngrams import ngram_checkpoint
+from support.op_ngrams import EOS
 from support.op_runner import needs_stock_ops
 
 pytestmark = needs_stock_ops

@@ -4,8 +4,7 @@ import pytest
 
 import ortgdn
 from support.checkpoints import edit_json, greedy_cases
-from support.decoders import needs_genai
-from support.genai import genai_tokens
+from support.genai import genai_tokens, needs_genai
 
 pytestmark = needs_genai
 

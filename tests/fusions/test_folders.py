@@ -18,9 +18,9 @@ from ortgdn import OrtgdnError, compare, modelfile
 from ortgdn.atomic import staging_for
 from ortgdn.library import FILE_NAME
 from support.checkpoints import random_checkpoint
-from support.decoders import needs_genai
 from support.folders import contents
 from support.fusing import without_layers
+from support.genai import needs_genai
 from support.source_graphs import Source
 from support.systems import HAS_LINKS, WINDOWS, needs_links
 

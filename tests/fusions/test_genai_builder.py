@@ -6,8 +6,8 @@ import sys
 import ortgdn
 from ortgdn.export.synthetic import write_byte_tokenizer
 from support.checkpoints import transformers_logits, transformers_model
-from support.decoders import needs_genai
 from support.fusing import statuses
+from support.genai import needs_genai
 
 
 @needs_genai

@@ -9,8 +9,9 @@ from onnx import numpy_helper
 import ortgdn
 from ortgdn import modelfile, passes, runtime
 from ortgdn.passes import NGramPass
-from support.ngrams import EOS, MULTIPLIERS, ngram_checkpoint
+from support.ngrams import ngram_checkpoint
 from support.op_case import assert_close
+from support.op_ngrams import EOS, MULTIPLIERS
 from support.op_runner import needs_stock_ops
 
 pytestmark = needs_stock_ops

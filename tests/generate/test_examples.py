@@ -10,7 +10,7 @@ import pytest
 
 import ortgdn
 from support.checkpoints import copy_of
-from support.decoders import needs_genai
+from support.genai import needs_genai
 
 ROOT = Path(__file__).parents[2]
 

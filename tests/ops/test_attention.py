@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from support.op_attention import attention_case, check_attention, with_positions
 from support.op_case import BF16, DTYPES, F16, F32, TOLERANCE, assert_close, assert_same_bits
 from support.op_inputs import ints
 from support.op_runner import CPU, CUDA, REFUSAL
-from support.op_steps import attention_case, check_attention, with_positions
 
 STEPS = {
     "decode": [(0, 1), (63, 1), (64, 1), (None, 1), (700, 1)],

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
+from support.op_attention import attention_case, check_attention, padded_case, with_positions
 from support.op_case import BF16, F16, F32, assert_same_bits
 from support.op_indexers import check_indexer, indexer_case, padded_indexer_case, with_selection
 from support.op_inputs import ints
 from support.op_runner import CPU, CUDA, REFUSAL
-from support.op_steps import attention_case, check_attention, padded_case, with_positions
 
 STEPS = {
     "decode": [(0, 1), (34, 1), (35, 1), (None, 1), (63, 1), (64, 1), (2500, 1)],

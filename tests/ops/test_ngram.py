@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.ngrams import EOS, embedding_case, history_commit_case, ngram_mixer_case
 from support.op_case import BF16, DTYPES, F16, F32, assert_close, assert_same_bits
 from support.op_inputs import MIXED, ints
+from support.op_ngrams import EOS, embedding_case, history_commit_case, ngram_mixer_case
 from support.op_runner import CUDA, REFUSAL
 
 FORMS = [*DTYPES, (1, None), (1, BF16), (2, F16), (2, F32)]

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from support.op_attention import check_attention, expected_attention, padded_case, with_positions
 from support.op_case import BF16, F16, F32, TOLERANCE, Case, assert_close
 from support.op_runner import CPU, REFUSAL
-from support.op_steps import check_attention, expected_attention, padded_case, with_positions
 
 # Where each row's real tokens end, the new tokens, the cache's length and the total length.
 STEPS = {

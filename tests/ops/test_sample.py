@@ -6,7 +6,7 @@ import pytest
 from ortgdn.reference.sampling import distribution
 from support.op_case import BF16, DTYPES, F32
 from support.op_runner import CPU, REFUSAL
-from support.op_steps import check_sample, logits, sample_case
+from support.op_sampling import check_sample, logits, sample_case
 from support.statistics import assert_distributed_as
 
 FILTERS = [

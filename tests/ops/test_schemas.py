@@ -13,7 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from ortgdn import reference, schemas
 from ortgdn.schemas import manual, onnx_defs
-from support.ngrams import embedding_case, history_commit_case, ngram_mixer_case
+from support.op_attention import attention_case
 from support.op_case import BF16, F16, F32
 from support.op_indexers import indexer_case
 from support.op_inputs import (
@@ -26,9 +26,10 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
+from support.op_ngrams import embedding_case, history_commit_case, ngram_mixer_case
 from support.op_products import DENSE, INT4, Form, experts_case, projection_case, stream_mix_case
 from support.op_runner import needs_stock_ops
-from support.op_steps import attention_case, sample_case
+from support.op_sampling import sample_case
 
 ROOT = Path(__file__).parents[2]
 CAPTURE = {"state_update_capacity": 3}

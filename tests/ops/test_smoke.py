@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.ngrams import embedding_case, history_commit_case, ngram_mixer_case
+from support.op_attention import attention_case, check_attention, padded_case, with_positions
 from support.op_case import BF16, F16, F32
 from support.op_indexers import check_indexer, indexer_case, padded_indexer_case, with_selection
 from support.op_inputs import (
@@ -19,6 +19,7 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
+from support.op_ngrams import embedding_case, history_commit_case, ngram_mixer_case
 from support.op_products import (
     DENSE,
     FP8_ROW,
@@ -30,15 +31,7 @@ from support.op_products import (
     projection_case,
     stream_mix_case,
 )
-from support.op_steps import (
-    attention_case,
-    check_attention,
-    check_sample,
-    logits,
-    padded_case,
-    sample_case,
-    with_positions,
-)
+from support.op_sampling import check_sample, logits, sample_case
 
 SWIGLU = {"norm": True, "activation": "swiglu"}
 CAPTURE = {"state_update_capacity": 7}

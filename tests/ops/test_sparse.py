@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from support.op_attention import padded_case
 from support.op_case import BF16, F16, F32, Case
 from support.op_indexers import padded_indexer_case, with_selection
 from support.op_inputs import ints
 from support.op_runner import CPU, REFUSAL
-from support.op_steps import padded_case
 
 UNUSED = {
     "SparseAttentionIndexer": ("present_proj_buffer",),

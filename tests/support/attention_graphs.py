@@ -5,10 +5,11 @@ import onnx_ir as ir
 
 from ortgdn.graph.builder import Builder, typed
 from ortgdn.reference.attention import mrope_axes
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 HIDDEN, HEADS, KV_HEADS, PAIRS, POSITIONS = 24, 4, 2, 8, 40
-CONTRIB = {"domain": "com.microsoft"}
+CONTRIB = {"domain": CONTRIB_DOMAIN}
 
 
 class Layer(Builder):
@@ -120,7 +121,7 @@ class Layer(Builder):
             self.outputs,
             nodes=self.nodes,
             initializers=self.weights,
-            opset_imports={"": 21, "com.microsoft": 1},
+            opset_imports={"": 21, CONTRIB_DOMAIN: 1},
             name="layer",
         )
         return ir.Model(graph, ir_version=10)

@@ -5,10 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
-import tokenizers
 from safetensors.numpy import save_file
 
-from ortgdn.export.synthetic import write_random_checkpoint
+from ortgdn.export.synthetic import byte_tokenizer, write_random_checkpoint
 
 SMALL = {
     "vocab_size": 264,
@@ -38,9 +37,20 @@ def random_checkpoint(folder, **changes):
     return write_random_checkpoint(folder, **(SMALL | defaults | changes))
 
 
-def transformers_model(family, **changes):
-    """A random model in which every parameter, norm gains included, affects the logits."""
+def randomised(kind, config, spread):
+    """A model of transformers in which every parameter, norm gains included, affects the logits."""
     torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the models are too small to gain from more
+    model = kind(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(-1.0 if "A_log" in name else 0.0, 0.5 if "conv1d" in name else spread)
+            parameter += 1.0 if "linear_attn.norm" in name else 0.0
+    return model.eval()
+
+
+def transformers_model(family, **changes):
     transformers = pytest.importorskip("transformers")
     prefix, extra = {
         "dense": ("Qwen3_5", {"intermediate_size": 96}),
@@ -49,20 +59,12 @@ def transformers_model(family, **changes):
         "next": ("Qwen3Next", _EXPERTS | {"intermediate_size": 96}),
     }[family]
     settings = SMALL | extra | changes
-    torch.manual_seed(0)
-    torch.set_num_threads(1)  # the models are too small to gain from more
     if family == "nested":
         vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
         config = transformers.Qwen3_5Config(text_config=settings, vision_config=vision)
-        model = transformers.Qwen3_5ForConditionalGeneration(config)
-    else:
-        kind = getattr(transformers, f"{prefix}ForCausalLM")
-        model = kind(kind.config_class(**settings))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(-1.0 if "A_log" in name else 0.0, 0.5 if "conv1d" in name else 0.08)
-            parameter += 1.0 if "linear_attn.norm" in name else 0.0
-    return model.eval()
+        return randomised(transformers.Qwen3_5ForConditionalGeneration, config, 0.08)
+    kind = getattr(transformers, f"{prefix}ForCausalLM")
+    return randomised(kind, kind.config_class(**settings), 0.08)
 
 
 def transformers_logits(model, ids):
@@ -109,12 +111,7 @@ def write_adapter(folder, tensors=None, **settings):
 
 def write_tokenizer(folder, special, tags=()):
     """A token for each byte, and then these."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend = byte_tokenizer()
     backend.add_special_tokens(special)
     backend.add_tokens(list(tags))
     backend.save(str(folder / "tokenizer.json"))

@@ -1,16 +1,8 @@
 """Running an exported decoder as a user would, in a bare `InferenceSession`."""
 
-import importlib.util
-
 import numpy as np
-import pytest
 
 from ortgdn.plain.decoder import PlainDecoder
-
-needs_genai = pytest.mark.skipif(
-    importlib.util.find_spec("onnxruntime_genai") is None,
-    reason="needs `pip install --no-deps onnxruntime-genai`",
-)
 
 
 class BareDecoder(PlainDecoder):

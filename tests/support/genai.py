@@ -1,8 +1,17 @@
 """Generating with onnxruntime-genai."""
 
+import importlib.util
 import json
 import subprocess
 import sys
+
+import pytest
+
+needs_genai = pytest.mark.skipif(
+    importlib.util.find_spec("onnxruntime_genai") is None,
+    reason="needs `pip install --no-deps onnxruntime-genai`",
+)
+
 
 # In a process of its own, since it loads a second copy of the runtime.
 SCRIPT = """

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from support.op_attention import attention_case, padded_case
 from support.op_case import F32, TOLERANCE, Case, assert_close
 from support.op_inputs import ints
-from support.op_steps import attention_case, padded_case
 
 _PLACES = ("cu_seqlens", "past_lengths", "block_table", "table_starts", "max_length")
 

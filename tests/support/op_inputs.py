@@ -72,7 +72,7 @@ class _Draw:
         return self.rng.permutation(np.linspace(-5, 1, heads, dtype=np.float32))
 
 
-def _split(rows):
+def split_rows(rows):
     """The token axes, the batch size and `cu_seqlens`."""
     if isinstance(rows, list):
         return (sum(rows),), len(rows), offsets(rows)
@@ -141,7 +141,7 @@ def delta_case(
     **attributes,
 ):
     """Keys, decays and rates are given ready for use unless an attribute activates them."""
-    draw, (tokens, batch, cu_seqlens) = _Draw(dtype), _split(rows)
+    draw, (tokens, batch, cu_seqlens) = _Draw(dtype), split_rows(rows)
     key_heads, value_heads, key_size, value_size = heads
     q, k = draw(2, *tokens, key_heads, key_size, dtype=F32)
     if not attributes.get("qk_l2_norm"):
@@ -195,7 +195,7 @@ def mixer_case(
     **attributes,
 ):
     """`separate` may name "z" and "gates". By default the projection's width divides by 8."""
-    draw, (tokens, batch, cu_seqlens) = _Draw(dtype, seed), _split(rows)
+    draw, (tokens, batch, cu_seqlens) = _Draw(dtype, seed), split_rows(rows)
     parts = {"z": heads.value_width, "gates": 2 * heads.value_heads}
     used = heads.channels + sum(size for name, size in parts.items() if name not in separate)
     state_rows = pool_rows or batch

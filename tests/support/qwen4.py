@@ -7,7 +7,7 @@ import pytest
 
 from ortgdn.bench import qwen4
 from ortgdn.bench.random_model import export_random_model
-from support.checkpoints import SMALL
+from support.checkpoints import SMALL, randomised
 
 RECORDED = ["q4exp_k2v6_16x32", "q4moe_k2v4_16x32", "q4_k2v4_32x32"]
 SIZES = SMALL | {"hc_lowrank": 32, "indexer_budget": 8, "indexer_head_dim": 64}
@@ -34,14 +34,5 @@ def random_model(folder, device, geometry="flash-next", **options):
 
 
 def transformers_model(prefix, **changes):
-    """A random text model in which every parameter affects the logits."""
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    kind = getattr(transformers, f"{prefix}ForCausalLM")
-    model = kind(kind.config_class(**SIZES | {"eos_token_id": 7} | changes))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(-1.0 if "A_log" in name else 0.0, 0.5 if "conv1d" in name else 0.1)
-            parameter += 1.0 if "linear_attn.norm" in name else 0.0
-    return model.eval()
+    kind = getattr(pytest.importorskip("transformers"), f"{prefix}ForCausalLM")
+    return randomised(kind, kind.config_class(**SIZES | {"eos_token_id": 7} | changes), 0.1)

@@ -1,22 +1,18 @@
-"""Models that see, made with or without transformers, and images to show them."""
+"""Models that see, made with or without transformers, and chats with them."""
 
-import base64
-import io
 import json
-from pathlib import Path
 
 import numpy as np
-import pytest
 import safetensors.numpy
-from PIL import Image
 
 import ortgdn
 from ortgdn.chat.assistant import Assistant, Chat
 from ortgdn.export.synthetic_tower import tower_config, tower_shapes
 from ortgdn.vision.patches import Patches
-from support.checkpoints import SMALL, edit_json, random_checkpoint, write_tokenizer
+from support.checkpoints import SMALL, edit_json, nest_config, random_checkpoint, write_tokenizer
 from support.drafters import add_tensors
 from support.engines import finish
+from support.media import data_url
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 SPECIAL += ["<|image_pad|>", "<|video_pad|>"]
@@ -35,12 +31,12 @@ TEMPLATE = """
 {%- endfor %}{{ '<|im_start|>assistant\n' }}"""
 
 
-def add_processor(folder, most=2**24):
+def add_processor(folder):
     """A tokenizer of bytes with Qwen's placeholders, a template, and the limits on pixels."""
     write_tokenizer(folder, SPECIAL)
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    size = {"shortest_edge": 4096, "longest_edge": most}
+    size = {"shortest_edge": 4096, "longest_edge": 2**24}
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": size}))
     return folder
 
@@ -54,25 +50,10 @@ def seeing_checkpoint(folder, **changes):
     for name, shape in tower_shapes(TOWER).items():
         gain = "norm" in name and name.endswith("weight")
         tensors[name] = random.normal(gain, 0.03 if "patch" in name else 0.1, shape).astype("f")
-    config = {"model_type": "qwen3_5", "text_config": text, "vision_config": TOWER}
-    (folder / "config.json").write_text(json.dumps(config))
-    edit_json(folder / "config.json", **TOKEN_IDS, tie_word_embeddings=text["tie_word_embeddings"])
+    nest_config(folder)
+    tied = text["tie_word_embeddings"]
+    edit_json(folder / "config.json", vision_config=TOWER, **TOKEN_IDS, tie_word_embeddings=tied)
     return add_processor(add_tensors(folder, tensors))
-
-
-def noise(seed, width=96, height=64):
-    pixels = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
-    return Image.fromarray(pixels)
-
-
-def encoded(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def data_url(data):
-    data = encoded(data) if isinstance(data, Image.Image) else data
-    return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
 def user(*parts):
@@ -85,24 +66,6 @@ def user(*parts):
         return {"type": kind, kind: given}
 
     return {"role": "user", "content": [*map(part, parts)]}
-
-
-def video_file(frames, rate=4, kind="matroska", codec="ffv1", pixels="bgr0", turn=0, every=1):
-    """By default it keeps every pixel. It has a frame for `every` one that its rate says."""
-    av = pytest.importorskip("av")
-    with av.open(file := io.BytesIO(), "w", kind) as container:
-        stream = container.add_stream(codec, rate)
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixels
-        for index, frame in enumerate(map(av.VideoFrame.from_image, frames)):
-            frame.pts = index * every
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
-    data = file.getvalue()
-    if turn:  # the matrix of an MP4's track, as a phone that is held upright writes it
-        at = data.index(b"tkhd") + 44
-        matrix = np.array([0, 1, 0, -1, 0, 0, 0, 0, 2**14]) * 2**16
-        data = data[:at] + matrix.astype(">i4").tobytes() + data[at + 36 :]
-    return data
 
 
 def ask(engine, messages, **options):
@@ -130,7 +93,7 @@ def engine_on(folder, **options):
 
 def recorded_cases(test_data):
     """The checkpoint's folder, and transformers' answers with each file as a data URL."""
-    folder = Path(test_data / "vision/checkpoints/q35_vision")
+    folder = test_data / "vision/checkpoints/q35_vision"
 
     def inlined(value):
         if isinstance(value, str) and value.startswith("images/"):

@@ -16,18 +16,10 @@ from typer.testing import CliRunner
 
 import ortgdn
 from ortgdn.cli import app
+from support.media import data_url, encoded, noise, video_file
 from support.memory import needs_proc
 from support.serving import Server, serve
-from support.vision import (
-    IMAGE_PAD,
-    answered,
-    data_url,
-    encoded,
-    engine_on,
-    noise,
-    user,
-    video_file,
-)
+from support.vision import IMAGE_PAD, answered, engine_on, user
 
 PNG = encoded(noise(0))
 URL = data_url(PNG)

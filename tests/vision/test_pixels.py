@@ -15,7 +15,8 @@ from ortgdn.vision.settings import VisionSettings
 from ortgdn.vision.sizes import fitted
 from ortgdn.vision.sources import Reader
 from ortgdn.vision.videos import FrameList, VideoFile
-from support.vision import data_url, encoded, noise, tower_inputs, video_file
+from support.media import data_url, encoded, noise, video_file
+from support.vision import tower_inputs
 
 SMALL = VisionSettings(min_pixels=4096, max_pixels=24576)
 

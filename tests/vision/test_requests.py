@@ -15,16 +15,8 @@ from ortgdn.vision.tower import Tower
 from support.checkpoints import copy_of
 from support.drafters import drafts_of
 from support.engines import assert_no_leak, finish, forcing
-from support.vision import (
-    IMAGE_PAD,
-    answered,
-    ask,
-    assert_same,
-    encoded,
-    engine_on,
-    noise,
-    user,
-)
+from support.media import encoded, noise
+from support.vision import IMAGE_PAD, answered, ask, assert_same, engine_on, user
 
 LONG = "Some words that fill more than a block of the cache, and so are worth a checkpoint. "
 SHOWN = "<|vision_start|><|image_pad|><|vision_end|>"

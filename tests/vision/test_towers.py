@@ -21,9 +21,10 @@ from ortgdn.vision.sources import Reader
 from ortgdn.vision.tower import Tower
 from support.bench import bench_json
 from support.checkpoints import SMALL, copy_of, edit_json
-from support.decoders import needs_genai
 from support.drafters import add_tensors, drafts_of
 from support.engines import finish
+from support.genai import needs_genai
+from support.media import encoded, noise
 from support.memory import needs_proc
 from support.qwen4 import EXPERTS, SIZES
 from support.vision import (
@@ -36,9 +37,7 @@ from support.vision import (
     answered,
     ask,
     assert_same,
-    encoded,
     engine_on,
-    noise,
     recorded_cases,
     seeing_checkpoint,
     tower_inputs,
