@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from ortgdn import machine
-from ortgdn.bench.tower import export_tower, write_random_tower
+from ortgdn.bench.random_model import export_tower, write_random_tower
 from ortgdn.scratch import temporary_folder
 from ortgdn.vision.patches import Patches
 from ortgdn.vision.tower import Tower

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from ortgdn.bench.random_source import config_of
+from ortgdn.bench.geometries import config_of
 from ortgdn.export.synthetic import GEOMETRIES, write_random_checkpoint
 from ortgdn.tokenizer.files import TOKENIZER_FILE
 

@@ -42,17 +42,17 @@ class Throughput:
 
 def time_lanes(
     folder: Path,
+    device: Device,
     *,
-    drafters: Sequence[str | Path | None] = (None, "ngram"),
-    lanes: Sequence[int] = (1, 2, 4, 8),
-    prompts: Sequence[str] = PROMPTS,
-    new_tokens: int = 128,
+    drafters: Sequence[str | None],
+    lanes: Sequence[int],
+    new_tokens: int,
     repeats: int = 3,
     draft_tokens: int | None = None,
     fixed_drafts: bool = False,
     threads: int | None = None,
 ) -> list[Throughput]:
-    """The median run's speed at generating from all `prompts`, prefill included.
+    """The median run's speed at generating from all `PROMPTS`, prefill included.
 
     It samples, because greedy text soon loops, and any drafter can guess a loop.
     """
@@ -61,6 +61,7 @@ def time_lanes(
         for count in lanes:
             generator = Generator(
                 folder,
+                device=device,
                 draft=drafter,
                 draft_tokens=draft_tokens,
                 lanes=count,
@@ -70,7 +71,7 @@ def time_lanes(
             )
             _, *runs = (  # the first allocates and records graphs
                 generator.generate(
-                    prompts,
+                    PROMPTS,
                     max_new_tokens=new_tokens,
                     temperature=_TEMPERATURE,
                     top_k=_TOP_K,
@@ -87,7 +88,7 @@ def time_lanes(
 
 
 def time_stock(
-    folder: Path, device: Device, *, new_tokens: int = 128, threads: int | None = None
+    folder: Path, device: Device, *, new_tokens: int, threads: int | None = None
 ) -> Throughput:
     """As `time_lanes` without the library: one run, in one lane, that samples on the host."""
     decoder = open_decoder(folder, device, library=False, threads=threads)

@@ -7,7 +7,8 @@ from typing import Literal, get_args
 import onnx_ir as ir
 
 from ortgdn.bench import peers, workloads
-from ortgdn.bench.timing import Memory, Step, median_seconds, session_step
+from ortgdn.bench.sessions import Memory, session_step
+from ortgdn.bench.timing import Step, median_seconds
 from ortgdn.bench.workloads import Size, Workload
 from ortgdn.runtime import Device
 from ortgdn.schemas import MOST_CAPTURED
@@ -105,11 +106,11 @@ def _time(work: Work, size: Size, memory: Memory, threads: int) -> Row:
 def time_ops(
     device: Device,
     *,
-    works: Sequence[Work] = WORKS,
-    shapes: Sequence[tuple[int, int, int]] = (),
-    value_heads: int = 48,
+    works: Sequence[Work],
+    shapes: Sequence[tuple[int, int, int]],
+    value_heads: int,
     dtype: ir.DataType,
-    threads: int = 0,
+    threads: int,
 ) -> Iterator[Row]:
     """Time each work at each shape; `commit` only where tokens are captured, and `logged` only
     where they are few enough to go into a log."""

@@ -1,20 +1,25 @@
 """Models with random weights in the published geometries."""
 
+import json
 from collections.abc import Collection
 from pathlib import Path
 
-from ortgdn.bench import qwen4
+from ortgdn import modelfile
+from ortgdn.bench.geometries import config_of
 from ortgdn.bench.random_source import RandomSource, write_config
+from ortgdn.bench.tower import TowerFile
+from ortgdn.export.checkpoint.shards import CONFIG_FILE
 from ortgdn.export.drafters.build import Drafters
-from ortgdn.export.options import Dtype, ExportChoices, Quantize
+from ortgdn.export.options import Dtype, ExportChoices, ExportOptions, Quantize
 from ortgdn.export.pipeline import export_checkpoint
-from ortgdn.export.synthetic import GEOMETRIES
+from ortgdn.export.source import CheckpointFolders
+from ortgdn.export.synthetic import write_random_tensors
 from ortgdn.export.synthetic_drafters import write_random_dflash
-from ortgdn.folder import MOST_DRAFT_TOKENS
+from ortgdn.export.synthetic_tower import tower_config, tower_shapes
+from ortgdn.export.tower import build_tower
+from ortgdn.folder import MOST_DRAFT_TOKENS, TOWER_FILE
 from ortgdn.library import require_runtime_for_model
 from ortgdn.runtime import Device
-
-RANDOM_MODELS = (*GEOMETRIES, *qwen4.GEOMETRIES)
 
 
 def export_random_model(
@@ -53,3 +58,25 @@ def export_random_model(
         check=False,
         progress=None,
     ).folder
+
+
+def write_random_tower(folder: Path, geometry: str, layers: int | None = None) -> Path:
+    """A checkpoint of a published geometry that has only its tower's weights."""
+    text = config_of(geometry)
+    vision = tower_config(geometry, text["hidden_size"]) | ({"depth": layers} if layers else {})
+    kind = text["model_type"].removesuffix("_text")
+    config = {"model_type": kind, "text_config": text, "vision_config": vision}
+    folder.mkdir(parents=True)
+    (folder / CONFIG_FILE).write_text(json.dumps(config))
+    write_random_tensors(folder, tower_shapes(vision), seed=0)
+    return folder
+
+
+def export_tower(checkpoint: Path, device: Device, dtype: Dtype | None = None) -> TowerFile:
+    """Of a checkpoint from `write_random_tower`, and into its folder."""
+    source = CheckpointFolders(checkpoint)
+    options = ExportOptions.resolve({"device": device, "dtype": dtype})
+    tower = build_tower(source, *source.open(), options)
+    assert tower is not None
+    modelfile.save(tower.model, checkpoint / TOWER_FILE)
+    return checkpoint / TOWER_FILE, tower.settings

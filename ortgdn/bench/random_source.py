@@ -6,14 +6,13 @@ import zlib
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ortgdn.bench import qwen4
+from ortgdn.bench.geometries import config_of
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.checkpoint.shards import CONFIG_FILE, SINGLE_FILE
 from ortgdn.export.checkpoint.tables import Table
@@ -22,9 +21,7 @@ from ortgdn.export.families.family import Family
 from ortgdn.export.matrix import Array, Integers, LazyMatrix, computed, filled
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.export.synthetic import (
-    GEOMETRIES,
     POOL_SIZE,
-    QWEN3_5_0_8B,
     SPREAD,
     draw_special,
     tensor_shapes,
@@ -34,13 +31,6 @@ from ortgdn.export.synthetic import (
 _BLOCK = 32
 _ROW_STEP = 7919
 _MULTIPLIERS = (23703573157769, 20109073645365, 8052911324071)
-
-
-def config_of(geometry: str, layers: int | None = None) -> dict[str, Any]:
-    changes = {"num_hidden_layers": layers} if layers else {}
-    if geometry in qwen4.GEOMETRIES:
-        return qwen4.GEOMETRIES[geometry] | changes | ({"ple_layer_ids": 1} if layers == 1 else {})
-    return QWEN3_5_0_8B | {"max_position_embeddings": 262144} | GEOMETRIES[geometry] | changes
 
 
 def write_config(folder: Path, geometry: str, layers: int | None = None) -> Path:

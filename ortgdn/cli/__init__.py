@@ -25,7 +25,7 @@ from ortgdn.cli import (
     serve,
     verify,
 )
-from ortgdn.cli.output import err, out, plain
+from ortgdn.cli.output import remark, say
 from ortgdn.installation import runtime_clash
 
 
@@ -66,7 +66,7 @@ def _print_version(wanted: bool) -> None:
         f"CUDA kernels: {cuda}",
         f"ONNX Runtime {ort.__version__}",
     ]
-    out.print("\n".join(lines), soft_wrap=True)
+    say("\n".join(lines))
     raise typer.Exit
 
 
@@ -95,9 +95,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes any script
     if clash := runtime_clash():
-        err.print(f"warning: {clash}", soft_wrap=True)
+        remark(f"warning: {clash}")
     try:
         app(windows_expand_args=False)  # it would expand `*`, `~` and `$name` in a prompt
     except (ortgdn.OrtgdnError, OSError) as error:
-        err.print(f"error: {plain(str(error))}", soft_wrap=True)
+        remark(f"error: {error}")
         sys.exit(1)

@@ -5,19 +5,17 @@ from typing import Annotated
 import typer
 
 import ortgdn
-from ortgdn.cli import engine_options as options
+from ortgdn.cli import options
 from ortgdn.cli.source import model_folder
 
 
 def command(
     source: options.Source,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: options.System = None,
     image: options.Images = None,
     video: options.Videos = None,
     max_pixels: options.MaxPixels = None,
-    think: Annotated[
-        bool | None, typer.Option(help="Ask the chat template for reasoning, or for none.")
-    ] = None,
+    think: options.Think = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, help="The longest reply.", show_default="until it stops")
     ] = None,
@@ -31,16 +29,10 @@ def command(
         float | None,
         typer.Option(help="Sample within this much probability.", show_default="the model's"),
     ] = None,
-    min_p: Annotated[
-        float | None, typer.Option(help="Drop tokens below this share of the likeliest.")
-    ] = None,
-    presence_penalty: Annotated[
-        float | None, typer.Option(help="Lowers tokens that the reply holds.")
-    ] = None,
-    repetition_penalty: Annotated[
-        float | None, typer.Option(help="Divides the logits of earlier tokens.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    min_p: options.MinP = None,
+    presence_penalty: options.PresencePenalty = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    seed: options.Seed = None,
     draft: options.Draft = None,
     draft_tokens: options.DraftTokens = None,
     fixed_drafts: options.FixedDrafts = False,

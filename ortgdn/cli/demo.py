@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from ortgdn.cli.output import JsonFlag, out, print_json
+from ortgdn.cli.output import JsonFlag, out, print_json, say
 from ortgdn.runtime import Device, default_device
 
 
@@ -26,12 +26,11 @@ def command(
     if as_json:
         print_json(report)
         return
-    out.print(
+    say(
         f"A small random Qwen3.5 with head size 128, in {report.dtype} on {report.device}.\n"
         f"Nodes removed: {report.nodes_removed} ({report.nodes_before} -> {report.nodes_after})\n"
         f"Largest logit difference: {report.largest_logit_difference:.1e} "
-        f"(the largest logit is {report.largest_logit:.2f})",
-        soft_wrap=True,
+        f"(the largest logit is {report.largest_logit:.2f})"
     )
     table = Table("Whole model", "Unfused, stock", "Fused, ortgdn", "Speed-up", box=None)
     for timing in report.timings:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import progress
 
-from ortgdn.cli.output import JsonFlag, err, out, print_json
+from ortgdn.cli.output import JsonFlag, print_json, say
+from ortgdn.cli.progress import tokens_bar
 from ortgdn.runtime import Device
 
 
@@ -26,18 +26,8 @@ def command(
     """Measure a model's perplexity on a text, and what it loses against another."""
     from ortgdn.evaluate import evaluate
 
-    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
-    bar = progress.Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
-    task = bar.add_task("Scoring tokens", total=None)
-    with bar:
-        result = evaluate(
-            folder,
-            text,
-            against,
-            context=context,
-            device=device,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
+    with tokens_bar() as progress:
+        result = evaluate(folder, text, against, context=context, device=device, progress=progress)
     if as_json:
         print_json(result)
         return
@@ -47,4 +37,4 @@ def command(
             f"Against the reference (perplexity {result.reference_perplexity:.4f}): "
             f"KL divergence {result.kl:.5f}, the same top token at {result.top1:.1%}."
         )
-    out.print("\n".join(lines), soft_wrap=True)
+    say("\n".join(lines))

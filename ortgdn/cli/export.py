@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ortgdn.cli.output import JsonFlag, out, plain, print_json, stage_bars, weights_bar
+from ortgdn.cli.output import JsonFlag, print_json, say
+from ortgdn.cli.progress import stage_bars, weights_bar
 from ortgdn.export import export
 from ortgdn.export.options import Dtype, Logits, Quantize, RecipeName
 from ortgdn.runtime import Device
@@ -110,4 +111,4 @@ def command(
     lines += [f"note: {note}" for note in report.notes]
     if options.quantize == "int4" and options.recipe == "searched":
         lines.append("note: --recipe calibrated loses less in the same size, but takes longer")
-    out.print(plain("\n".join(lines)), soft_wrap=True)
+    say("\n".join(lines))

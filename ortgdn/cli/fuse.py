@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ortgdn.cli.layers import layer_progress, show_report
-from ortgdn.cli.output import JsonFlag, out, plain, print_json
+from ortgdn.cli.layers import show_report
+from ortgdn.cli.output import JsonFlag, print_json, say
+from ortgdn.cli.progress import layers_bar
 from ortgdn.fusing.fuse import fuse_files, require_written
 from ortgdn.passes import Options
 from ortgdn.runtime import Device
@@ -52,7 +53,7 @@ def command(
         native_state=native_state,
         capture=capture,
     )
-    with layer_progress() as progress:
+    with layers_bar() as progress:
         report = fuse_files(source, target, options, progress)
     if as_json:
         print_json(report)
@@ -65,4 +66,4 @@ def command(
             f"Wrote {report.written}: {total - report.count('declined')} of {total} layers fused, "
             f"{report.nodes_before:,} nodes before and {report.nodes_after:,} after."
         )
-        out.print(plain("\n".join([summary, *report.notes, _ADVICE])), soft_wrap=True)
+        say("\n".join([summary, *report.notes, _ADVICE]))

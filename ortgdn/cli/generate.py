@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ortgdn
-from ortgdn.cli import engine_options as options
-from ortgdn.cli.output import JsonFlag, err, print_json, printable
+from ortgdn.cli import options
+from ortgdn.cli.output import JsonFlag, print_json, printable, remark
 from ortgdn.cli.source import model_folder
 
 if TYPE_CHECKING:
@@ -36,17 +36,11 @@ def command(
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="Sample among this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1.0,
-    min_p: Annotated[
-        float, typer.Option(help="Drop tokens below this share of the likeliest.")
-    ] = 0.0,
-    presence_penalty: Annotated[
-        float, typer.Option(help="Lowers tokens that the reply holds.")
-    ] = 0.0,
+    min_p: options.MinP = 0.0,
+    presence_penalty: options.PresencePenalty = 0.0,
     frequency_penalty: Annotated[float, typer.Option(help="The same, for each occurrence.")] = 0.0,
-    repetition_penalty: Annotated[
-        float, typer.Option(help="Divides the logits of earlier tokens.")
-    ] = 1.0,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    seed: options.Seed = None,
     stop: Annotated[
         list[str] | None, typer.Option(help="End before this text; repeatable.")
     ] = None,
@@ -62,10 +56,8 @@ def command(
             "--chat/--raw", help="Apply the chat template.", show_default="if there is one"
         ),
     ] = None,
-    system: Annotated[str | None, typer.Option(help="A system message for the chat.")] = None,
-    think: Annotated[
-        bool | None, typer.Option(help="Ask the chat template for reasoning, or for none.")
-    ] = None,
+    system: options.System = None,
+    think: options.Think = None,
     lanes: Annotated[int, typer.Option(help="The most prompts that run at once.")] = 8,
     prefill_chunk: options.PrefillChunk = None,
     kv_tokens: options.KvTokens = None,
@@ -131,7 +123,7 @@ def command(
                 if full
                 else f"--max-new-tokens {max_new_tokens}"
             )
-            err.print(f"note: {which} was cut at {limit}", soft_wrap=True)
+            remark(f"note: {which} was cut at {limit}")
         elif result.error:
             raise ortgdn.OrtgdnError(f"{which} failed: {result.error}")
 
@@ -173,11 +165,10 @@ def _print_text(generation: "Generation", *, streaming: bool, drafted: bool) -> 
     for number, result in enumerate(generation.results, 1):
         _show("\n" if streaming else f"--- {number}: {result.prompt!r:.70}\n{result.text}\n")
     accepted = f", {generation.mean_accepted_length:.2f} tokens a step" if drafted else ""
-    err.print(
+    remark(
         f"{generation.tokens_per_second:.1f} tokens/s, first after "
         f"{generation.time_to_first_token * 1e3:.0f} ms, "
-        f"{generation.target_calls} target calls{accepted}",
-        soft_wrap=True,
+        f"{generation.target_calls} target calls{accepted}"
     )
 
 

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from ortgdn import modelfile
-from ortgdn.cli.layers import layer_progress, show_report
-from ortgdn.cli.output import JsonFlag, out, print_json
+from ortgdn.cli.layers import show_report
+from ortgdn.cli.output import JsonFlag, print_json, say
+from ortgdn.cli.progress import layers_bar
 from ortgdn.fusing.folders import find_decoder
 from ortgdn.fusing.report import fuse_in_place
 from ortgdn.passes import Options
@@ -18,7 +19,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Show each linear-attention layer's form and geometry, and whether it would fuse."""
-    with layer_progress() as progress:
+    with layers_bar() as progress:
         report = fuse_in_place(modelfile.load(find_decoder(model)), Options(), progress)
     for finding in (*report.layers, *report.others):
         if finding.status == "fused":
@@ -28,4 +29,4 @@ def command(
     elif report.layers:
         show_report(report)
     else:
-        out.print(f"No gated delta net layer among {report.nodes_before:,} nodes.")
+        say(f"No gated delta net layer among {report.nodes_before:,} nodes.")

@@ -1,14 +1,11 @@
 """How every command prints."""
 
-import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import progress
 from rich.console import Console
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -18,52 +15,19 @@ out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
-@contextlib.contextmanager
-def weights_bar() -> Iterator[Callable[[int, int], None]]:
-    """Gives the `progress` of an export."""
-    columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn())
-    bar = progress.Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
-    task = bar.add_task("Writing weights")
-
-    def show(written: int, total: int) -> None:
-        bar.start()  # not before, so as not to draw over the bars of a download
-        bar.update(task, completed=written, total=total)
-
-    try:
-        yield show
-    finally:
-        if bar.live.is_started:
-            bar.stop()
-
-
-@contextlib.contextmanager
-def stage_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives an export's `calibration_progress`. A log gets a line for each tenth of a stage."""
-    bar = progress.Progress(console=err, transient=True)
-    task, last = bar.add_task(""), ("", 0)
-
-    def show(stage: str, done: int, total: int) -> None:
-        nonlocal last
-        now = stage, 10 * done // max(total, 1)
-        if err.is_terminal:
-            if stage != last[0]:
-                bar.reset(task, description=stage)
-            bar.update(task, completed=done, total=total)
-            (bar.start if done < total else bar.stop)()
-        elif now != last:
-            err.print(f"{stage}: {10 * now[1]}%")
-        last = now
-
-    try:
-        yield show
-    finally:
-        if bar.live.is_started:
-            bar.stop()
-
-
 def plain(text: str) -> str:
     """Text from an untrusted source, with its control characters spelled out."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    """A result, as `plain`, and in lines that only the terminal breaks."""
+    out.print(plain(text), soft_wrap=True)
+
+
+def remark(text: str) -> None:
+    """The same on the standard error."""
+    err.print(plain(text), soft_wrap=True)
 
 
 def printable(text: str) -> str:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import ortgdn
-from ortgdn.cli import engine_options as options
-from ortgdn.cli.output import err, plain
+from ortgdn.cli import options
+from ortgdn.cli.output import remark
 from ortgdn.cli.source import model_folder
 
 
@@ -117,7 +117,7 @@ def command(
             f"a queue of {queue}, "
             f"a KV cache of {limits.blocks * limits.block_size:,} tokens and {limits.slots} states"
         )
-        err.print(plain(line), soft_wrap=True)
+        remark(line)
         server.run(application, listener, drain_seconds)
 
 

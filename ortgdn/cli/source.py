@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ortgdn
-from ortgdn.cli.output import err, plain, weights_bar
+from ortgdn.cli.output import remark
+from ortgdn.cli.progress import weights_bar
 from ortgdn.runtime import Device, default_device
 
 if TYPE_CHECKING:
@@ -21,18 +22,14 @@ def model_folder(source: str, device: Device | None) -> contextlib.AbstractConte
     device = device or default_device()
 
     def export(found: "CheckpointFolders", folder: Path) -> None:
-        _say(f"exporting {source} for {device}, once, to {folder}")
+        remark(f"exporting {source} for {device}, once, to {folder}")
         base = found.base if found.adapter else None
         with weights_bar() as progress:
             report = ortgdn.export(
                 found.folders[0], folder, base=base, device=device, progress=progress
             )
         for note in report.notes:
-            _say(f"note: {note}")
+            remark(f"note: {note}")
 
     waiting = f"waiting for another process that exports or loads {source}"
-    return cached_export(source, device, ortgdn.__version__, export, lambda: _say(waiting))
-
-
-def _say(text: str) -> None:
-    err.print(plain(text), soft_wrap=True)
+    return cached_export(source, device, ortgdn.__version__, export, lambda: remark(waiting))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from ortgdn.cli.output import JsonFlag, out, plain, print_json
+from ortgdn.cli.output import JsonFlag, out, plain, print_json, say
 from ortgdn.runtime import Device
 from ortgdn.verify.compare import Comparison, Library, compare
 
@@ -63,9 +63,9 @@ def _show(result: Comparison) -> None:
     lines = [f"{output.name}: {output.problem}." for output in result.outputs if output.problem]
     lines += [f"The second model has no output named {name}." for name in result.missing]
     for line in lines + result.notes:
-        out.print(plain(line), soft_wrap=True)
+        say(line)
     for why, names in (("In one model only", result.unmatched), ("Not compared", result.skipped)):
         if names:
-            out.print(plain(f"{why}: {', '.join(names)}"), soft_wrap=True)
+            say(f"{why}: {', '.join(names)}")
     verdict = "agree" if result.passed else "do NOT agree"
-    out.print(f"The models {verdict} within {result.tolerance:g} over {result.steps} steps.")
+    say(f"The models {verdict} within {result.tolerance:g} over {result.steps} steps.")

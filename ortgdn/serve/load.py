@@ -18,7 +18,7 @@ import typer
 from rich.table import Table
 
 import ortgdn
-from ortgdn.cli import engine_options as options
+from ortgdn.cli import options
 from ortgdn.cli.output import JsonFlag, out, plain, print_json
 from ortgdn.machine import processors
 from ortgdn.serve.load_client import Timing, run_clients

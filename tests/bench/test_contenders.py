@@ -9,7 +9,7 @@ import pytest
 
 from ortgdn import reference
 from ortgdn.bench import ops, peers
-from ortgdn.bench.timing import Memory, layered_model
+from ortgdn.bench.sessions import Memory, layered_model
 from ortgdn.bench.workloads import CONV_WIDTH, HEAD_SIZE, KEY_HEADS, Size, Tensor
 from ortgdn.plain.values import run
 from ortgdn.reference.elementwise import l2_normalize, sigmoid, softplus

@@ -125,7 +125,9 @@ def test_steps_and_lanes(small):
         ("decode", 1, 10),
         ("verify and commit", 8, 10),
     ]
-    rows = time_lanes(small / "target", drafters=[None], lanes=[1, 8], new_tokens=4, repeats=1)
+    rows = time_lanes(
+        small / "target", "cpu", drafters=[None], lanes=[1, 8], new_tokens=4, repeats=1
+    )
     assert [(row.lanes, row.target_calls) for row in rows] == [(1, 32), (8, 4)]
 
 
@@ -190,3 +192,16 @@ def test_the_random_checkpoint_exports(tiny_mixture, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", "35b-a3b", str(tmp_path / "random"), "--layers", "4"])
     runpy.run_path(Path(__file__).parents[2] / "benchmarks/random_checkpoint.py")
     assert ortgdn.export(tmp_path / "random", tmp_path / "onnx", device="cpu").check_error < 1e-4
+
+
+def test_generation_runs_on_the_device_that_is_named(small, monkeypatch):
+    devices, create = [], ortgdn.Generator
+
+    def generator(folder, device=None, **options):
+        devices.append(device)
+        return create(folder, device=device, **options)
+
+    monkeypatch.setattr("ortgdn.bench.generation.Generator", generator)
+    options = "--device cpu --prompt-tokens 9 --draft none --lanes 1 --new-tokens 1"
+    bench(f"--model {small}/drafter {options}")
+    assert devices == ["cpu"]

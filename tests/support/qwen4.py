@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ortgdn.bench import qwen4
+from ortgdn.bench.geometries import QWEN4_GEOMETRIES
 from ortgdn.bench.random_model import export_random_model
 from support.checkpoints import SMALL, randomised
 
@@ -28,8 +28,8 @@ def recorded(test_data, name):
 
 def random_model(folder, device, geometry="flash-next", **options):
     """What `bench --model` exports, shrunk."""
-    shrunk = {geometry: qwen4.GEOMETRIES[geometry] | SIZES | EXPERTS}
-    with mock.patch.dict(qwen4.GEOMETRIES, shrunk):
+    shrunk = {geometry: QWEN4_GEOMETRIES[geometry] | SIZES | EXPERTS}
+    with mock.patch.dict(QWEN4_GEOMETRIES, shrunk):
         return export_random_model(folder, device, geometry=geometry, **options)
 
 

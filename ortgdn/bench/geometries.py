@@ -1,8 +1,10 @@
-"""Qwen4's geometries."""
+"""The published geometries, by the names that `bench --model` takes."""
 
 from typing import Any
 
-_COMMON = {
+from ortgdn.export.synthetic import GEOMETRIES, QWEN3_5_0_8B
+
+_QWEN4 = {
     "eos_token_id": 256,
     "max_position_embeddings": 262144,
     "indexer_budget": 2048,
@@ -17,8 +19,8 @@ _COMMON = {
     # 16 heads with so many rows of 160 take 8 GB in bf16. The published model has 20,000,000.
     "ngram_vocab_size_base": 1_562_491,
 }
-GEOMETRIES: dict[str, dict[str, Any]] = {
-    "flash-next": _COMMON
+QWEN4_GEOMETRIES: dict[str, dict[str, Any]] = {
+    "flash-next": _QWEN4
     | {
         "model_type": "qwen4_exp_text",
         "hidden_size": 2560,
@@ -28,7 +30,7 @@ GEOMETRIES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 640,
         "shared_expert_intermediate_size": 640,
     },
-    "qwen4-35b-a3b": _COMMON
+    "qwen4-35b-a3b": _QWEN4
     | {
         "model_type": "qwen4_moe_text",
         "hc_lowrank": 256,
@@ -37,3 +39,11 @@ GEOMETRIES: dict[str, dict[str, Any]] = {
     },
 }
 """What differs from transformers' defaults."""
+RANDOM_MODELS = (*GEOMETRIES, *QWEN4_GEOMETRIES)
+
+
+def config_of(geometry: str, layers: int | None = None) -> dict[str, Any]:
+    changes = {"num_hidden_layers": layers} if layers else {}
+    if geometry in QWEN4_GEOMETRIES:
+        return QWEN4_GEOMETRIES[geometry] | changes | ({"ple_layer_ids": 1} if layers == 1 else {})
+    return QWEN3_5_0_8B | {"max_position_embeddings": 262144} | GEOMETRIES[geometry] | changes

@@ -1,4 +1,4 @@
-"""The arguments of the commands that open an `Engine`."""
+"""The arguments of the commands that generate text."""
 
 from pathlib import Path
 from typing import Annotated
@@ -43,3 +43,13 @@ Videos = Annotated[list[str] | None, typer.Option(help="The same for a video.")]
 KvTokens = Annotated[
     int | None, typer.Option(help="Room in the KV cache.", show_default="by free memory")
 ]
+System = Annotated[str | None, typer.Option(help="A system message for the chat.")]
+Think = Annotated[
+    bool | None, typer.Option(help="Ask the chat template for reasoning, or for none.")
+]
+MinP = Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest.")]
+PresencePenalty = Annotated[float | None, typer.Option(help="Lowers tokens that the reply holds.")]
+RepetitionPenalty = Annotated[
+    float | None, typer.Option(help="Divides the logits of earlier tokens.")
+]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
