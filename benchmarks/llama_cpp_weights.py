@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import gguf
 import ml_dtypes  # noqa: F401  # lets NumPy read bf16
@@ -15,7 +16,7 @@ from ortgdn.export.families import read_family
 class LlamaCpp:
     """`source` is a Llama or a dense, text-only Qwen3.5 in one file, with a byte-level BPE."""
 
-    def __init__(self, source, programs, folder, context):
+    def __init__(self, source: Path, programs: Path, folder: Path, context: int) -> None:
         self.source, self.programs, self.folder, self.context = source, programs, folder, context
         self.family = read_family(source)
         self.is_llama = self.family.model_type == "llama"
@@ -23,17 +24,17 @@ class LlamaCpp:
         self.tensors = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
         self.names = self.write(folder / "f32.gguf")
 
-    def run(self, program, *arguments):
+    def run(self, program: str, *arguments: object) -> str:
         command = [self.programs / program, *map(str, arguments)]
         done = subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
         return (done.stdout + done.stderr).decode(errors="replace")
 
-    def learn(self, text):
+    def learn(self, text: Path) -> float:
         """Make the importance matrix. Gives the perplexity on `text`, to check the GGUF by."""
         log = self.run("llama-imatrix", "-m", "f32.gguf", "-f", text, "-c", self.context)
         return float(log.partition("PPL = ")[2].split()[0])
 
-    def checkpoint(self, kind, importance):
+    def checkpoint(self, kind: str, importance: bool) -> tuple[Path, float]:
         """The folder that a GGUF file of this kind stands for, and its bits a weight."""
         *flags, kind = kind.split()
         flags += ["--imatrix", "imatrix.gguf"] * importance
@@ -50,7 +51,7 @@ class LlamaCpp:
         save_file(tensors, folder / "model.safetensors")
         return folder, 8 * sum(t.n_bytes for t in stored) / sum(t.n_elements for t in stored)
 
-    def order(self, name, shape):
+    def order(self, name: str, shape: tuple[int, ...]) -> tuple[int, np.ndarray]:
         """An axis of a tensor, and the order in which llama.cpp keeps it."""
         config, sizes, axis = (
             self.family.config,
@@ -66,7 +67,7 @@ class LlamaCpp:
             values[:] = by_key.swapaxes(0, 1).flatten()
         return axis, order
 
-    def write(self, file):
+    def write(self, file: Path) -> dict[str, str]:
         """Gives the checkpoint's name for each tensor's name in the file."""
         architecture = gguf.MODEL_ARCH.LLAMA if self.is_llama else gguf.MODEL_ARCH.QWEN35
         writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[architecture])
@@ -89,7 +90,7 @@ class LlamaCpp:
         writer.close()
         return names
 
-    def describe_model(self, writer):
+    def describe_model(self, writer: gguf.GGUFWriter) -> None:
         config, text = self.family.config, self.family.text
         rope = text.values.get("rope_parameters", text.values)
         writer.add_block_count(config.layers)
@@ -111,7 +112,7 @@ class LlamaCpp:
             writer.add_ssm_time_step_rank(config.geometry.value_heads)
             writer.add_ssm_group_count(config.geometry.key_heads)
 
-    def describe_tokenizer(self, writer):
+    def describe_tokenizer(self, writer: gguf.GGUFWriter) -> None:
         model = json.loads((self.source / "tokenizer.json").read_text(encoding="utf-8"))["model"]
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("smollm" if self.is_llama else "gpt-2")

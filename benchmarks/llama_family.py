@@ -2,12 +2,17 @@
 
 from types import MappingProxyType
 
+import onnx_ir as ir
+
 from ortgdn.export.blocks.feed_forward import swiglu
+from ortgdn.export.blocks.mixing import Mixing
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.blocks.residual import OneStream
+from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families import FAMILIES
 from ortgdn.export.families.family import Family
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.rotary import read_rotary
 from ortgdn.fusions.layer import Geometry
 
@@ -16,7 +21,7 @@ class Llama(Family):
     model_types = ("llama",)
     defaults = MappingProxyType({})
 
-    def read_config(self):
+    def read_config(self) -> ModelConfig:
         text = self.text
         hidden, heads = text.integer("hidden_size"), text.integer("num_attention_heads")
         layers, size = text.integer("num_hidden_layers"), text.integer("head_dim", hidden // heads)
@@ -33,16 +38,16 @@ class Llama(Family):
             rotary=read_rotary(text, size, self.notes),
         )
 
-    def layers(self, checkpoint, mixing, x):
+    def layers(self, checkpoint: Checkpoint, mixing: Mixing, x: ir.Value) -> ir.Value:
         graph, config = mixing.graph, self.config
         hidden, inner = config.hidden_size, self.text.integer("intermediate_size")
         queries, keys = (count * config.head_size for count in (config.heads, config.kv_heads))
 
-        def norm(name):
+        def norm(name: str) -> Norm:
             gain = checkpoint.array(f"{name}.weight", hidden)
             return Norm(name, gain, self.text.number("rms_norm_eps"))
 
-        def matrix(name, rows, columns=hidden):
+        def matrix(name: str, rows: int, columns: int = hidden) -> LazyMatrix:
             return checkpoint.matrix(f"{name}_proj.weight", rows, columns)
 
         residual = OneStream(graph, x, norm)

@@ -8,6 +8,7 @@ score it, stock ops stand in for Hopper's rounding of activations to FP8.
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import llama_family  # noqa: F401  # adds itself to the families
 import onnx_ir as ir
@@ -29,7 +30,7 @@ OTHERS = [
 ]
 
 
-def round_activations(file):
+def round_activations(file: Path) -> None:
     """Round the input of each FP8 product to FP8, with a scale for each 128 channels."""
     model = ir.load(file)
     for node in [node for node in model.graph if node.op_type == "FusedMatMul"]:
@@ -61,7 +62,13 @@ with tempfile.TemporaryDirectory() as name:
     source, scratch = locate_source(args.checkpoint, None, None, None).base, Path(name)
     exact = ortgdn.export(source, scratch / "exact", device="cpu", check=False).folder
 
-    def row(label, checkpoint, bits=None, rounded=False, **choices):
+    def row(
+        label: str,
+        checkpoint: Path,
+        bits: float | None = None,
+        rounded: bool = False,
+        **choices: Any,
+    ) -> None:
         report = ortgdn.export(checkpoint, scratch / "small", device="cpu", check=False, **choices)
         if rounded:
             round_activations(report.folder / "model.onnx")
