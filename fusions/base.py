@@ -2,9 +2,9 @@
 
 import abc
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
@@ -22,6 +22,23 @@ class DeclinedError(Exception):
     """Why a part of a graph is left as it is."""
 
 
+REFUSALS = (DeclinedError, LookupError, TypeError, ValueError)
+"""What reading a graph may raise. The last three come from nodes that break their schemas."""
+
+
+def require_plain(
+    node: ir.Node, free: Collection[str], plain: Mapping[str, Collection[object]]
+) -> None:
+    """Each attribute that is not `free` must have one of its `plain` values, or else be 0."""
+    for name, attribute in node.attributes.items():
+        if name not in free and attribute.value not in plain.get(name, (0,)):
+            raise DeclinedError(f"its {node.op_type} node has {name}={attribute.value}")
+
+
+def invalid_graph(error: Exception) -> OrtgdnError:
+    return OrtgdnError(f"the model's graph is not valid ({error}): export it again")
+
+
 @dataclass(kw_only=True)
 class Finding:
     """What a pass did with one place in the graph."""
@@ -34,6 +51,13 @@ class Finding:
     """`fused` stands for any change."""
     reason: str | None = None
     """Why it was declined."""
+
+    def decline(self, error: Exception) -> Self:
+        """For one of the `REFUSALS`."""
+        is_reason = isinstance(error, DeclinedError)
+        self.status = "declined"
+        self.reason = str(error) if is_reason else f"it is malformed ({error!r})"
+        return self
 
     def __str__(self) -> str:
         reason = f": {self.reason}" if self.reason else ""
@@ -73,8 +97,7 @@ class FusionPass(ir.passes.InPlacePass):
         try:
             prepared = self.prepare(model)
         except (ValueError, ir.passes.PassError, ir.passes.PreconditionError) as error:
-            problem = f"the model's graph is not valid ({error}): export it again"
-            raise OrtgdnError(problem) from error
+            raise invalid_graph(error) from error
         findings = list(self.rewrite(model))
         for finding in findings:
             _logger.info("%s", finding)

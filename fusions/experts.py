@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.base import REFUSALS, DeclinedError
 from ortgdn.fusions.products.fused import EXPERTS
 from ortgdn.fusions.products.matrices import (
     KernelMatrix,
@@ -19,7 +19,7 @@ from ortgdn.fusions.products.matrices import (
     quantised_matrix,
     rows_shape,
 )
-from ortgdn.fusions.products.rewrite import REFUSALS, Decline, ProductPass, Site
+from ortgdn.fusions.products.rewrite import Decline, ProductPass, Site
 from ortgdn.fusions.products.stock_moe import (
     layout_of,
     normalises,
@@ -29,6 +29,7 @@ from ortgdn.fusions.products.stock_moe import (
 from ortgdn.fusions.products.swiglu import swiglu_of
 from ortgdn.graph import fp8
 from ortgdn.graph.matching import (
+    attribute_values,
     either_order,
     input_at,
     is_op,
@@ -117,7 +118,7 @@ def _site(node: ir.Node, products: _Products, device: Device) -> Site:
 
 
 def _require_plain(node: ir.Node) -> None:
-    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    given = attribute_values(node)
     for name, value in {"activation_type": "relu", "swiglu_fusion": 0, **given}.items():
         if name not in _READ and value != _PLAIN.get(name):
             raise DeclinedError(f"its {name} is {value}")

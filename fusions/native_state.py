@@ -9,6 +9,7 @@ from ortgdn.fusions.layer.mixer_pass import MixerPass
 from ortgdn.fusions.layer.replace import Site
 from ortgdn.graph.builder import dims_of, typed
 from ortgdn.graph.dtypes import FLOAT
+from ortgdn.graph.matching import is_used
 
 
 class NativeStatePass(MixerPass):
@@ -34,7 +35,7 @@ class NativeStatePass(MixerPass):
 
 def _states(site: Site) -> list[ir.Value]:
     present = [exit.value for exit in site.exits if exit.role == "present_recurrent"]
-    present = [value for value in present if value.uses() or value.is_graph_output()]
+    present = [value for value in present if is_used(value)]
     return [site.layer.past_recurrent, *present] if site.layer.past_recurrent else present
 
 

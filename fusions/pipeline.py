@@ -14,7 +14,7 @@ from ortgdn.fusions.experts import ExpertsPass
 from ortgdn.fusions.fold_qk_norm import FoldQKNormPass
 from ortgdn.fusions.gated_delta_mixer.fusion import GatedDeltaMixerPass, Progress
 from ortgdn.fusions.indexer.fusion import IndexerPass
-from ortgdn.fusions.layer.mixer import is_mixer
+from ortgdn.fusions.layer.mixer import has_mixer
 from ortgdn.fusions.layer.mixer_pass import MixerPass
 from ortgdn.fusions.layer.replace import Site
 from ortgdn.fusions.native_state import NativeStatePass
@@ -22,7 +22,6 @@ from ortgdn.fusions.ngram.fusion import NGramPass
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.fusions.stock_products import StockProductsPass
 from ortgdn.fusions.stream_mix.fusion import StreamMixPass
-from ortgdn.graph.flow import nested
 from ortgdn.runtime import Device
 from ortgdn.schemas import Ops
 
@@ -48,7 +47,7 @@ class _AroundMixers(Pipeline):
     """Passes that leave a model alone unless it has a mixer, and so needs the library anyway."""
 
     def call(self, model: ir.Model) -> FusionResult:
-        if any(map(is_mixer, nested(model.graph))):
+        if has_mixer(model):
             return super().call(model)
         return FusionResult(model, False, [])
 

@@ -9,10 +9,10 @@ from ortgdn.fusions.attention.layer import ATTENTION, Attention, Heads
 from ortgdn.fusions.attention.reading import PAGED, Site, is_stock_attention, read_attention
 from ortgdn.fusions.attention.stock import fallback
 from ortgdn.fusions.attention.tensors import PACKED, PADDED, Tensors
-from ortgdn.fusions.base import DeclinedError, Finding, FusionPass, Status
+from ortgdn.fusions.base import REFUSALS, DeclinedError, Finding, FusionPass, Status
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.dtypes import FLOAT
-from ortgdn.graph.editing import insert, redirect, sweep
+from ortgdn.graph.editing import insert, sweep, take_over
 from ortgdn.graph.flow import nested
 from ortgdn.graph.functions import attach_fallback
 from ortgdn.graph.matching import op_name
@@ -50,15 +50,13 @@ class AttentionPass(FusionPass):
         for node in stock:
             try:
                 site = self._read(node, tensors[axes[node]])
-            except DeclinedError as error:
-                yield _finding(node.outputs[0], status="declined", reason=str(error))
+            except REFUSALS as error:
+                yield _finding(node.outputs[0]).decline(error)
                 continue
             old = [site.output, *node.outputs[1:3]]
             new = _write(site, node, model).outputs
             for value, output in zip(old, new, strict=False):
-                name, output.shape = value.name, value.shape
-                redirect(value, output)
-                output.name = name
+                take_over(value, output)
             replaced += old
             yield _finding(new[0])
         sweep(model, replaced, nodes)
@@ -66,10 +64,7 @@ class AttentionPass(FusionPass):
     def _read(self, node: ir.Node, tensors: Tensors) -> Site:
         if node.op_type == PAGED and not self.for_packing:
             raise DeclinedError("the library pages its caches otherwise; the engine converts them")
-        try:
-            site = read_attention(node, tensors)
-        except (LookupError, TypeError, ValueError) as error:
-            raise DeclinedError(f"it is malformed ({error!r})") from error
+        site = read_attention(node, tensors)
         slower = site.dialect.cache_type != FLOAT and site.layer.size not in _TENSOR_CORE_HEADS
         if slower and not (self.for_packing or site.layer.selection):
             raise DeclinedError(f"on CUDA, heads of {site.layer.size} are faster on the stock op")
@@ -78,8 +73,8 @@ class AttentionPass(FusionPass):
         return site
 
 
-def _finding(output: ir.Value, status: Status = "fused", reason: str | None = None) -> Finding:
-    return Finding(rewrite=ATTENTION, subject=output.name or "", status=status, reason=reason)
+def _finding(output: ir.Value, status: Status = "fused") -> Finding:
+    return Finding(rewrite=ATTENTION, subject=output.name or "", status=status)
 
 
 def _write(site: Site, old: ir.Node, model: ir.Model) -> ir.Node:

@@ -7,13 +7,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortgdn import schemas
 from ortgdn.graph.builder import Builder
 
 ATTENTION = "GatedAttention"
 INDEXER = "BlockIndexer"
 """The op that makes its `selection`."""
 MOST_IN_A_SECTION = 128
+MROPE_LAYOUTS = ("sectioned", "interleaved")
+"""In the order of the stock `mrope_layout`."""
 _SECTIONS = "ortgdn.mrope"
 
 
@@ -38,6 +39,9 @@ class Sections:
     layout: str = "sectioned"
     height: int = 0
     width: int = 0
+
+    def attributes(self) -> dict[str, Any]:
+        return {f"mrope_{name}": value for name, value in asdict(self).items()}
 
     def note_on(self, node: ir.Node) -> None:
         """Keep them with a stock node that takes no positions, and so has no such attributes."""
@@ -89,7 +93,7 @@ class Attention:
         return {name: value for name, value in inputs.items() if value}
 
     def attributes(self) -> dict[str, Any]:
-        sections = asdict(self.rotation.sections if self.rotation else Sections())
+        sections = self.rotation.sections if self.rotation else Sections()
         return {
             "num_heads": self.heads,
             "kv_num_heads": self.kv_heads,
@@ -98,10 +102,8 @@ class Attention:
             "epsilon": self.epsilon,
             "query_stride": self.query.stride if self.query else 0,
             **{f"{name}_column": part.column for name, part in self.parts().items()},
-            **{f"mrope_{name}": value for name, value in sections.items()},
+            **sections.attributes(),
         }
 
     def write(self, build: Builder, **attributes: Any) -> ir.Node:
-        inputs = map(self.inputs().get, (port.name for port in schemas.ops()[ATTENTION].inputs))
-        attributes |= self.attributes()
-        return build.node(ATTENTION, *inputs, outputs=3, domain=schemas.DOMAIN, **attributes)
+        return build.library_node(ATTENTION, self.inputs(), 3, **attributes | self.attributes())

@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from ortgdn.fusions.attention.layer import Heads, Rotation
 from ortgdn.fusions.attention.rotation import Rotations
-from ortgdn.fusions.attention.tensors import NORMS, RESHAPES, ROTARIES, Tensors
+from ortgdn.fusions.attention.tensors import RESHAPES, ROTARIES, Tensors
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.graph.matching import input_at, is_op, literal, made_by, operand
+from ortgdn.graph.matching import RMS_NORMS, input_at, is_op, literal, made_by, operand, transposes
 from ortgdn.reference.elementwise import Array
 
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
@@ -80,7 +80,7 @@ class Tracer:
             return before if input_at(node, 1) is None or literal(node.inputs[1]) else None
         if is_op(node, "Split", "Slice"):
             return self._uncut(before, node, path.source)
-        if turns and is_op(node, *NORMS) and not path.gain:
+        if turns and is_op(node, *RMS_NORMS) and not path.gain:
             return self._normalised(before, node)
         if gates and is_op(node, "Sigmoid") and not path.gated:
             return replace(before, gated=True)
@@ -110,18 +110,13 @@ class Tracer:
         rows = (1, *self.tensors.tokens)[-2:]
         first: ir.Node | None = node
         shape = (*rows, heads * size)
-        if _swaps_axes(node) and (rotary := operand(node).producer()):
+        if transposes(node, _SWAP_HEADS_AND_TOKENS) and (rotary := operand(node).producer()):
             node, shape = rotary, (*rows, heads, size)
             first = made_by(input_at(node, 0), "Transpose")
-            first = first if first and _swaps_axes(first) else None
+            first = first if first and transposes(first, _SWAP_HEADS_AND_TOKENS) else None
         if node.op_type not in ROTARIES:
             return None
         whole = np.array_equal(path.columns.ravel(), np.arange(heads * size))
         if first is None or not whole or self.tensors.shape(operand(first)) != shape:
             raise DeclinedError(f"it cannot be shown that {node.name} turns each token's heads")
         return replace(path, source=operand(first), rotation=self.rotations.of_node(node, heads))
-
-
-def _swaps_axes(node: ir.Node) -> bool:
-    order = list(node.attributes.get_ints("perm", ())) if is_op(node, "Transpose") else None
-    return order == _SWAP_HEADS_AND_TOKENS

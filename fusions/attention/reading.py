@@ -8,21 +8,15 @@ import onnx_ir as ir
 
 from ortgdn.fusions.attention.layer import INDEXER, Attention, Sections
 from ortgdn.fusions.attention.paths import Path, Tracer
-from ortgdn.fusions.attention.rotation import Rotations, require_plain
+from ortgdn.fusions.attention.rotation import Rotations
 from ortgdn.fusions.attention.selection import selection_of
-from ortgdn.fusions.attention.stock import BIAS, FIRST_GAIN, GROUP_QUERY, WIDTHS, Dialect
+from ortgdn.fusions.attention.stock import BIAS, FIRST_GAIN, GROUP_QUERY, STATE, WIDTHS, Dialect
 from ortgdn.fusions.attention.tensors import Tensors
 from ortgdn.fusions.attention.widths import counts_every_column
-from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.base import DeclinedError, require_plain
+from ortgdn.graph.dims import static_dims
 from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES
-from ortgdn.graph.matching import (
-    declared_type,
-    input_at,
-    only_reader,
-    op_name,
-    operand,
-    static_dims,
-)
+from ortgdn.graph.matching import declared_type, input_at, is_used, only_reader, op_name, operand
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 PAGED = "PagedAttention"
@@ -48,9 +42,7 @@ class _Ports:
 
 
 _PORTS = {
-    GROUP_QUERY: _Ports(
-        ("past_key", "past_value", "seqlens_k", "total_sequence_length"), FIRST_GAIN
-    ),
+    GROUP_QUERY: _Ports(STATE, FIRST_GAIN),
     PAGED: _Ports(("past_key", "past_value", "cu_seqlens", "past_lengths", "block_table"), 12),
 }
 
@@ -96,7 +88,7 @@ class _Reader:
         self.selection = _selection(node)
         known |= {BIAS} if self.selection else set()
         extra = [x for index, x in enumerate(node.inputs) if x and index not in known]
-        extra += [x for x in node.outputs[3:] if x.uses() or x.is_graph_output()]
+        extra += [x for x in node.outputs[3:] if is_used(x)]
         if extra:
             raise DeclinedError(f"its {node.op_type} node also has {extra[0].name}")
         if not (input_at(node, 3) and input_at(node, 4)):

@@ -1,33 +1,21 @@
 """Reading the tables, positions and M-RoPE sections of a stock rotation."""
 
 import math
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.attention.layer import MOST_IN_A_SECTION, Rotation, Sections
+from ortgdn.fusions.attention.layer import MOST_IN_A_SECTION, MROPE_LAYOUTS, Rotation, Sections
 from ortgdn.fusions.attention.tensors import RESHAPES, Tensors
-from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.base import DeclinedError, require_plain
 from ortgdn.graph.builder import typed
 from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES
-from ortgdn.graph.matching import literal, made_by, operand
+from ortgdn.graph.matching import behind, literal, made_by, operand
 from ortgdn.reference.attention import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN
 
-_LAYOUTS = ("sectioned", "interleaved")
-"""In the order of the stock `mrope_layout`."""
 _MOST_CHOICES = 8
-
-
-def require_plain(
-    node: ir.Node, free: Collection[str], plain: Mapping[str, Collection[object]]
-) -> None:
-    """Each attribute that is not `free` must have one of its `plain` values, or else be 0."""
-    for name, attribute in node.attributes.items():
-        if name not in free and attribute.value not in plain.get(name, (0,)):
-            raise DeclinedError(f"its {node.op_type} node has {name}={attribute.value}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +40,7 @@ class Rotations:
         pairs = ours.shape[1]
         if ours != theirs or not 0 < 2 * pairs <= self.size:
             raise DeclinedError("its rotary tables differ in form, or do not fit its heads")
-        if sections.layout not in _LAYOUTS or not all(
+        if sections.layout not in MROPE_LAYOUTS or not all(
             0 <= count <= MOST_IN_A_SECTION for count in (sections.height, sections.width)
         ):
             raise DeclinedError("its M-RoPE sections are malformed")
@@ -65,10 +53,10 @@ class Rotations:
         attributes, tokens = node.attributes, self.tensors.tokens
         ids, cos, sin = (operand(node, index) for index in (1, 2, 3))
         if len(tokens) == 1:  # packed tokens pose as one row
-            ids = _unwrapped(ids)
+            ids = behind(ids, "Identity", "Unsqueeze")
         if node.op_type == "MRotaryEmbedding":
             _, height, width = attributes["mrope_section"].as_ints()
-            sections = Sections(_LAYOUTS[attributes.get_int("mrope_layout", 0)], height, width)
+            sections = Sections(MROPE_LAYOUTS[attributes.get_int("mrope_layout", 0)], height, width)
             turn = replace(self.of_tables(cos, sin, sections), position_ids=ids, three_axes=True)
         elif self._counts_tokens(ids):
             turn = self._looked_up(cos, sin)
@@ -100,9 +88,7 @@ class Rotations:
 
     def _counts_tokens(self, ids: ir.Value) -> bool:
         """Whether the elements of `ids` are 0, 1, ... through all the tokens."""
-        while node := made_by(ids, *RESHAPES):
-            ids = operand(node)
-        node = made_by(ids, "Range")
+        node = made_by(behind(ids, *RESHAPES), "Range")
         wanted = [[0], [math.prod(self.tensors.tokens)], [1]]
         return node is not None and list(map(self.tensors.numbers, node.inputs)) == wanted
 
@@ -127,7 +113,8 @@ class Rotations:
         tensors, rows = self.tensors, self._uncast(rows)
         node, shape = made_by(rows, "Gather", "Where"), tensors.shape(rows) or ()
         if node and shape[:-1] == tensors.tokens and node.op_type == "Gather":
-            table, ids = self._table(operand(node)), _unwrapped(operand(node, 1), "Squeeze")
+            table = self._table(operand(node))
+            ids = behind(operand(node, 1), "Identity", "Squeeze", "Unsqueeze")
             if (pick := made_by(ids, "Gather")) is None:
                 return _Lookup(table, operand(node, 1), None)
             axis = tensors.numbers(operand(pick, 1))
@@ -147,14 +134,8 @@ def _not_looked_up(rows: ir.Value) -> DeclinedError:
     return DeclinedError(f"its rotary angles {rows.name} are not each token's in one stored table")
 
 
-def _unwrapped(ids: ir.Value, *also: str) -> ir.Value:
-    while node := made_by(ids, "Identity", "Unsqueeze", *also):
-        ids = operand(node)
-    return ids
-
-
 def _sections_of(axes: tuple[int, ...]) -> Sections:
-    for layout in _LAYOUTS:
+    for layout in MROPE_LAYOUTS:
         counts = axes.count(1), axes.count(2)
         if np.array_equal(mrope_axes(len(axes), layout, *counts), axes):
             return Sections(layout, *counts)

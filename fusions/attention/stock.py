@@ -12,22 +12,23 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn import schemas
-from ortgdn.fusions.attention.layer import ATTENTION, Attention, Heads, Rotation
+from ortgdn.fusions.attention.layer import ATTENTION, MROPE_LAYOUTS, Attention, Heads, Rotation
 from ortgdn.fusions.attention.selection import selection_bias
 from ortgdn.graph.builder import Builder, dims_of, dtype_of, typed
 from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.editing import discard, redirect
 from ortgdn.graph.flow import nested
-from ortgdn.graph.functions import mention
-from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+from ortgdn.graph.functions import Fallback
+from ortgdn.graph.matching import attribute_values, is_used
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 GROUP_QUERY = "GroupQueryAttention"
 BIAS, FIRST_GAIN, WIDTHS = 10, 14, 16
 """Among its inputs."""
 _TOTAL = 6
 """Its inputs before this one have a batch axis, as has the bias."""
-_STATE = ("past_key", "past_value", "seqlens_k", "total_sequence_length")
+STATE = ("past_key", "past_value", "seqlens_k", "total_sequence_length")
+"""Its inputs after q, k and v, by the names of `GatedAttention`."""
 
 Inputs = Sequence[ir.Value | None]
 
@@ -54,18 +55,9 @@ def group_query_attention(
 
 
 def fallback(layer: Attention, dialect: Dialect, opset: int) -> ir.Function:
-    present = layer.inputs()
-    ports = [port.name for port in schemas.ops()[ATTENTION].inputs]
-    given = {name: ir.Value(name=name) for name in ports[: max(map(ports.index, present)) + 1]}
-    parameters, build = list(given.values()), Builder("attention")
-    absent = [given.pop(name) for name in list(given) if name not in present]
-    given["key"] = mention(build, given["key"], absent)
-    outputs = _Writer(build, layer, dialect, given).write()
-    graph = ir.Graph(
-        parameters, outputs, nodes=build.nodes, opset_imports={"": opset, CONTRIB_DOMAIN: 1}
-    )
-    declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in layer.attributes()]
-    return ir.Function(DOMAIN, ATTENTION, graph=graph, attributes=declared)
+    build = Fallback("attention", ATTENTION, layer.inputs(), "key")
+    outputs = _Writer(build, layer, dialect, build.given).write()
+    return build.function(outputs, layer.attributes(), opset)
 
 
 def take_rows_at_once(function: ir.Function) -> None:
@@ -74,7 +66,7 @@ def take_rows_at_once(function: ir.Function) -> None:
         for whole in choice.attributes["else_branch"].as_graph():
             if whole.op_type == GROUP_QUERY and (query := whole.inputs[0]):
                 build = Builder("at_once")
-                attributes = {name: given.value for name, given in whole.attributes.items()}
+                attributes = attribute_values(whole)
                 inputs, gains = whole.inputs[:FIRST_GAIN], whole.inputs[FIRST_GAIN:]
                 widths = _widths(build, query)
                 stock = group_query_attention(build, inputs, gains, widths, **attributes)
@@ -83,7 +75,7 @@ def take_rows_at_once(function: ir.Function) -> None:
                 for old, new in zip(choice.outputs, stock.outputs, strict=True):
                     redirect(old, new)
     for node in reversed(function):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+        if not any(is_used(value) for value in node.outputs):
             discard([node])
             function.remove(node)
 
@@ -96,7 +88,7 @@ class _Writer:
 
     def write(self) -> list[ir.Value]:
         build, layer, dialect, turn = self.build, self.layer, self.dialect, self.layer.rotation
-        inputs = [*self._operands(), *(self.given[name] for name in _STATE)]
+        inputs = [*self._operands(), *(self.given[name] for name in STATE)]
         options: dict[str, Any] = {"num_heads": layer.heads, "kv_num_heads": layer.kv_heads}
         options |= {"scale": layer.scale} if layer.scale else {}
         if turn and not turn.position_ids:
@@ -179,7 +171,7 @@ class _Writer:
         if turn.three_axes:
             others = [sections.height, sections.width]
             attributes["mrope_section"] = [pairs - sum(others), *others]
-            attributes["mrope_layout"] = int(sections.layout == "interleaved")
+            attributes["mrope_layout"] = MROPE_LAYOUTS.index(sections.layout)
         op_type = "MRotaryEmbedding" if turn.three_axes else "RotaryEmbedding"
         inputs = x, self.given["position_ids"], *self._tables(turn, dtype)
         return self.build.op(op_type, *inputs, domain=CONTRIB_DOMAIN, **attributes)

@@ -12,14 +12,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.graph import products
+from ortgdn.graph.dims import reshape_target, static_dims
 from ortgdn.graph.flow import Flow
-from ortgdn.graph.matching import input_at, literal, made_by, operand, static_dims
+from ortgdn.graph.matching import RMS_NORMS, input_at, literal, made_by, operand
 from ortgdn.reference.elementwise import Array
 
 Shape = tuple[int, ...]
 PADDED, PACKED = (1_000_003, 1_000_033), (1_000_003,)
 """The token axes of the two kinds of decoder."""
-NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
 ROTARIES = ("RotaryEmbedding", "MRotaryEmbedding")
 RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
 """These keep the order of the elements."""
@@ -112,7 +112,7 @@ class Tensors(dict[ir.Value, Tensor]):
         x = self[operand(node)]
         if node.op_type in ROTARIES or node.op_type == "Identity":
             return x
-        if node.op_type in NORMS:  # the gain decides the type
+        if node.op_type in RMS_NORMS:  # the gain decides the type
             return None if value.index() else replace(x, dtype=self[operand(node, 1)].dtype)
         if node.op_type == "Cast":
             dtype = ir.DataType(node.attributes.get_int("to", 0))
@@ -160,11 +160,8 @@ class Tensors(dict[ir.Value, Tensor]):
     def _reshaped(self, node: ir.Node, old: Shape) -> Shape:
         given = self._ints(node, 1)
         if node.op_type == "Reshape":
-            keeps = not node.attributes.get_int("allowzero", 0)
-            new = [old[i] if size == 0 and keeps else size for i, size in enumerate(given)]
-            if -1 in new:
-                new[new.index(-1)] = math.prod(old) // -math.prod(new)
-        elif node.op_type == "Squeeze":
+            return tuple(reshape_target(old, given, node.attributes.get_int("allowzero", 0)))
+        if node.op_type == "Squeeze":
             new = np.delete(old, given).tolist()
         else:
             new = list(old)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
+from ortgdn.fusions.base import REFUSALS, Finding, FusionPass
 from ortgdn.fusions.gated_delta_mixer.merge import Gatherer
 from ortgdn.fusions.gated_delta_mixer.region import (
     CAPTURE_SWITCH,
@@ -89,10 +89,8 @@ class GatedDeltaMixerPass(FusionPass):
             reports.append(report)
             try:
                 sites[index] = _examine(conv, anchor, flow, identifier, report)
-            except DeclinedError as error:
-                report.status, report.reason = "declined", str(error)
-            except (LookupError, TypeError, ValueError) as error:  # nodes that break their schemas
-                report.status, report.reason = "declined", f"it is malformed ({error})"
+            except REFUSALS as error:
+                report.decline(error)
             if self._progress:
                 self._progress(index + 1, len(anchors))
 

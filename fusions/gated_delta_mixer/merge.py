@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortgdn.fusions.gated_delta_mixer.region import LayerInput, Region
 from ortgdn.graph.builder import Builder, Dim, typed
-from ortgdn.graph.matching import input_at, literal
+from ortgdn.graph.matching import attribute_values, input_at, literal
 from ortgdn.graph.products import StoredWeight, matrix
 from ortgdn.graph.streamed import read
 from ortgdn.reference.elementwise import Array
@@ -38,7 +38,7 @@ class _Product:
     def signature(self) -> object:
         """Equal for products that one node can compute."""
         node = self.node
-        attributes = {name: a.value for name, a in node.attributes.items() if name != "N"}
+        attributes = attribute_values(node) | {"N": None}
         weights = [matrix(value) or literal(value) for value in node.inputs[1:]]
         types = [weight and weight.dtype for weight in weights]
         return node.op_type, node.inputs[0], self.mask, attributes, types
@@ -120,7 +120,7 @@ class Gatherer:
             else:
                 tensor = _merge_rows([t for w in weights if (t := literal(w))], runs, width)
             inputs.append(self._build.weight(tensor))
-        attributes = {name: attribute.value for name, attribute in model.attributes.items()}
+        attributes = attribute_values(model)
         if "N" in attributes:
             attributes["N"] = width
         value = self._build.op(model.op_type, *inputs, domain=model.domain, **attributes)

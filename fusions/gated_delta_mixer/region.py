@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.graph import products
+from ortgdn.graph.dims import static_dims
 from ortgdn.graph.dtypes import FLOAT_TYPES
 from ortgdn.graph.flow import SHAPE_OPS, Flow, Kind, nested
-from ortgdn.graph.matching import declared_type, input_at, literal, static_dims
+from ortgdn.graph.matching import declared_type, input_at, literal
 
 RAGGED_CONV = "VarlenCausalConvWithState"
 RECURRENCES = ("GatedDeltaNet", "LinearAttention", "Scan", "Loop")

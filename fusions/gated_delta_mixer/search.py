@@ -24,13 +24,9 @@ from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit import Audit
 from ortgdn.fusions.gated_delta_mixer.identify import trials
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import Taps
-from ortgdn.fusions.gated_delta_mixer.identify.cutout import (
-    Cutout,
-    cut_out,
-    fingerprint,
-    with_bodies,
-)
+from ortgdn.fusions.gated_delta_mixer.identify.cutout import Cutout, cut_out, with_bodies
 from ortgdn.fusions.gated_delta_mixer.identify.errors import errors
+from ortgdn.fusions.gated_delta_mixer.identify.fingerprint import fingerprint
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.probe import Probe
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError

@@ -40,9 +40,7 @@ class IndexerPass(FusionPass):
                     replaced += _replace(model, node, plain)
                     yield Finding(rewrite=INDEXER, subject=subject)
             except DeclinedError as error:
-                yield Finding(
-                    rewrite=INDEXER, subject=subject, status="declined", reason=str(error)
-                )
+                yield Finding(rewrite=INDEXER, subject=subject).decline(error)
         sweep(model, replaced, nodes)
 
 

@@ -1,12 +1,11 @@
 """An indexer, whoever wrote it, and its `BlockIndexer` node."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from ortgdn import schemas
 from ortgdn.fusions.attention.layer import INDEXER, Sections
 from ortgdn.graph.builder import Builder
 
@@ -31,13 +30,11 @@ class Indexer:
         return self.token_budget + self.compress_ratio - 1
 
     def attributes(self) -> dict[str, Any]:
-        own = asdict(self)
-        sections = own.pop("sections")
-        return own | {f"mrope_{name}": value for name, value in sections.items()}
+        own = {name: value for name, value in vars(self).items() if name != "sections"}
+        return own | self.sections.attributes()
 
     def write(self, build: Builder, inputs: Mapping[str, ir.Value]) -> ir.Node:
         """`inputs` go by their names in the schema."""
-        operands = (inputs.get(port.name) for port in schemas.ops()[INDEXER].inputs)
-        node = build.node(INDEXER, *operands, outputs=2, domain=schemas.DOMAIN, **self.attributes())
+        node = build.library_node(INDEXER, inputs, 2, **self.attributes())
         node.outputs[0].dtype = ir.DataType.INT32
         return node

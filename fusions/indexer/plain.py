@@ -18,6 +18,7 @@ from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.indexer.layer import Indexer
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.dtypes import FLOAT, INT32, INT64
+from ortgdn.graph.functions import Fallback
 
 INPUTS = [port.name for port in schemas.ops()[INDEXER].inputs[:8]]
 """Those of the padded form."""
@@ -62,11 +63,8 @@ class PlainIndexer:
         return cls(layer, ir.DataType(note["dtype"]), operator.index(note["pairs"]))
 
     def function(self, opset: int) -> ir.Function:
-        build, given = Builder("indexer"), {name: ir.Value(name=name) for name in INPUTS}
-        outputs = self.write(build, given)
-        graph = ir.Graph([*given.values()], outputs, nodes=build.nodes, opset_imports={"": opset})
-        declared = [ir.Attr(x, ir.AttributeType.UNDEFINED, None) for x in self.layer.attributes()]
-        return ir.Function(schemas.DOMAIN, INDEXER, graph=graph, attributes=declared)
+        build = Fallback("indexer", INDEXER, INPUTS, "projection")
+        return build.function(self.write(build, build.given), self.layer.attributes(), opset)
 
 
 class _Writer:

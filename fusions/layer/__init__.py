@@ -5,12 +5,16 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
+from ortgdn import schemas
+from ortgdn.graph.builder import Dim, dims_of, dtype_of
+from ortgdn.graph.dtypes import FLOAT
+
 StateLayout = Literal["vk", "kv"]
 
 MIXER = "GatedDeltaMixer"
 STOCK_QK_EPSILON = 1e-12
 """The epsilon of `GatedDeltaNet`'s own q/k norm."""
-OUTPUTS = ("output", "present_conv", "present_recurrent", "conv_update", "recurrent_update")
+OUTPUTS = tuple(port.name for port in schemas.ops()[MIXER].outputs)
 SIZE_ATTRIBUTES = {
     "num_key_heads": "key_heads",
     "num_value_heads": "value_heads",
@@ -119,3 +123,23 @@ class LayerOutputs:
     def present(self) -> list[ir.Value]:
         """The outputs that exist, in the mixer's order."""
         return [value for value in vars(self).values() if value is not None]
+
+
+def output_types(layer: Layer) -> list[tuple[ir.DataType, list[Dim]]]:
+    """The type and shape of each of a layer's outputs, in the mixer's order."""
+    geometry, capacity = layer.geometry, layer.state_update_capacity
+    dtype, tokens = dtype_of(layer.projection), dims_of(layer.projection)[:-1]
+    rows = requests = tokens[0] if layer.cu_seqlens is None else None
+    if past := layer.past_recurrent or layer.past_conv:
+        rows = dims_of(past)[0]
+        if layer.state_slots is None:
+            requests = rows
+    state_type = dtype_of(layer.past_recurrent) if layer.past_recurrent else FLOAT
+    types: list[tuple[ir.DataType, list[Dim]]] = [
+        (dtype, [*tokens, geometry.value_channels]),
+        (dtype, [rows, geometry.conv_channels, layer.history]),
+        (state_type, [rows, *geometry.state_shape(layer.state_layout)]),
+        (dtype, [requests, capacity, geometry.conv_channels]),
+        (FLOAT, [requests, geometry.capsule_size(capacity)]),
+    ]
+    return types if capacity else types[:3]

@@ -6,34 +6,14 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.fusions.layer import STOCK_QK_EPSILON, Layer, LayerOutputs
-from ortgdn.graph.builder import END, Builder, Dim, dims_of, dtype_of, typed
+from ortgdn.fusions.layer import STOCK_QK_EPSILON, Layer, LayerOutputs, output_types
+from ortgdn.graph.builder import END, Builder, dims_of, dtype_of, typed
 from ortgdn.graph.dtypes import FLOAT, INT32, INT64
 from ortgdn.runtime import Device
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 _CLOSED_GATE = -3e4
 """As `a` it stops the decay and as `b` the update, so the token leaves the state alone."""
-
-
-def output_types(layer: Layer) -> list[tuple[ir.DataType, list[Dim]]]:
-    """The type and shape of each of a layer's outputs, in the mixer's order."""
-    geometry, capacity = layer.geometry, layer.state_update_capacity
-    dtype, tokens = dtype_of(layer.projection), dims_of(layer.projection)[:-1]
-    rows = requests = tokens[0] if layer.cu_seqlens is None else None
-    if past := layer.past_recurrent or layer.past_conv:
-        rows = dims_of(past)[0]
-        if layer.state_slots is None:
-            requests = rows
-    state_type = dtype_of(layer.past_recurrent) if layer.past_recurrent else FLOAT
-    types: list[tuple[ir.DataType, list[Dim]]] = [
-        (dtype, [*tokens, geometry.value_channels]),
-        (dtype, [rows, geometry.conv_channels, layer.history]),
-        (state_type, [rows, *geometry.state_shape(layer.state_layout)]),
-        (dtype, [requests, capacity, geometry.conv_channels]),
-        (FLOAT, [requests, geometry.capsule_size(capacity)]),
-    ]
-    return types if capacity else types[:3]
 
 
 def write_contrib(build: Builder, layer: Layer, device: Device) -> LayerOutputs:

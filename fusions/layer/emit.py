@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from ortgdn.fusions.layer import Layer, LayerOutputs
-from ortgdn.fusions.layer.contrib import output_types, write_contrib
+from ortgdn.fusions.layer import Layer, LayerOutputs, output_types
+from ortgdn.fusions.layer.contrib import write_contrib
 from ortgdn.fusions.layer.mixer import write_mixer
 from ortgdn.graph.builder import Builder, typed
 from ortgdn.runtime import Device

@@ -41,6 +41,6 @@ class MixerPass(FusionPass):
                     new.meta[LAYER_NUMBER] = number
                     replaced += [exit.value for exit in site.exits]
             except DeclinedError as error:
-                finding.status, finding.reason = "declined", str(error)
+                finding.decline(error)
             yield finding
         sweep(model, replaced, nodes)

@@ -1,6 +1,5 @@
 """Replacing the nodes of a known layer with new ones."""
 
-import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,6 +9,7 @@ from ortgdn.fusions.layer import OUTPUTS, Layer, LayerOutputs
 from ortgdn.fusions.layer.emit import emit_layer
 from ortgdn.fusions.layer.mixer import read_mixer
 from ortgdn.graph.builder import Builder, dtype_of
+from ortgdn.graph.dims import reshape_target
 from ortgdn.graph.editing import insert, redirect
 from ortgdn.graph.matching import declared_type
 from ortgdn.runtime import Device
@@ -27,12 +27,12 @@ class Exit:
     switch: ir.Value | None = None
     """An integer that makes it zeros by being 0."""
 
-    def shape_from(self, shape: tuple[int, ...]) -> tuple[float, ...]:
-        """The exit's shape when the mixer's output has `shape`."""
-        if self.reshape is None:
-            return shape
-        sizes = [size or shape[axis] for axis, size in enumerate(self.reshape)]
-        return tuple(math.prod(shape) / -math.prod(sizes) if size < 0 else size for size in sizes)
+    def shape_from(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The exit's shape when the mixer's output has `shape`, if it can be made of that."""
+        try:
+            return tuple(reshape_target(shape, self.reshape)) if self.reshape else shape
+        except ValueError:
+            return None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortgdn import schemas
-from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
+from ortgdn.fusions.base import REFUSALS, Finding, FusionPass
 from ortgdn.fusions.ngram.lookup import LookupSite
 from ortgdn.fusions.ngram.mixer import MixerSite
 from ortgdn.fusions.ngram.stock import EMBEDDING, GATE, HASH, MIXER, Lookup, Mixer
@@ -15,9 +14,9 @@ from ortgdn.graph.builder import Builder
 from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.editing import discard, insert, redirect, sweep
 from ortgdn.graph.flow import nested
-from ortgdn.graph.functions import attach_fallback, mention
+from ortgdn.graph.functions import Fallback, attach_fallback
 from ortgdn.graph.matching import op_name
-from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 _SITES: Mapping[str, tuple[str, type[LookupSite | MixerSite]]] = {
     HASH: (EMBEDDING, LookupSite),
@@ -47,10 +46,9 @@ class NGramPass(FusionPass):
             (name, read), build = _SITES[node.op_type], Builder(f"{subject}/fused")
             try:
                 site = read(node, build)
-            except (DeclinedError, LookupError, TypeError, ValueError) as error:
+            except REFUSALS as error:
                 discard(build.nodes)
-                reason = str(error) if isinstance(error, DeclinedError) else "it is malformed"
-                yield Finding(rewrite=name, subject=subject, status="declined", reason=reason)
+                yield Finding(rewrite=name, subject=subject).decline(error)
                 continue
             fused = _write(name, site.half, build, model)
             for output in fused.outputs:
@@ -66,25 +64,10 @@ class NGramPass(FusionPass):
 
 
 def _write(name: str, half: Lookup | Mixer, build: Builder, model: ir.Model) -> ir.Node:
-    inputs = [getattr(half, port.name, None) for port in schemas.ops()[name].inputs]
-    node = build.node(name, *inputs, outputs=2, domain=DOMAIN, **half.attributes())
-    attach_fallback(model, [node], _fallback(node, half, model.opset_imports[""]))
+    inputs = {port: x for port, x in vars(half).items() if isinstance(x, ir.Value)}
+    node = build.library_node(name, inputs, 2, **half.attributes())
+    body = Fallback("ngram", name, inputs, "past_ids")  # only a lookup leaves inputs out
+    given: dict[str, Any] = body.given
+    outputs = replace(half, **given).write(body)
+    attach_fallback(model, [node], body.function(outputs, node.attributes, model.opset_imports[""]))
     return node
-
-
-def _fallback(node: ir.Node, half: Lookup | Mixer, opset: int) -> ir.Function:
-    ports, build = schemas.ops()[node.op_type].inputs[: len(node.inputs)], Builder("ngram")
-    parameters = [ir.Value(name=port.name) for port in ports]
-    given: dict[str, Any] = {
-        port.name: parameter
-        for port, parameter, value in zip(ports, parameters, node.inputs, strict=True)
-        if value
-    }
-    if absent := [parameter for parameter in parameters if parameter.name not in given]:
-        given["past_ids"] = mention(build, given["past_ids"], absent)
-    outputs = replace(half, **given).write(build)
-    graph = ir.Graph(
-        parameters, outputs, nodes=build.nodes, opset_imports={"": opset, CONTRIB_DOMAIN: 1}
-    )
-    declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in node.attributes]
-    return ir.Function(DOMAIN, node.op_type, graph=graph, attributes=declared)

@@ -8,17 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.ngram.matching import (
-    downstream,
-    histories,
-    is_written_by,
-    upstream,
-    weight_shape,
-)
+from ortgdn.fusions.ngram.matching import downstream, histories, upstream, weight_shape
 from ortgdn.fusions.ngram.stock import Lookup, integer_codebook
 from ortgdn.graph.builder import Builder, typed
+from ortgdn.graph.dims import static_dims
 from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES, INT64
-from ortgdn.graph.matching import input_at, is_op, literal, operand, scalar, static_dims
+from ortgdn.graph.matching import input_at, is_op, is_used, literal, operand, scalar
+from ortgdn.graph.template import is_written_by
 
 _PAST, _OFFSETS, _EOS, _SEGMENTS = range(3, 7)
 _MOST_ORDER = 8
@@ -138,7 +134,7 @@ class LookupSite:
 
     def _read_state(self) -> None:
         half, build, self._present = self.half, self._build, self._hashing.outputs[-1]
-        if self._present.uses() or self._present.is_graph_output():
+        if is_used(self._present):
             state = half.remembered(build, half.past_ids)
             batch = (static_dims(half.past_ids) or [None])[0]
             dims = [batch if isinstance(batch, int) else ir.SymbolicDim(batch), half.order - 1, 1]

@@ -1,16 +1,15 @@
-"""Following values through reshapes, and comparing nodes with those that `stock` writes."""
+"""Finding the way from one part of an n-gram block to the next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.ngram.stock import last_rows
-from ortgdn.graph.builder import Builder
-from ortgdn.graph.editing import discard
-from ortgdn.graph.matching import is_op, literal, made_by, operand, static_dims
+from ortgdn.graph.dims import static_dims
+from ortgdn.graph.matching import is_op, literal, operand
+from ortgdn.graph.template import is_written_by
 
 
 def is_view(node: ir.Node) -> bool:
@@ -46,37 +45,6 @@ def upstream(value: ir.Value, *operands: int) -> ir.Value | None:
             return None
         value = source
     return value
-
-
-def is_written_by(write: Callable[[Builder], ir.Value], value: ir.Value) -> bool:
-    build = Builder("pattern")
-    try:
-        return _same(write(build), value, set(build.nodes))
-    finally:
-        discard(build.nodes)
-
-
-def _same(pattern: ir.Value | None, value: ir.Value | None, written: set[ir.Node]) -> bool:
-    if not (pattern and value and (wanted := pattern.producer()) in written):
-        return pattern is value
-    assert wanted is not None
-    if tensor := literal(pattern):
-        found = literal(value)
-        alike = found is not None and (found.dtype, found.shape) == (tensor.dtype, tensor.shape)
-        return alike and found is not None and np.array_equal(found.numpy(), tensor.numpy())
-    node = made_by(value, wanted.op_type)
-    return (
-        node is not None
-        and _settings(node) == _settings(wanted)
-        and len(node.inputs) == len(wanted.inputs)
-        and all(_same(*pair, written) for pair in zip(wanted.inputs, node.inputs, strict=True))
-    )
-
-
-def _settings(node: ir.Node) -> dict[str, object]:
-    """Without those that tools write out at their defaults."""
-    given = {name: attribute.value for name, attribute in node.attributes.items()}
-    return {name: value for name, value in given.items() if value and name != "saturate"}
 
 
 def histories(past: ir.Value) -> Iterator[tuple[ir.Value, ir.Value, ir.Value | None]]:

@@ -4,17 +4,18 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from ortgdn.fusions.base import DeclinedError
+from ortgdn.fusions.base import DeclinedError, require_plain
 from ortgdn.fusions.ngram.matching import downstream, histories, unviewed, weight_shape
 from ortgdn.fusions.ngram.stock import CONV, Mixer
 from ortgdn.graph.builder import Builder
-from ortgdn.graph.matching import input_at, literal, made_by, operand, static_dims
+from ortgdn.graph.dims import static_dims
+from ortgdn.graph.matching import input_at, is_used, literal, made_by, operand, transposes
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 _NEARBY = 5
 """Nodes from the gate to the conv, and from there to the sum."""
 _TURNED = [0, 2, 1]
-_PLAIN = {"ndim": 1, "state_channels_last": -1}
+_PLAIN = {"ndim": (1,), "state_channels_last": (-1,)}
 """The conv's further attributes, where their defaults are not 0."""
 
 
@@ -63,11 +64,10 @@ class MixerSite:
         for node in filter(None, (x.producer() for x in downstream(normed, _NEARBY))):
             if (node.domain, node.op_type) != (CONTRIB_DOMAIN, CONV):
                 continue
-            given = {name: attribute.value for name, attribute in node.attributes.items()}
-            self._channels_last = given.pop("channels_last", 0)
-            given.pop("dilation", None)
-            silu = given.pop("activation", None) in ("silu", "swish")
-            if not silu or input_at(node, 2) or any(given[n] != _PLAIN.get(n, 0) for n in given):
+            require_plain(node, ("activation", "channels_last", "dilation"), _PLAIN)
+            self._channels_last = node.attributes.get_int("channels_last", 0)
+            silu = node.attributes.get_string("activation") in ("silu", "swish")
+            if not silu or input_at(node, 2):
                 raise DeclinedError("its conv is not a plain one with SiLU and no bias")
             if self._before_turn(operand(node)) is normed:
                 return node
@@ -91,7 +91,7 @@ class MixerSite:
         raise DeclinedError("its gated value and its conv are not added to the streams")
 
     def _find_present(self, conv: ir.Node, past: ir.Value) -> tuple[ir.Value, ir.Value | None]:
-        if (own := conv.outputs[1]).uses() or own.is_graph_output():
+        if is_used(own := conv.outputs[1]):
             return own, None
         for new, present, lengths in histories(past) if self._channels_last else ():
             if new is operand(conv):
@@ -102,9 +102,8 @@ class MixerSite:
         """The source of `value`, behind the transpose that a channels-first conv needs."""
         if self._channels_last:
             return unviewed(value)
-        turn = made_by(unviewed(value), "Transpose")
-        turns = turn is not None and [*turn.attributes.get_ints("perm", [])] == _TURNED
-        return unviewed(operand(turn)) if turn and turns else None
+        turn = unviewed(value).producer()
+        return unviewed(operand(turn)) if turn and transposes(turn, _TURNED) else None
 
     def _turned(self, state: ir.Value) -> ir.Value:
         return state if self._channels_last else self._build.op("Transpose", state, perm=_TURNED)

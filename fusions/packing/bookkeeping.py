@@ -5,7 +5,6 @@ nothing else than the lengths and positions that the engine gives.
 """
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,9 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.packing.layout import Layout
+from ortgdn.graph.dims import reshape_target, static_dims
 from ortgdn.graph.flow import SHAPE_OPS
-from ortgdn.graph.matching import literal, static_dims
+from ortgdn.graph.matching import attribute_values, literal
 from ortgdn.reference.elementwise import Array
 
 _LONGEST_CALL = 2**20
@@ -83,7 +83,7 @@ class Bookkeeping:
             raise DeclinedError(f"takes an index or a length from the tokens, in {value.name}")
         if node is None:
             return [_feed(value, call) for call in self.calls]
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        attributes = attribute_values(node)
         if node.op_type in SHAPE_OPS and (source := node.inputs[0]):
             part = slice(attributes.get("start"), attributes.get("end"))
             shapes = (np.array(shape, np.int64) for shape in self._shapes(source))
@@ -121,14 +121,6 @@ def _feed(value: ir.Value, call: Call) -> Array:
     else:
         raise DeclinedError(f"needs the input {name}")
     return feed.astype((value.dtype or ir.DataType.INT64).numpy())
-
-
-def reshape_target(shape: Sequence[int], target: Array, allowzero: int = 0) -> list[int]:
-    dims = [d if d or allowzero else shape[i] for i, d in enumerate(target.tolist())]
-    dims = [math.prod(shape) // max(-math.prod(dims), 1) if d < 0 else d for d in dims]
-    if math.prod(dims) != math.prod(shape):
-        raise ValueError(f"{list(shape)} cannot become {target.tolist()}")
-    return dims
 
 
 def slices(

@@ -11,8 +11,9 @@ from ortgdn import schemas
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.packing.layout import MIXES, Layout, Tokens
 from ortgdn.fusions.packing.stock_ops import Outputs, Site
+from ortgdn.graph.dims import static_dims
 from ortgdn.graph.dtypes import FLOAT_TYPES
-from ortgdn.graph.matching import static_dims
+from ortgdn.graph.matching import behind, made_by, operand
 from ortgdn.schemas import Op, onnx_shapes
 from ortgdn.schemas.step import State, Step
 
@@ -121,29 +122,22 @@ def _require_plain(site: Site, role: str, value: ir.Value) -> None:
 
 def _require_carried(name: str, past: ir.Value | None, present: ir.Value | None) -> None:
     """A state must come from an input and go to that input's output, at most in another float."""
-    source = _past_identities(past)
-    if source and (cast := source.producer()) and cast.op_type == "Cast":
-        source = _past_identities(cast.inputs[0])
+    source = past and _uncast(past)
     if not (source and source.is_graph_input() and source.dtype in FLOAT_TYPES):
-        through = f", but from the {n.op_type} node {n.name}" if (n := _maker(source)) else ""
+        maker = source and source.producer()
+        through = f", but from the {maker.op_type} node {maker.name}" if maker else ""
         raise DeclinedError(f"does not get its {name} from an input of the model{through}")
     assert source.graph is not None
     suffix = str(source.name).partition(".")[2]  # past.0.conv goes with present.0.conv
     named = (x for x in source.graph.outputs if x.name == f"present.{suffix}")
-    if not (result := _past_identities(next(named, None))):
+    if not (output := next(named, None)):
         raise DeclinedError(f"takes {source.name}, but the model has no present.{suffix}")
-    if (cast := result.producer()) and cast.op_type == "Cast":
-        result = _past_identities(cast.inputs[0])
-    if result is not present:
-        through = f" but by the {n.op_type} node {n.name}" if (n := _maker(result)) else ""
+    if (result := _uncast(output)) is not present:
+        through = f" but by the {n.op_type} node {n.name}" if (n := result.producer()) else ""
         raise DeclinedError(f"takes {source.name}, and present.{suffix} is not made by it{through}")
 
 
-def _past_identities(value: ir.Value | None) -> ir.Value | None:
-    while (node := _maker(value)) and node.op_type == "Identity":
-        value = node.inputs[0]
-    return value
-
-
-def _maker(value: ir.Value | None) -> ir.Node | None:
-    return value.producer() if value else None
+def _uncast(value: ir.Value) -> ir.Value:
+    """Behind at most one `Cast`."""
+    cast = made_by(value := behind(value, "Identity"), "Cast")
+    return behind(operand(cast), "Identity") if cast else value

@@ -35,7 +35,7 @@ def join_embedding(decoder: ir.Model, embedding: ir.Model) -> None:
     if not (ids := inputs.get(_IDS)):
         ids = typed(ir.Value(name=_IDS), ir.DataType.INT64, dims_of(embeds)[:-1])
         graph.inputs.append(ids)
-    nodes, leaves = flow.ancestry([rows], lambda _: False)
+    nodes, leaves = flow.ancestry([rows])
     copies: dict[ir.Value | None, ir.Value | None] = {None: None}
     for leaf in leaves:
         copies[leaf] = ids if leaf.name == _IDS else _copy(leaf)
@@ -63,12 +63,12 @@ def _lookup(flow: Flow, value: ir.Value) -> ir.Value:
     """What `value` is for text. It follows from the token ids alone."""
 
     def inputs_of(x: ir.Value) -> set[str | None]:
-        leaves = flow.ancestry([x], lambda _: False)[1]
+        leaves = flow.ancestry([x])[1]
         return {leaf.name for leaf in leaves if not leaf.is_initializer()}
 
     flattened = False
     while node := value.producer():
-        branches = any(map(subgraphs, flow.ancestry([value], lambda _: False)[0]))
+        branches = any(map(subgraphs, flow.ancestry([value])[0]))
         plain = inputs_of(value) == {_IDS} and not branches
         if plain and not (flattened and node.op_type in (*_RESHAPES, "Identity")):
             return value

@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
-from ortgdn.fusions.packing.bookkeeping import Bookkeeping, reshape_target, slices
+from ortgdn.fusions.packing.bookkeeping import Bookkeeping, slices
 from ortgdn.fusions.packing.layout import MIXES, Layout, Tokens, broadcast, reshaped
+from ortgdn.graph.dims import reshape_target
 from ortgdn.graph.matching import input_at
 from ortgdn.reference.elementwise import Array
 

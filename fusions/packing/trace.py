@@ -9,11 +9,11 @@ from ortgdn.fusions.packing.bookkeeping import Bookkeeping
 from ortgdn.fusions.packing.declared_ops import Declared
 from ortgdn.fusions.packing.layout import Layout, Tokens
 from ortgdn.fusions.packing.stock_ops import RULES, Outputs, Site
+from ortgdn.graph.dims import static_dims
 from ortgdn.graph.flow import Flow, Kind
-from ortgdn.graph.matching import literal, static_dims
+from ortgdn.graph.matching import LOOKUPS, literal
 
 _STOCK_DOMAINS = ("", "ai.onnx", schemas.CONTRIB_DOMAIN)
-_LOOKUPS = frozenset({"Gather", "GatherBlockQuantized"})
 _DECODING = frozenset({"Cast", "DequantizeLinear", "Identity", "Reshape", "Transpose"})
 
 
@@ -31,7 +31,7 @@ class Trace:
         self.stateful: list[Declared] = []
         self._books = Bookkeeping(context, self.layouts)
 
-        needed, moving = set(self._flow.ancestry([logits], lambda _: False)[0]), {ids}
+        needed, moving = set(self._flow.ancestry([logits])[0]), {ids}
         for node in graph:
             if node in needed and not moving.isdisjoint(self._flow.content_operands(node)):
                 moving.update(node.outputs)
@@ -47,8 +47,8 @@ class Trace:
         readers = self._readers(ids)
         while len(readers) == 1 and readers[0].outputs[0] in self.views:
             readers = self._readers(readers[0].outputs[0])
-        readers, found = [node for node in readers if node.op_type in _LOOKUPS], None
-        while len(readers) == 1 and readers[0].op_type in (_DECODING if found else _LOOKUPS):
+        readers, found = [node for node in readers if node.op_type in LOOKUPS], None
+        while len(readers) == 1 and readers[0].op_type in (_DECODING if found else LOOKUPS):
             found = readers[0].outputs[0]
             readers = self._readers(found)
         layout = self.layouts[found] if found else None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from ortgdn.fusions.packing.trace import Trace
 from ortgdn.graph.builder import Builder, dtype_of
 from ortgdn.graph.dtypes import FLOAT, INT32
 from ortgdn.graph.flow import Flow
+from ortgdn.graph.matching import LOOKUPS, attribute_values
 from ortgdn.reference.sampling import MOST_ALTERNATIVES, OPTIONS, SETTINGS
 from ortgdn.schemas.step import PoolKind
 
@@ -92,7 +93,7 @@ class StepWriter(Builder):
             for port in op.inputs
             if port.name not in absent
         }
-        node = self._call(op, inputs, {}, len(op.outputs))
+        node = self.library_node(op.name, inputs, len(op.outputs))
         for port, value in zip(op.outputs, node.outputs, strict=True):
             self._output(value, port.name, self._forms.get(port.name, Form()).dtype)
         return node
@@ -112,7 +113,7 @@ class StepWriter(Builder):
         given = zip((port.name for port in source.inputs), old.inputs, strict=False)
         inputs = {name: x for name, x in given if x and name not in step.drops}
         dropped = {a.name for a in source.attributes} - {a.name for a in op.attributes}
-        attributes = {name: a.value for name, a in old.attributes.items() if name not in dropped}
+        attributes = {name: x for name, x in attribute_values(old).items() if name not in dropped}
         attributes |= step.attributes
         for name in inputs.keys() & step.tokens:
             x = inputs[name]
@@ -133,7 +134,7 @@ class StepWriter(Builder):
             raise DeclinedError(f"{op.name} cannot undo rejected drafts: use no drafter")
 
         names = [p.name for p in op.outputs if self._verify_tokens or p.name not in updates]
-        node = self._call(op, inputs, attributes, len(names))
+        node = self.library_node(op.name, inputs, len(names), **attributes)
         outputs = dict(zip(names, node.outputs, strict=True))
         for port in op.outputs:
             if port.name in outputs and port.type in declared.types:
@@ -175,7 +176,7 @@ class StepWriter(Builder):
         narrow = self.reshape(self._words_at("places"), layout.pattern)
         wide = self.cast(narrow, INT32, layout.dtype)
         for node, index in list(ids.uses()):
-            looks_up = index == 1 and node.op_type in ("Gather", "GatherBlockQuantized")
+            looks_up = index == 1 and node.op_type in LOOKUPS
             node.replace_input_with(index, narrow if looks_up else wide)
 
     def _finish(self) -> None:
@@ -202,7 +203,7 @@ class StepWriter(Builder):
         """After the last node that is `needed` for every token, those without logits can go."""
         flow, logits = Flow(self._graph), sampler.inputs[0]
         assert logits is not None
-        head = set(flow.ancestry(needed, lambda _: False)[0])
+        head = set(flow.ancestry(needed)[0])
         tail, entries = flow.ancestry([logits], lambda value: value.producer() in head)
         later = {*tail, sampler}
         for entry in entries:
@@ -216,12 +217,6 @@ class StepWriter(Builder):
         sizes, axis = layout.shape(1), layout.axis or 0
         flat = self.reshape(value, [math.prod(sizes[:axis]), -1, math.prod(sizes[axis:])])
         return self.reshape(self.op("Gather", flat, self._input("rows"), axis=1), layout.pattern)
-
-    def _call(
-        self, op: schemas.Op, inputs: Mapping[str, ir.Value], attributes: Any, outputs: int
-    ) -> ir.Node:
-        operands = (inputs.get(port.name) for port in op.inputs)
-        return self.node(op.name, *operands, outputs=outputs, domain=op.domain, **attributes)
 
     def _words_at(self, places: str) -> ir.Value:
         return self.op("Gather", self._input("words"), self._input(places))

@@ -1,6 +1,6 @@
 """The stock ops that compute a `Projection` or `Experts` node where the library is not loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,11 @@ from ortgdn import schemas
 from ortgdn.fusions.products.fused import FIRST_MATRIX, GAIN, PROJECTION, Signature, signature_of
 from ortgdn.fusions.products.matrices import Form
 from ortgdn.graph import fp8
-from ortgdn.graph.builder import Builder
 from ortgdn.graph.dtypes import FLOAT
-from ortgdn.graph.functions import mention
-from ortgdn.graph.matching import op_name
-from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+from ortgdn.graph.flow import nested
+from ortgdn.graph.functions import Fallback, attach_fallback, body_of
+from ortgdn.graph.matching import attribute_values, op_name
+from ortgdn.schemas import CONTRIB_DOMAIN
 
 _AXES_AS_INPUT = 18
 """The opset from which `ReduceMean` takes its axes as an input."""
@@ -27,8 +27,8 @@ class Call:
     op: str
     signature: Signature
     attributes: tuple[tuple[str, Any], ...]
-    given: tuple[bool, ...]
-    """Which inputs are present."""
+    present: tuple[str, ...]
+    """The names of the inputs that it gives."""
     gain_type: ir.DataType | None
 
     @classmethod
@@ -36,9 +36,10 @@ class Call:
         op, signature, gain = op_name(node), signature or signature_of(node), node.inputs[GAIN]
         assert op is not None
         assert signature is not None
-        attributes = tuple((name, attribute.value) for name, attribute in node.attributes.items())
-        given = tuple(value is not None for value in node.inputs)
-        return cls(op, signature, attributes, given, gain.dtype if gain else None)
+        attributes = tuple(attribute_values(node).items())
+        ports = zip(schemas.ops()[op].inputs, node.inputs, strict=False)
+        present = tuple(port.name for port, value in ports if value is not None)
+        return cls(op, signature, attributes, present, gain.dtype if gain else None)
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,11 @@ class Stored:
         ]
 
 
-class Body(Builder):
+class Body(Fallback):
     def __init__(self, call: Call, opset: int) -> None:
-        super().__init__("fallback")
+        super().__init__("fallback", call.op, call.present, call.present[0])
+        self.inputs = list(map(self.given.get, self.parameters))
+        """In the op's order, with None for those that the call leaves out."""
         self._attributes = dict(call.attributes)
         self._dtype, self._opset = call.signature.dtype, opset
         level = self._attributes.get("accuracy_level")
@@ -99,15 +102,9 @@ class Body(Builder):
             output = self.op("Add", output, self.op("Mul", extra, weight))
         return [output]
 
-    def function(
-        self, call: Call, parameters: list[ir.Value], outputs: list[ir.Value]
-    ) -> ir.Function:
-        for inner in self.nodes:
-            inner.outputs[0].type = inner.outputs[0].shape = None
-        imports = {"": self._opset, CONTRIB_DOMAIN: 1}
-        graph = ir.Graph(parameters, outputs, nodes=self.nodes, opset_imports=imports)
-        attributes = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in self._attributes]
-        return ir.Function(DOMAIN, call.op, graph=graph, attributes=attributes)
+    def finish(self, outputs: Sequence[ir.Value]) -> ir.Function:
+        self.drop_types()
+        return self.function(outputs, self._attributes, self._opset)
 
     def _floats(self, matrix: Stored) -> ir.Value:
         """The dense weights or the scales, in the type of the activations."""
@@ -173,25 +170,35 @@ class Body(Builder):
         )
 
 
-def parameters_of(call: Call) -> tuple[list[ir.Value], list[ir.Value | None]]:
-    """A function's inputs, and the same with None for those that the call leaves out."""
-    ports = schemas.ops()[call.op].inputs[: len(call.given)]
-    parameters = [ir.Value(name=port.name) for port in ports]
-    given = zip(parameters, call.given, strict=True)
-    return parameters, [parameter if is_given else None for parameter, is_given in given]
-
-
 def fallback(call: Call, opset: int) -> ir.Function:
-    """The function for `call`. Its attributes are written into the body."""
-    parameters, given = parameters_of(call)
-    x, gain, residual = given[:FIRST_MATRIX]
-    assert x is not None
-    matrices = Stored.each(call, given[FIRST_MATRIX:])
     body = Body(call, opset)
-    x = mention(body, x, [parameter for parameter in parameters if parameter not in given])
+    x, gain, residual = body.inputs[:FIRST_MATRIX]
+    assert x is not None
+    matrices = Stored.each(call, body.inputs[FIRST_MATRIX:])
     if gain:
         x = body.norm(x, gain, call.gain_type)
     outputs = (body.projection if call.op == PROJECTION else body.experts)(x, matrices)
     if residual:
         outputs = [body.op("Add", residual, outputs[0])]
-    return body.function(call, parameters, outputs)
+    return body.finish(outputs)
+
+
+def attach_fallbacks(
+    model: ir.Model, alike: Mapping[Call, list[ir.Node]], write: Callable[[Call, int], ir.Function]
+) -> None:
+    """Each distinct function gets a name of its own, while the op has names left."""
+    model.opset_imports.setdefault(CONTRIB_DOMAIN, 1)
+    nodes, new = list(nested(model.graph)), {node for each in alike.values() for node in each}
+    before = {node.op_identifier() for node in nodes}
+    taken = {node.op_type for node in nodes if node not in new}
+    names: dict[bytes, str] = {}
+    for call, callers in alike.items():
+        function = write(call, model.opset_imports[""])
+        if (body := body_of(function)) not in names:
+            free = (name for name in schemas.ops()[function.name].names if name not in taken)
+            names[body] = next(free, function.name)
+            taken.add(names[body])
+        function.name = names[body]
+        attach_fallback(model, callers, function)
+    for identifier in before - {node.op_identifier() for node in nodes}:
+        model.functions.pop(identifier, None)

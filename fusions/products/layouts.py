@@ -1,7 +1,7 @@
 """Giving weights a row for each output, without holding them twice."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -9,9 +9,10 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.matrices import KernelMatrix, Layout
 from ortgdn.fusions.products.prepacked import raw_codes
-from ortgdn.graph.builder import typed
+from ortgdn.graph.builder import weight_named
 from ortgdn.graph.editing import add_weight, redirect
 from ortgdn.graph.matching import is_op, literal
+from ortgdn.graph.products import flips
 from ortgdn.graph.streamed import Array, StreamedTensor, read
 
 _ROWS_A_BLOCK = 256
@@ -25,14 +26,10 @@ def require_transposable(weight: ir.Value) -> None:
     for node, index in weight.uses():
         if is_op(node, "Cast", "Identity"):
             require_transposable(node.outputs[0])
-        elif not _flips(node) and not (index and is_op(node, "MatMul", "FusedMatMul", "Gemm")):
+        elif not flips(node) and not (index and is_op(node, "MatMul", "FusedMatMul", "Gemm")):
             raise DeclinedError(
                 f"{node.op_type} reads its weights too, so they would be stored twice"
             )
-
-
-def _flips(node: ir.Node) -> bool:
-    return is_op(node, "Transpose") and node.attributes.get_ints("perm", [1])[0] == 1
 
 
 class RowMajorWeights:
@@ -49,7 +46,11 @@ class RowMajorWeights:
         self.replaced: list[ir.Value] = []
         """The results of `Transpose` nodes that a new weight has taken the place of."""
 
-    def of(self, matrix: KernelMatrix) -> ir.Value:
+    def inputs(self, matrices: Iterable[KernelMatrix]) -> list[ir.Value | None]:
+        """A node's three inputs for each matrix."""
+        return [x for each in matrices for x in (self._of(each), each.scales, each.zero_points)]
+
+    def _of(self, matrix: KernelMatrix) -> ir.Value:
         weight, tensor = matrix.weight, literal(matrix.weight)
         assert tensor is not None
         if matrix.layout is Layout.ROWS:
@@ -61,7 +62,7 @@ class RowMajorWeights:
         else:
             name = f"{weight.name}.transposed"
             made = self._embedding_of(tensor) or self._new(name, _transposed(tensor))
-            for node in filter(_flips, weight.consumers()):
+            for node in filter(flips, weight.consumers()):
                 if not node.outputs[0].is_graph_output():
                     redirect(node.outputs[0], made)
                     self.replaced.append(node.outputs[0])
@@ -82,8 +83,7 @@ class RowMajorWeights:
 
     def _new(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         tensor.name = name
-        value = typed(ir.Value(name=name, const_value=tensor), tensor.dtype, tensor.shape.numpy())
-        add_weight(self._graph, value)
+        add_weight(self._graph, value := weight_named(name, tensor))
         return value
 
 

@@ -1,8 +1,9 @@
 """Reading a product of activations and a constant matrix, without reading the matrix."""
 
 import enum
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,7 +12,8 @@ from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.prepacked import raw_shape
 from ortgdn.graph import fp8, products
 from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES
-from ortgdn.graph.matching import input_at, is_op, literal, made_by, operand
+from ortgdn.graph.matching import input_at, is_op, operand
+from ortgdn.graph.products import StoredWeight
 
 _BLOCK_SIZES = (32, 64, 128)
 _ROUGHEST = 4
@@ -41,17 +43,6 @@ class Form:
     has_zero_points: bool = False
     tiling: fp8.Tiling | None = None
     """An FP8 matrix has this, and no `bits`."""
-
-
-@dataclass(frozen=True)
-class Constant:
-    """A constant as it is stored, and what the graph does to it before a product."""
-
-    value: ir.Value
-    tensor: ir.TensorProtocol
-    dtype: ir.DataType
-    """The type that the product sees."""
-    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,20 +102,14 @@ def read_product(node: ir.Node) -> Product:
     return Product(operand(node), matrix, node.outputs[0])
 
 
-def constant(value: ir.Value) -> Constant:
+def constant(value: ir.Value) -> StoredWeight:
     """Sees through transposes of a matrix, and casts that lose nothing."""
-    if (tensor := literal(value)) is not None:
-        return Constant(value, tensor, tensor.dtype)
-    if (node := made_by(value, "Identity", "Cast", "Transpose")) is None:
+    if (weight := products.stored_weight(value)) is None or weight.dequantized:
         raise DeclinedError("its weights are computed, or can be overridden")
-    inner = constant(operand(node))
-    dtype = ir.DataType(node.attributes.get_int("to", inner.dtype))
-    if dtype != inner.dtype and (dtype != FLOAT or inner.dtype not in FLOAT_TYPES):
-        raise DeclinedError(f"its weights are cast from {inner.dtype.name} to {dtype.name}")
-    flips = node.op_type == "Transpose"
-    if flips and (len(inner.tensor.shape) != 2 or node.attributes.get_ints("perm", [1])[0] != 1):
-        raise DeclinedError("its weights are rearranged")
-    return Constant(inner.value, inner.tensor, dtype, inner.transposed != flips)
+    for source, target in itertools.pairwise(weight.types):
+        if target != source and (target != FLOAT or source not in FLOAT_TYPES):
+            raise DeclinedError(f"its weights are cast from {source.name} to {target.name}")
+    return weight
 
 
 def fp8_matrix(value: ir.Value, by_rows: bool, interleaved: int = 1) -> KernelMatrix | None:
@@ -197,7 +182,13 @@ def quantised_matrix(
     return KernelMatrix(form, scales.dtype, codes.value, scales.value, zero_points, level, layout)
 
 
-def rows_shape(weight: Constant, bits: int, layout: Layout) -> tuple[int, ...]:
+def rows_shape(weight: StoredWeight, bits: int, layout: Layout) -> tuple[int, ...]:
     """The shape of the weights, or if they are prepacked that of their raw form."""
     shape = tuple(weight.tensor.shape.numpy())
     return raw_shape(shape, bits) if layout is Layout.PREPACKED else shape
+
+
+def accuracy_of(matrices: Sequence[KernelMatrix]) -> dict[str, int]:
+    """The attribute, if any. No matrix may be computed more roughly than its source allows."""
+    levels = {matrix.accuracy_level for matrix in matrices if matrix.form.bits}
+    return {"accuracy_level": levels.pop()} if len(levels) == 1 and levels != {0} else {}

@@ -7,19 +7,21 @@ import onnx_ir as ir
 
 from ortgdn.fusions.products.fused import GAIN, INPUT, signature_of
 from ortgdn.graph.builder import Builder
+from ortgdn.graph.dims import static_dims
 from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.editing import insert, redirect
 from ortgdn.graph.matching import (
+    RMS_NORMS,
     either_order,
     element_type,
     from_the_end,
     input_at,
+    is_used,
     literal,
     made_by,
     only_axis,
     operand,
     scalar,
-    static_dims,
 )
 
 _SUM = 3
@@ -91,7 +93,7 @@ def _skip_norm(value: ir.Value) -> _Norm | None:
     node = made_by(value, "SkipSimplifiedLayerNormalization")
     if node is None or value.index() != 0 or input_at(node, 3):
         return None
-    if any(other.uses() or other.is_graph_output() for other in node.outputs[1:_SUM]):
+    if any(is_used(other) for other in node.outputs[1:_SUM]):
         return None
     return _Norm(operand(node), operand(node, 2), node.attributes.get_float("epsilon", 1e-12), node)
 
@@ -109,7 +111,7 @@ def _add_apart(skip: ir.Node, dtype: ir.DataType) -> ir.Value:
 
 
 def _norm(value: ir.Value, dtype: ir.DataType) -> _Norm | None:
-    if node := made_by(value, "SimplifiedLayerNormalization", "RMSNormalization"):
+    if node := made_by(value, *RMS_NORMS):
         x, get = operand(node), node.attributes
         if value.index() != 0 or from_the_end(get.get_int("axis", -1), x) != -1:
             return None

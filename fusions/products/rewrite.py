@@ -8,28 +8,30 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from ortgdn import schemas
-from ortgdn.errors import OrtgdnError
-from ortgdn.fusions.base import DeclinedError, Finding, FusionPass
-from ortgdn.fusions.products.fallback import Call, fallback
+from ortgdn.fusions.base import REFUSALS, DeclinedError, Finding, FusionPass, Status, invalid_graph
+from ortgdn.fusions.products.fallback import Call, attach_fallbacks, fallback
 from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, signature_of
 from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
-from ortgdn.fusions.products.matrices import KernelMatrix, Layout, Product, is_product, read_product
+from ortgdn.fusions.products.matrices import (
+    KernelMatrix,
+    Layout,
+    Product,
+    accuracy_of,
+    is_product,
+    read_product,
+)
 from ortgdn.fusions.products.norms import absorb_norm
 from ortgdn.fusions.products.residuals import absorb_residual
 from ortgdn.fusions.products.shapes import Shapes
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.dtypes import FLOAT
-from ortgdn.graph.editing import insert, redirect, sort, sweep
+from ortgdn.graph.editing import insert, sort, sweep, take_over
 from ortgdn.graph.flow import nested
-from ortgdn.graph.functions import attach_fallback, body_of
 from ortgdn.graph.matching import op_name, operand
 from ortgdn.runtime import Device
-from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
+from ortgdn.schemas import DOMAIN
 
 Decline = Callable[[ir.Node, Exception], None]
-REFUSALS = (DeclinedError, LookupError, TypeError)
-"""The last two come from nodes that break their schemas."""
 
 
 @dataclass(frozen=True)
@@ -86,18 +88,14 @@ class ProductPass(FusionPass):
         try:
             return self._rewrite(model)
         except (LookupError, TypeError) as error:  # a neighbour of a product breaks its schema
-            problem = f"the model's graph is not valid ({error}): export it again"
-            raise OrtgdnError(problem) from error
+            raise invalid_graph(error) from error
 
     def _rewrite(self, model: ir.Model) -> list[Finding]:
         nodes = list(nested(model.graph))
         refusals: list[Finding] = []
 
         def decline(node: ir.Node, error: Exception) -> None:
-            reason = (
-                str(error) if isinstance(error, DeclinedError) else f"it is malformed ({error})"
-            )
-            refusals.append(self._finding(node, status="declined", reason=reason))
+            refusals.append(self._finding(node).decline(error))
 
         old = [node for node in nodes if op_name(node) == self.makes]
         findings = [self._finding(node, status="already fused") for node in old]
@@ -108,8 +106,8 @@ class ProductPass(FusionPass):
             findings += map(self._finding, new)
         return findings + refusals
 
-    def _finding(self, node: ir.Node, **outcome: Any) -> Finding:
-        return Finding(rewrite=self.makes, subject=node.outputs[0].name or "", **outcome)
+    def _finding(self, node: ir.Node, status: Status = "fused") -> Finding:
+        return Finding(rewrite=self.makes, subject=node.outputs[0].name or "", status=status)
 
     def _replace(self, model: ir.Model, sites: list[Site], nodes: list[ir.Node]) -> list[ir.Node]:
         weights = RowMajorWeights(model)
@@ -117,17 +115,14 @@ class ProductPass(FusionPass):
         # Only now, because a site's input may be another's output.
         for site, node in zip(sites, new, strict=True):
             for old, output in zip(site.outputs, node.outputs, strict=True):
-                name, output.dtype, output.shape = old.name, site.matrices[0].dtype, old.shape
-                redirect(old, output)
-                output.name = name
+                output.dtype = site.matrices[0].dtype
+                take_over(old, output)
         replaced = [value for site in sites for value in site.outputs]
         sweep(model, replaced + weights.replaced, nodes)
         return new
 
     def _write(self, site: Site, weights: RowMajorWeights) -> ir.Node:
-        inputs: list[ir.Value | None] = [site.input, None, None]
-        for matrix in site.matrices:
-            inputs += [weights.of(matrix), matrix.scales, matrix.zero_points]
+        inputs = [site.input, None, None, *weights.inputs(site.matrices)]
         attributes = {**site.attributes, **accuracy_of(site.matrices)}
         if tiling := next(filter(None, (matrix.form.tiling for matrix in site.matrices)), None):
             attributes["fp8_scales"] = tiling.sharing
@@ -165,30 +160,3 @@ def _attach_fallbacks(model: ir.Model) -> None:
     for node in filter(signature_of, nested(model.graph)):
         alike[Call.of(node)].append(node)
     attach_fallbacks(model, alike, fallback)
-
-
-def attach_fallbacks(
-    model: ir.Model, alike: Mapping[Call, list[ir.Node]], write: Callable[[Call, int], ir.Function]
-) -> None:
-    """Each distinct function gets a name of its own, while the op has names left."""
-    model.opset_imports.setdefault(CONTRIB_DOMAIN, 1)
-    nodes, new = list(nested(model.graph)), {node for each in alike.values() for node in each}
-    before = {node.op_identifier() for node in nodes}
-    taken = {node.op_type for node in nodes if node not in new}
-    names: dict[bytes, str] = {}
-    for call, callers in alike.items():
-        function = write(call, model.opset_imports[""])
-        if (body := body_of(function)) not in names:
-            free = (name for name in schemas.ops()[function.name].names if name not in taken)
-            names[body] = next(free, function.name)
-            taken.add(names[body])
-        function.name = names[body]
-        attach_fallback(model, callers, function)
-    for identifier in before - {node.op_identifier() for node in nodes}:
-        model.functions.pop(identifier, None)
-
-
-def accuracy_of(matrices: Sequence[KernelMatrix]) -> dict[str, int]:
-    """The attribute, if any. No matrix may be computed more roughly than its source allows."""
-    levels = {matrix.accuracy_level for matrix in matrices if matrix.form.bits}
-    return {"accuracy_level": levels.pop()} if len(levels) == 1 and levels != {0} else {}

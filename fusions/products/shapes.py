@@ -10,7 +10,8 @@ from itertools import zip_longest
 import onnx_ir as ir
 
 from ortgdn.fusions.products.matrices import is_product
-from ortgdn.graph.matching import input_at, is_op, literal, op_name, operand, static_dims
+from ortgdn.graph.dims import static_dims
+from ortgdn.graph.matching import LOOKUPS, RMS_NORMS, input_at, is_op, literal, op_name, operand
 from ortgdn.graph.products import output_width
 
 
@@ -29,8 +30,8 @@ _Found = list[Dim | None] | None
 _BROADCASTING = ("Add", "Div", "Max", "Min", "Mul", "Pow", "Sub", "Where")
 _LIKE_THE_INPUT = (
     *("Cast", "Clip", "Gelu", "Identity", "Neg", "QuickGelu", "Relu", "Sigmoid", "Swish", "Tanh"),
-    *("RMSNormalization", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"),
-    *("GatedAdd", "MoE", "QMoE", "ScatterElements"),
+    *RMS_NORMS,
+    *("SkipSimplifiedLayerNormalization", "GatedAdd", "MoE", "QMoE", "ScatterElements"),
 )
 
 
@@ -97,7 +98,7 @@ class Shapes:
             return _broadcast([self[each] for each in node.inputs if each])
         if is_op(node, "GatherElements"):
             return list(self[operand(node, 1)])
-        if is_op(node, "Gather", "GatherBlockQuantized"):
+        if is_op(node, *LOOKUPS):
             indices = self[operand(node, 1)]
             axis = node.attributes.get_int("axis" if node.op_type == "Gather" else "gather_axis", 0)
             if axis == 0 and len(first) > 1 and _has_rank(first):  # codes are packed along the last

@@ -2,26 +2,23 @@
 
 import onnx_ir as ir
 
-from ortgdn.fusions.products.fallback import Body, Call, Stored, parameters_of
+from ortgdn.fusions.products.fallback import Body, Call, Stored
 from ortgdn.fusions.stream_mix.reading import NORM, POST_MIX, PRE_MIX
-from ortgdn.graph.functions import mention
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 _FIRST_MATRIX = 4
 
 
 def fallback(call: Call, opset: int) -> ir.Function:
-    parameters, given = parameters_of(call)
-    streams, gain, block_output, block_gate = given[:_FIRST_MATRIX]
-    assert streams is not None
-    down, up, *inject = Stored.each(call, given[_FIRST_MATRIX:])
     body, attributes, dtype = Body(call, opset), dict(call.attributes), call.signature.dtype
+    streams, gain, block_output, block_gate = body.inputs[:_FIRST_MATRIX]
+    assert streams is not None
+    down, up, *inject = Stored.each(call, body.inputs[_FIRST_MATRIX:])
 
     def branchwise(op_type: str, *inputs: ir.Value | None, names: str = "") -> ir.Value:
         chosen = {name: attributes[name] for name in ("num_branches", *names.split())}
         return body.op(op_type, *inputs, domain=CONTRIB_DOMAIN, **chosen)
 
-    streams = mention(body, streams, [each for each in parameters if each not in given])
     if block_output:
         streams = branchwise(POST_MIX, streams, block_output, block_gate)
     normed = branchwise(NORM, streams, gain, names="epsilon")
@@ -33,4 +30,4 @@ def fallback(call: Call, opset: int) -> ir.Function:
         divisor, factor = (body.constant(attributes[f"gate_{n}"], dtype) for n in ("div", "mul"))
         share = body.op("Sigmoid", body.op("Div", body.product(normed, matrix), divisor))
         outputs.append(body.op("Mul", share, factor))
-    return body.function(call, parameters, outputs)
+    return body.finish(outputs)

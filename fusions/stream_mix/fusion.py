@@ -4,18 +4,17 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from ortgdn.fusions.base import Finding, FusionPass
-from ortgdn.fusions.products.fallback import Call
+from ortgdn.fusions.base import REFUSALS, Finding, FusionPass
+from ortgdn.fusions.products.fallback import Call, attach_fallbacks
 from ortgdn.fusions.products.fused import Signature
 from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
-from ortgdn.fusions.products.matrices import Layout
-from ortgdn.fusions.products.rewrite import REFUSALS, accuracy_of, attach_fallbacks
+from ortgdn.fusions.products.matrices import Layout, accuracy_of
 from ortgdn.fusions.products.shapes import Shapes
 from ortgdn.fusions.stream_mix import reading, spelled
 from ortgdn.fusions.stream_mix.fallback import fallback
 from ortgdn.fusions.stream_mix.reading import PRE_MIX, STREAM_MIX, WHOLE, Gate
 from ortgdn.graph.builder import Builder
-from ortgdn.graph.editing import insert, redirect, sweep
+from ortgdn.graph.editing import insert, sweep, take_over
 from ortgdn.graph.flow import nested
 from ortgdn.graph.matching import is_op, op_name
 from ortgdn.schemas import DOMAIN
@@ -42,8 +41,8 @@ class StreamMixPass(FusionPass):
                 try:
                     gates.append(_read(node, shapes))
                     finding.status = "fused"
-                except (*REFUSALS, ValueError) as error:
-                    finding.status, finding.reason = "declined", str(error)
+                except REFUSALS as error:
+                    finding.decline(error)
             elif op_name(node) != STREAM_MIX:
                 continue
             finding.subject = node.outputs[0].name or ""
@@ -80,17 +79,14 @@ def _replace(model: ir.Model, gates: list[Gate], nodes: list[ir.Node], shapes: S
             if old and old not in replaced:
                 replaced[old] = new
     for old, new in replaced.items():  # only now, because a gate's input may be another's output
-        name, new.shape = old.name, old.shape
-        redirect(old, new)
-        new.name = name or new.name
+        take_over(old, new)
     sweep(model, [*replaced, *weights.replaced], nodes)
     attach_fallbacks(model, alike, fallback)
 
 
 def _write(gate: Gate, weights: RowMajorWeights) -> ir.Node:
-    inputs: list[ir.Value | None] = [gate.streams, gate.gain, *(gate.written or (None, None))]
-    for matrix in gate.matrices:
-        inputs += [weights.of(matrix), matrix.scales, matrix.zero_points]
+    written = gate.written or (None, None)
+    inputs = [gate.streams, gate.gain, *written, *weights.inputs(gate.matrices)]
     attributes = {"num_branches": gate.count, **gate.scales, **accuracy_of(gate.matrices)}
     build, place = Builder(gate.output.name or ""), gate.output.producer()
     node = build.node(STREAM_MIX, *inputs, outputs=len(gate.matrices), domain=DOMAIN, **attributes)

@@ -13,7 +13,7 @@ from ortgdn.fusions.products.matrices import constant
 from ortgdn.fusions.products.norms import in_type, over_its_rms, uncast
 from ortgdn.fusions.products.shapes import Shapes
 from ortgdn.fusions.stream_mix.reading import Gate, Write, with_products
-from ortgdn.graph.builder import typed
+from ortgdn.graph.builder import weight_named
 from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.matching import (
     either_order,
@@ -102,8 +102,7 @@ def _weight(gain: ir.Value, dtype: ir.DataType) -> ir.Value:
         array = _values(gain).astype(dtype.numpy())
     if not np.isfinite(array).all():
         raise DeclinedError(f"its gain is not finite in {dtype.name}")
-    value = ir.Value(name=f"{gain.name}/gain", const_value=ir.Tensor(array, dtype))
-    return typed(value, dtype, array.shape)
+    return weight_named(f"{gain.name}/gain", ir.Tensor(array, dtype))
 
 
 def _values(gain: ir.Value) -> Array:

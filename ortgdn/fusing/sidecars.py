@@ -6,15 +6,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ortgdn.folder import GENAI_CONFIG, LIBRARY_OPTION, MANIFEST
-from ortgdn.fusions.layer.mixer import is_mixer
-from ortgdn.graph.flow import nested
+from ortgdn.fusions.layer.mixer import has_mixer
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.library import CPU_ONLY, library_path
 
 
 def update(home: Path, model: ir.Model, staging: Path) -> list[str]:
     """Write to `staging` the files of `home` that must change for `model`. Returns notes."""
-    ops = "mixer" if any(map(is_mixer, nested(model.graph))) else "contrib"
+    ops = "mixer" if has_mixer(model) else "contrib"
     if is_ours := (home / MANIFEST).is_file():
         write_json(staging / MANIFEST, Settings.read(home / MANIFEST).whole() | {"ops": ops})
     if not (home / GENAI_CONFIG).is_file():

@@ -1,11 +1,14 @@
 """Writing short runs of nodes that are valid in every opset from 13 on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
+
+from ortgdn import schemas
+from ortgdn.graph.dtypes import FLOAT, INT64
 
 OLDEST_OPSET = 13
 END = np.iinfo(np.int64).max
@@ -27,6 +30,11 @@ def typed(value: ir.Value, dtype: ir.DataType, dims: Sequence[Dim]) -> ir.Value:
     value.dtype = dtype
     value.shape = ir.Shape(dims)
     return value
+
+
+def weight_named(name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    """An initializer that no graph holds yet."""
+    return typed(ir.Value(name=name, const_value=tensor), tensor.dtype, tensor.shape.numpy())
 
 
 def _attribute(name: str, value: Any) -> Any:
@@ -68,15 +76,22 @@ class Builder:
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.node(op_type, *inputs, **attributes).outputs[0]
 
-    def constant(self, data: npt.ArrayLike, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+    def library_node(
+        self, name: str, inputs: Mapping[str, ir.Value | None], outputs: int, **attributes: Any
+    ) -> ir.Node:
+        """One of the library's ops, whose `inputs` go by their names in its schema."""
+        op = schemas.ops()[name]
+        operands = (inputs.get(port.name) for port in op.inputs)
+        return self.node(name, *operands, outputs=outputs, domain=op.domain, **attributes)
+
+    def constant(self, data: npt.ArrayLike, dtype: ir.DataType = INT64) -> ir.Value:
         array = np.asarray(data).astype(dtype.numpy())
         return typed(self.op("Constant", value=ir.Tensor(array, dtype)), dtype, array.shape)
 
     def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
         """An initializer, which the caller registers along with the nodes."""
-        value = ir.Value(name=f"{self.prefix}/weight_{len(self.weights)}", const_value=tensor)
-        self.weights.append(typed(value, tensor.dtype, tensor.shape.numpy()))
-        return value
+        self.weights.append(weight_named(f"{self.prefix}/weight_{len(self.weights)}", tensor))
+        return self.weights[-1]
 
     def cast(self, x: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
         return x if source == target else self.op("Cast", x, to=int(target))
@@ -108,13 +123,13 @@ class Builder:
         """A tensor of `rows` by `trailing`, where `rows` comes from `dim`."""
         shape = self.op("Concat", rows, self.constant(trailing), axis=0) if trailing else rows
         filled = self.op("ConstantOfShape", shape, value=ir.Tensor(np.full(1, fill, np.float32)))
-        return self.cast(filled, ir.DataType.FLOAT, dtype)
+        return self.cast(filled, FLOAT, dtype)
 
     def where(
         self, keep: ir.Value, x: ir.Value, dtype: ir.DataType, fill: ir.Value | float
     ) -> ir.Value:
         """`x` where `keep`, else `fill`. The CPU provider has no bfloat16 `Where`."""
-        wide = ir.DataType.FLOAT if dtype == ir.DataType.BFLOAT16 else dtype
+        wide = FLOAT if dtype == ir.DataType.BFLOAT16 else dtype
         if isinstance(fill, ir.Value):
             other = self.cast(fill, dtype, wide)
         else:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ortgdn.graph.builder import Builder
 from ortgdn.graph.flow import nested
+from ortgdn.graph.matching import is_used
 from ortgdn.schemas import DOMAIN
 
 
@@ -34,6 +35,13 @@ def redirect(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """`redirect`, after which `new` has the name and shape of `old` in any case."""
+    name, new.shape = old.name, old.shape
+    redirect(old, new)
+    new.name = name or new.name
+
+
 def discard(nodes: Iterable[ir.Node]) -> None:
     """Make `nodes` stop counting as users of their inputs."""
     for node in nested(nodes):
@@ -48,7 +56,7 @@ def sweep(model: ir.Model, replaced: Iterable[ir.Value], old_nodes: Sequence[ir.
     """
 
     def is_unused(value: ir.Value) -> bool:
-        return not (value.uses() or value.is_graph_output() or value.is_graph_input())
+        return not (is_used(value) or value.is_graph_input())
 
     if not (released := set(replaced)):
         return

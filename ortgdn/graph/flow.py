@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable, Iterable, Iterator
 
+import onnx
 import onnx_ir as ir
 
 SHAPE_OPS = frozenset({"Shape", "Size"})
@@ -25,6 +26,10 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
         if attribute.type in _GRAPH_TYPES and not attribute.is_ref():
             found += attribute.value if attribute.type == _GRAPH_TYPES[1] else [attribute.value]
     return found
+
+
+def proto_subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [body for a in node.attribute for body in ([a.g] if a.HasField("g") else a.graphs)]
 
 
 def nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
@@ -86,7 +91,7 @@ class Flow:
         return list(dict.fromkeys(found))
 
     def ancestry(
-        self, ends: Iterable[ir.Value], is_leaf: Callable[[ir.Value], bool]
+        self, ends: Iterable[ir.Value], is_leaf: Callable[[ir.Value], bool] = lambda _: False
     ) -> tuple[list[ir.Node], list[ir.Value]]:
         """The nodes that compute `ends`, in an order that runs, and the leaves they start from."""
         nodes: dict[ir.Node, None] = {}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import onnx
 
 from ortgdn.errors import OrtgdnError
+from ortgdn.graph.flow import proto_subgraphs
 
 MAX_NODES = 2_000_000
 """Counted with every function call expanded."""
@@ -28,9 +29,8 @@ def check_limits(model: onnx.ModelProto) -> None:
                 "more than ortgdn reads"
             )
         for node in nodes:
-            for attribute in node.attribute:
-                for graph in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
-                    visit_graph(graph, depth + 1)
+            for graph in proto_subgraphs(node):
+                visit_graph(graph, depth + 1)
             if function := functions.get((node.domain, node.op_type, node.overload)):
                 visit(function.node, len(function.node), depth + 1)
 

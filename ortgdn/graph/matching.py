@@ -1,6 +1,7 @@
 """Small questions about a value: what makes it, what reads it, and what it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +10,8 @@ from ortgdn import schemas
 from ortgdn.graph.dtypes import FLOAT, INT64
 from ortgdn.schemas import CONTRIB_DOMAIN
 
+RMS_NORMS = ("SimplifiedLayerNormalization", "RMSNormalization")
+LOOKUPS = ("Gather", "GatherBlockQuantized")
 _PLAIN_CONSTANTS = {
     "value_int": INT64,
     "value_ints": INT64,
@@ -70,14 +73,6 @@ def declared_type(value: ir.Value) -> ir.DataType | None:
     return value.dtype
 
 
-def static_dims(value: ir.Value) -> list[int | str | None] | None:
-    """The declared shape, with the sizes that some exporters write as strings made integers."""
-    if value.shape is None:
-        return None
-    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
-    return [int(dim) if isinstance(dim, str) and dim.isdecimal() else dim for dim in dims]
-
-
 def op_name(node: ir.Node) -> str | None:
     """The library's op that `node` runs, without the number that its name may have."""
     op = schemas.op_of(node.domain, node.op_type)
@@ -102,11 +97,33 @@ def operand(node: ir.Node, index: int = 0) -> ir.Value:
     return value
 
 
+def attribute_values(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def behind(value: ir.Value, *op_types: str) -> ir.Value:
+    """What a run of these ops made `value` of."""
+    while node := made_by(value, *op_types):
+        value = operand(node)
+    return value
+
+
+def transposes(node: ir.Node, order: Sequence[int]) -> bool:
+    """Whether `node` puts the axes of a tensor of that rank in this order."""
+    if not is_op(node, "Transpose"):
+        return False
+    return [*node.attributes.get_ints("perm", range(len(order))[::-1])] == [*order]
+
+
 def either_order(node: ir.Node | None) -> Iterator[tuple[ir.Value, ir.Value]]:
     """The two operands of a commutative node, both ways round; nothing for None."""
     if node is not None:
         yield operand(node, 0), operand(node, 1)
         yield operand(node, 1), operand(node, 0)
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def is_private(value: ir.Value, readers: int = 1) -> bool:

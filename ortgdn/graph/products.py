@@ -1,13 +1,13 @@
 """Recognising products of activations and a weight, in the forms that exporters give them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ortgdn import schemas
 from ortgdn.graph import fp8
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.flow import Flow, Kind
-from ortgdn.graph.matching import input_at, literal
+from ortgdn.graph.matching import input_at, literal, op_name, transposes
 
 _PRODUCTS = frozenset(
     {
@@ -28,49 +28,64 @@ _REQUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """A weight as it is stored, and what the graph does to it before the product."""
+    """A constant as it is stored, and what the graph does to it before a product."""
 
+    value: ir.Value
     tensor: ir.TensorProtocol
-    dtype: ir.DataType
+    types: tuple[ir.DataType, ...]
+    """As stored, and after each step that gives it another."""
     transposed: bool = False
-    quantized: bool = False
-    """Whether it is dequantised, or rounded by a cast before the last."""
+    dequantized: bool = False
+
+    @property
+    def dtype(self) -> ir.DataType:
+        """The type that the product sees."""
+        return self.types[-1]
+
+    @property
+    def quantized(self) -> bool:
+        """Whether it is dequantised, or rounded by a cast before the last."""
+        return self.dequantized or not set(self.types) <= {self.types[0], self.dtype, FLOAT}
 
     @property
     def width(self) -> int:
         return int(self.tensor.shape.numpy()[0 if self.transposed else 1])
 
 
-def matrix(value: ir.Value | None) -> StoredWeight | None:
-    """Resolve a constant matrix without reading it, as unoptimised graphs leave it to be folded."""
-    if (wide := fp8.widened(value)) and (codes := literal(wide.codes)) and len(codes.shape) == 2:
-        return StoredWeight(codes, wide.dtype, quantized=True)
-    steps = []
-    while (tensor := literal(value)) is None:
-        node = value.producer() if value else None
-        if node is None or node.op_type not in (
-            "Identity",
-            "Transpose",
-            "Cast",
-            "DequantizeLinear",
-        ):
-            return None
-        steps.append(node)
-        value = input_at(node, 0)
-    if len(tensor.shape) != 2:
+def stored_weight(value: ir.Value | None) -> StoredWeight | None:
+    """Resolve a constant without reading it, as unoptimised graphs leave it to be folded."""
+    if value is None:
         return None
-    dtype, transposed = tensor.dtype, False
-    casts = [node.attributes.get_int("to", 0) for node in steps if node.op_type == "Cast"]
-    quantized = any(to not in (casts[0], dtype, ir.DataType.FLOAT) for to in casts)
-    for node in reversed(steps):
-        if node.op_type == "Transpose":
-            transposed ^= list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
-        elif node.op_type == "Cast":
-            dtype = ir.DataType(node.attributes.get_int("to", 0))
-        elif node.op_type == "DequantizeLinear":
-            scale = literal(input_at(node, 1))
-            dtype, quantized = scale.dtype if scale else ir.DataType.FLOAT, True
-    return StoredWeight(tensor, dtype, transposed, quantized)
+    if (tensor := literal(value)) is not None:
+        return StoredWeight(value, tensor, (tensor.dtype,))
+    node = value.producer()
+    if not node or node.op_type not in ("Identity", "Transpose", "Cast", "DequantizeLinear"):
+        return None
+    if (weight := stored_weight(input_at(node, 0))) is None:
+        return None
+    if node.op_type == "Transpose":
+        flipped = replace(weight, transposed=weight.transposed != flips(node))
+        return flipped if len(weight.tensor.shape) == 2 else None
+    if node.op_type == "Cast":
+        return replace(weight, types=(*weight.types, ir.DataType(node.attributes.get_int("to", 0))))
+    if node.op_type == "DequantizeLinear":
+        scale = literal(input_at(node, 1))
+        types = (*weight.types, scale.dtype if scale else FLOAT)
+        return replace(weight, types=types, dequantized=True)
+    return weight
+
+
+def flips(node: ir.Node) -> bool:
+    """Whether `node` transposes the matrix that it is given."""
+    return transposes(node, (1, 0))
+
+
+def matrix(value: ir.Value | None) -> StoredWeight | None:
+    """As `stored_weight`, if that has two axes. It may also be widened from FP8."""
+    if (wide := fp8.widened(value)) and (codes := literal(wide.codes)) and len(codes.shape) == 2:
+        return StoredWeight(wide.codes, codes, (codes.dtype, wide.dtype), dequantized=True)
+    weight = stored_weight(value)
+    return weight if weight and len(weight.tensor.shape) == 2 else None
 
 
 def is_projection(node: ir.Node | None, flow: Flow) -> bool:
@@ -106,8 +121,7 @@ def _weight(node: ir.Node) -> ir.Value | None:
 
 
 def _is_fused(node: ir.Node) -> bool:
-    op = schemas.op_of(node.domain, node.op_type)
-    return op is not None and op.name == "Projection"
+    return op_name(node) == "Projection"
 
 
 def output_width(result: ir.Value) -> int | None:
@@ -122,7 +136,7 @@ def output_width(result: ir.Value) -> int | None:
     if (weight := matrix(_weight(node))) is None:
         return None
     flipped = bool(node.attributes.get_int("transB", 0))
-    return StoredWeight(weight.tensor, weight.dtype, weight.transposed != flipped).width
+    return replace(weight, transposed=weight.transposed != flipped).width
 
 
 def float_type(node: ir.Node) -> ir.DataType:
@@ -133,7 +147,7 @@ def float_type(node: ir.Node) -> ir.DataType:
         weight = matrix(value) or literal(value)
         if weight is not None and weight.dtype.is_floating_point():
             return weight.dtype
-    return ir.DataType.FLOAT
+    return FLOAT
 
 
 def projection_behind(value: ir.Value, flow: Flow, inside: set[ir.Value]) -> ir.Value | None:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.graph.matching import static_dims
+from ortgdn.graph.dims import static_dims
 from ortgdn.plain.values import Feed
 from ortgdn.reference.elementwise import Array
 

@@ -14,7 +14,7 @@ from ortgdn import modelfile
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.fusing.folders import find_decoder
-from ortgdn.graph.matching import static_dims
+from ortgdn.graph.dims import static_dims
 from ortgdn.modelfile.reading import from_proto, locate
 from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.plain.interface import Interface

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.fusions.layer.mixer import is_mixer
+from ortgdn.graph.matching import behind
 from ortgdn.reference.elementwise import Array
 
 
@@ -77,13 +79,11 @@ def last_token(logits: Array, other: Array) -> Array:
 def native_states(graph: ir.Graph) -> set[str]:
     """The outputs that are recurrent states known to be `[B, Hv, Dv, Dk]`."""
 
-    def is_native(value: ir.Value | None) -> bool:
-        node = value.producer() if value else None
-        if node is None or value is None:
+    def is_native(output: ir.Value) -> bool:
+        value = behind(output, "Cast", "Identity")
+        if (node := value.producer()) is None:
             return False
-        if node.op_type in ("Cast", "Identity"):
-            return is_native(node.inputs[0])
-        if node.op_type == "GatedDeltaMixer":
+        if is_mixer(node):
             return value.index() == 2 and node.attributes.get_string("state_layout", "vk") == "vk"
         return node.op_type == "GatedDeltaNet" and value.index() == 1
 

@@ -9,7 +9,7 @@ import pytest
 
 from ortgdn.fusions.stock_products import StockProductsPass
 from ortgdn.fusions.stream_mix.fusion import StreamMixPass
-from ortgdn.graph.matching import static_dims
+from ortgdn.graph.dims import static_dims
 from support.fusing import assert_same_interface, assert_same_results, census, fused, statuses
 from support.op_runner import needs_stock_ops
 

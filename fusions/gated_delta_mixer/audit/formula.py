@@ -13,11 +13,12 @@ import onnx_ir as ir
 
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit.trace import Trace, Watch, describe
+from ortgdn.fusions.gated_delta_mixer.identify.candidates import REARRANGEMENTS
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.region import RAGGED_CONV
 from ortgdn.fusions.layer import STOCK_QK_EPSILON
 from ortgdn.graph.flow import subgraphs
-from ortgdn.graph.matching import input_at, literal
+from ortgdn.graph.matching import RMS_NORMS, input_at, literal
 from ortgdn.reference.elementwise import Array
 
 Use = Literal[
@@ -36,11 +37,9 @@ Use = Literal[
 
 MOVEMENTS = frozenset(
     {
-        *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
-        *("Concat", "Split", "Slice", "Pad", "Trilu", "Where", "If", "Loop", "Scan"),
-        *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
-        *("SplitToSequence", "SequenceAt", "SequenceConstruct", "SequenceInsert"),
-        "ConcatFromSequence",
+        *REARRANGEMENTS,
+        *("Tile", "Trilu", "If", "Loop", "Scan", "SequenceInsert"),
+        *("GatherElements", "GatherND", "ScatterElements", "ScatterND"),
     }
 )
 _SMOOTH = frozenset(
@@ -54,7 +53,7 @@ _ALL = range(2**16)
 _OPERANDS: dict[str, tuple[Use, range | tuple[int, ...]]] = {
     **dict.fromkeys(("Add", "Sub", "Sum"), ("term", _ALL)),
     **dict.fromkeys(("Mul", "Div", "MatMul", "FusedMatMul", "Gemm", "Einsum"), ("factor", _ALL)),
-    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), ("factor", _ALL)),
+    **dict.fromkeys(RMS_NORMS, ("factor", _ALL)),
     **dict.fromkeys(("Concat", "Scan"), ("fill", _ALL)),
     **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), ("fill", (0, 2))),
     "Where": ("fill", (1, 2)),

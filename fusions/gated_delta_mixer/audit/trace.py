@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.cutout import Cutout
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError, Runner
-from ortgdn.graph.flow import Kind, nested, subgraphs
+from ortgdn.graph.flow import Kind, nested, proto_subgraphs, subgraphs
 from ortgdn.graph.matching import literal
 from ortgdn.reference.elementwise import Array
 
@@ -84,7 +84,9 @@ class Trace:
                     self.activations.update(
                         x for x in inputs if not x.dtype or x.dtype.is_floating_point()
                     )
-                    self._scopes[body] = _Scope(_bodies(owner)[branch], owner, scope, branch)
+                    self._scopes[body] = _Scope(
+                        proto_subgraphs(owner)[branch], owner, scope, branch
+                    )
                     self._mark(body, self._scopes[body])
                     read = [*read, *body.outputs]
             if not self.activations.isdisjoint(read):
@@ -148,7 +150,7 @@ class Trace:
     def _watch(self, scope: _Scope, name: str) -> Watch:
         """Pass the elements of a computed value out of every subgraph, and to a new watch."""
         while scope.owner is not None and scope.outer is not None:
-            for branch, body in enumerate(_bodies(scope.owner)):
+            for branch, body in enumerate(proto_subgraphs(scope.owner)):
                 inner = name if branch == scope.branch else self._constant(body, np.empty(0))
                 wide = self._add(body, "Cast", inner, to=_DOUBLE)
                 flat = self._add(body, "Reshape", wide, self._constant(body, np.array([-1])))
@@ -184,7 +186,3 @@ class Trace:
 
 def _name(value: ir.Value | None) -> str:
     return (value and value.name) or ""
-
-
-def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [body for a in node.attribute for body in ([a.g] if a.HasField("g") else a.graphs)]

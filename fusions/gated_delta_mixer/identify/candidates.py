@@ -16,11 +16,13 @@ from ortgdn.graph.flow import Flow, Kind, nested
 from ortgdn.graph.matching import literal
 from ortgdn.reference.elementwise import Array
 
-_MOVEMENTS = {
-    *("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
+REARRANGEMENTS = (
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Concat", "Split", "Slice", "Gather", "Expand", "Pad", "Where"),
     *("SplitToSequence", "SequenceAt", "SequenceConstruct", "ConcatFromSequence"),
-}
+)
+"""With casts, these may lie between a source and the first arithmetic on it."""
+_KEEPING_NUMBERS = {*REARRANGEMENTS, "Cast", "CastLike"}
 _USES = {
     "Add": "added",
     "Exp": "exponent",
@@ -62,7 +64,7 @@ class Taps:
             read = flow.content_operands(node)
             if not any(value in moved or value in computed for value in read):
                 continue
-            if node.op_type in _MOVEMENTS and computed.isdisjoint(read):
+            if node.op_type in _KEEPING_NUMBERS and computed.isdisjoint(read):
                 moved.update(node.outputs)
                 continue
             computed.update(node.outputs)

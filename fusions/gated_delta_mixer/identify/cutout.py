@@ -1,7 +1,6 @@
 """A region as a model of its own, in float32, that ONNX Runtime can run."""
 
 import copy
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,9 +13,8 @@ from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import outer_dims
 from ortgdn.fusions.gated_delta_mixer.region import STATE_RANKS, Region
 from ortgdn.graph.dtypes import FLOAT, INT32, INT64
-from ortgdn.graph.flow import Flow, subgraphs
+from ortgdn.graph.flow import Flow, proto_subgraphs, subgraphs
 from ortgdn.graph.matching import literal
-from ortgdn.reference.elementwise import Array
 
 _MOST_CONSTANT_BYTES = 256 * 2**20
 _FLOATS = frozenset({FLOAT, ir.DataType.DOUBLE})
@@ -92,10 +90,9 @@ def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto | onnx.Grap
     """The nodes, and their subgraphs and those graphs' nodes at any depth."""
     for node in nodes:
         yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield attribute.g
-                yield from walk(attribute.g.node)
+        for graph in proto_subgraphs(node):
+            yield graph
+            yield from walk(graph.node)
 
 
 def _widen(model: onnx.ModelProto, halves: set[int]) -> None:
@@ -123,39 +120,6 @@ def _widen(model: onnx.ModelProto, halves: set[int]) -> None:
                 attribute.i = FLOAT
     for function in model.functions:
         del function.value_info[:]
-
-
-def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[Array]]:
-    """A hash of all but the names and the tensors that could be weights, and those tensors."""
-    vectors = []
-    digest = hashlib.sha256()
-    numbers: dict[str, int] = {"": 0}
-
-    def add(*facts: object, names: Iterable[str] = ()) -> None:
-        numbered = [numbers.setdefault(name, len(numbers)) for name in names]
-        digest.update(repr((facts, numbered)).encode())
-
-    def add_tensor(tensor: onnx.TensorProto) -> None:
-        array = onnx.numpy_helper.to_array(tensor)
-        is_vector_or_taps = array.squeeze().ndim == 1 or (array.ndim == 3 and array.shape[1] == 1)
-        is_weight = tensor.data_type == FLOAT and array.size > 1 and is_vector_or_taps
-        add(tensor.data_type, array.shape, None if is_weight else array.tobytes())
-        if is_weight:
-            vectors.append(array)
-
-    for item in (model.graph, *walk(model.graph.node)):
-        if isinstance(item, onnx.GraphProto):
-            add(names=[v.name for v in (*item.input, *item.initializer, *item.output)])
-            for tensor in item.initializer:
-                add_tensor(tensor)
-            continue
-        add(item.domain, item.op_type, item.overload, names=[*item.input, "", *item.output])
-        for attribute in item.attribute:
-            if attribute.HasField("t"):
-                add_tensor(attribute.t)
-            elif not attribute.HasField("g"):
-                add(attribute.SerializeToString())
-    return digest.digest(), vectors
 
 
 def with_bodies(cutout: Cutout) -> Cutout:

@@ -16,8 +16,8 @@ from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size, Sizes
 from ortgdn.fusions.gated_delta_mixer.identify.trials import Trial
 from ortgdn.fusions.gated_delta_mixer.region import RECURRENCES
 from ortgdn.fusions.layer.replace import Exit
+from ortgdn.graph.dims import static_dims
 from ortgdn.graph.flow import Flow
-from ortgdn.graph.matching import static_dims
 
 _USUAL_CONV_WIDTH = 4
 

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ortgdn.fusions.gated_delta_mixer.region import Region
+from ortgdn.graph.dims import static_dims
 from ortgdn.graph.flow import Flow, Kind
-from ortgdn.graph.matching import static_dims
 
 Declared = int | str | None
 
