@@ -12,7 +12,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ortgdn.chat.schemas import Schema, alternatives, listed_values, type_of, types_of
+from ortgdn.chat.schemas import (
+    Schema,
+    alternatives,
+    listed_values,
+    properties_of,
+    required_of,
+    schema_of,
+    type_of,
+    types_of,
+)
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS = {"true": True, "false": False, "null": None, "None": None}
@@ -69,26 +78,6 @@ class Parameters:
             schemas = alternatives(schema_of(variant, name), self.root)
             count += name not in properties_of(variant) or not _fits(_read(text, schemas), schemas)
         return count
-
-
-def properties_of(variant: Schema) -> Schema:
-    properties = variant.get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
-def required_of(variant: Schema) -> list[str]:
-    names = variant.get("required")
-    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
-
-
-def schema_of(variant: Schema, name: str | None) -> Any:
-    """For None, that of any parameter that it does not list."""
-    if name is not None and name in (properties := properties_of(variant)):
-        return properties[name]
-    patterns = variant.get("patternProperties")
-    if isinstance(patterns, dict) and patterns:
-        return {"anyOf": [*patterns.values(), variant.get("additionalProperties", False)]}
-    return variant.get("additionalProperties", True)
 
 
 def to_json(value: Any) -> str:

@@ -2,23 +2,23 @@
 
 import contextlib
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ortgdn.arguments import require_integer, require_type
 from ortgdn.chat.arguments import Parameters
+from ortgdn.chat.constraints import Constrainer
 from ortgdn.chat.content import take_media
 from ortgdn.chat.defaults import sampling_defaults
-from ortgdn.chat.grammar import ANY_BODY, Body, reply_grammar
+from ortgdn.chat.effort import effort_variables
 from ortgdn.chat.history import template_messages
-from ortgdn.chat.masks import THINK_END, BudgetMask, GrammarMask, Guide
+from ortgdn.chat.masks import THINK_END, BudgetMask, Guide
 from ortgdn.chat.parser import ReplyFormat
 from ortgdn.chat.prompt import Prompt, Prompter
-from ortgdn.chat.reply import Promise, Reply
-from ortgdn.chat.schemas import Check, Schema, modernised
-from ortgdn.chat.tools import Tool, Toolbox
+from ortgdn.chat.reply import Reply
+from ortgdn.chat.schemas import Schema
+from ortgdn.chat.tools import Toolbox
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import Request, TokenMask
 from ortgdn.errors import OrtgdnError
@@ -26,7 +26,6 @@ from ortgdn.stops import stop_strings
 from ortgdn.tokenizer.template import Messages
 from ortgdn.vision.sources import Access
 
-MOST_SCHEMA_BYTES = 128 * 1024
 _PROBE = [{"role": role, "content": f"{role}?"} for role in ("user", "system", "user")]
 
 
@@ -42,12 +41,6 @@ class Chat:
     """The template's."""
     effort: str | None = None
     thinking_budget: int | None = None
-
-
-class _Constraint(NamedTuple):
-    grammar: str | None = None
-    promise: Promise | None = None
-    spelled: frozenset[str] = frozenset()
 
 
 class TemplateRefusalError(OrtgdnError):
@@ -75,12 +68,8 @@ class Assistant:
         self._defaults: dict[str, Any] = {"max_new_tokens": engine.context_length}
         self._defaults |= sampling_defaults(engine.folder.path)
         self.prompter = Prompter(engine.tokenizer, engine.context_length)
-        if guide:
-            self._guide = guide
-
-    @functools.cached_property
-    def _guide(self) -> Guide:
-        return Guide(self._engine.tokenizer, self._engine.folder)
+        self._guide = functools.cache(lambda: guide or Guide(engine.tokenizer, engine.folder))
+        self._constrain = Constrainer(self._guide, tagged="<function=" in (self._template or ""))
 
     @functools.cached_property
     def _takes_later_system(self) -> bool:
@@ -94,11 +83,8 @@ class Assistant:
                 "the model has no chat template: give it plain text, as /v1/completions and "
                 "`ortgdn generate --raw` do"
             )
-        variables = {
-            **self._variables,
-            **(self.prompter.effort(chat.effort) if chat.effort else {}),
-        }
-        variables |= _checked(chat.variables)
+        effort = effort_variables(chat.effort, self._template) if chat.effort else {}
+        variables = {**self._variables, **effort, **_checked(chat.variables)}
         if chat.tools.callable:
             variables["tools"] = [
                 {"type": "function", "function": t.function} for t in chat.tools.offered
@@ -129,7 +115,9 @@ class Assistant:
             raise OrtgdnError(f"a chat takes no {name}: give them as parts of a message's content")
         options |= prompt.media()
         stops = stop_strings(options.pop("stop", None))
-        constraint = self._constraint(chat, prompt, options)
+        constraint = self._constrain(
+            chat.tools, chat.schema, count, options, reasoning=prompt.reasoning
+        )
         form = ReplyFormat(
             reasoning=prompt.reasoning,
             tools={tool.name: Parameters(tool.parameters) for tool in chat.tools.callable},
@@ -138,7 +126,7 @@ class Assistant:
             json_content=chat.schema is not None,
         )
         replies = []
-        for index, mask in enumerate(self._masks(constraint, count)):
+        for index, mask in enumerate(constraint.masks):
             limited = self._within_budget(chat.thinking_budget, prompt, mask, options)
             request = self._request(prompt.tokens, index, limited, options)
             replies.append(
@@ -152,7 +140,7 @@ class Assistant:
         """`count` for each raw prompt, in which control tokens count."""
         options = self._defaults | options
         encoded = [self.prompter.encode(p) if isinstance(p, str) else p for p in prompts]
-        constraint = self._constraint(Chat([], schema=schema), Prompt([]), options)
+        constraint = self._constrain(Toolbox(), schema, len(prompts) * count, options)
         promise = None if options.get("stop") else constraint.promise
         return [
             Reply(
@@ -160,38 +148,8 @@ class Assistant:
                 grammar=mask,
                 promise=promise,
             )
-            for index, mask in enumerate(self._masks(constraint, len(prompts) * count))
+            for index, mask in enumerate(constraint.masks)
         ]
-
-    def _constraint(self, chat: Chat, prompt: Prompt, options: dict[str, Any]) -> _Constraint:
-        tools, forced = chat.tools.callable, chat.tools.mode == "required"
-        closed, subset = forced or chat.schema is not None, 0 < len(tools) < len(chat.tools.offered)
-        strict = [tool for tool in tools if tool.strict]
-        if not (closed or subset or strict):
-            return _Constraint()
-        _require_end(options, closed=closed)
-        content, bodies = _schemas(chat.schema, strict)
-        if forced:
-            bodies |= {t.name: body for t in tools if not t.strict and (body := self._lax_body(t))}
-        calls = {tool.name: bodies.get(tool.name, ANY_BODY if closed else None) for tool in tools}
-        grammar = self._grammar(
-            calls,
-            content,
-            reasoning=prompt.reasoning,
-            forced=forced,
-            other_calls=not subset,
-            parallel_calls=chat.tools.parallel,
-        )
-        checks = {name: Check(body.schema) for name, body in bodies.items()}
-        promise = Promise(None if content is None else Check(content), checks, forced)
-        return _Constraint(
-            grammar, promise, frozenset(name for name, body in calls.items() if body)
-        )
-
-    def _masks(self, constraint: _Constraint, count: int) -> Sequence[GrammarMask | None]:
-        return (
-            self._guide.masks(constraint.grammar, count) if constraint.grammar else [None] * count
-        )
 
     def _request(
         self, tokens: list[int], index: int, mask: TokenMask | None, options: dict[str, Any]
@@ -201,20 +159,6 @@ class Assistant:
         own: dict[str, Any] = {"token_mask": mask} if mask else {}
         return self._engine.make_request(tokens, index=index, **options | own)
 
-    def _grammar(
-        self, calls: Mapping[str, Body | None], content: Schema | None, **form: bool
-    ) -> str:
-        return reply_grammar(calls, content, tagged="<function=" in (self._template or ""), **form)
-
-    def _lax_body(self, tool: Tool) -> Body | None:
-        """A forced call follows its schema if it can. Only a strict tool's must be enforceable."""
-        with contextlib.suppress(OrtgdnError):
-            bodies = _schemas(None, [tool])[1]
-            self._guide.masks(self._grammar(bodies, None, forced=True), 0)
-            Check(bodies[tool.name].schema)
-            return bodies[tool.name]
-        return None
-
     def _within_budget(
         self, budget: int | None, prompt: Prompt, grammar: TokenMask | None, options: dict[str, Any]
     ) -> TokenMask | None:
@@ -222,34 +166,17 @@ class Assistant:
         if budget is None:
             return grammar
         require_integer("thinking_budget", budget, 0)
+        require_integer("max_new_tokens", options["max_new_tokens"], 0)
+        guide = self._guide()
         room = min(options["max_new_tokens"], self._engine.context_length - len(prompt.tokens))
         closed = "</think>" in self._engine.tokenizer.decode(prompt.tokens[-10:])
-        if budget + len(self._guide(THINK_END)) >= room or (closed and not prompt.reasoning):
+        if budget + len(guide(THINK_END)) >= room or (closed and not prompt.reasoning):
             return grammar
-        return BudgetMask(self._guide, budget, prompt.reasoning, grammar)
+        return BudgetMask(guide, budget, prompt.reasoning, grammar)
 
 
 def _checked(variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    require_type("chat_template_kwargs", variables, Mapping, "a dict of the template's variables")
     for name in variables.keys() & {"messages", "tools", "self"}:
         raise OrtgdnError(f"chat_template_kwargs cannot set {name}")
     return variables
-
-
-def _schemas(content: Schema | None, tools: list[Tool]) -> tuple[Schema | None, dict[str, Body]]:
-    """Those that are to be enforced."""
-    require_type("schema", content, dict | None, "a JSON schema")
-    content = None if content is None else modernised(content)
-    bodies = {tool.name: Body(modernised(tool.parameters), tool.lark) for tool in tools}
-    schemas = [content, *([body.schema, body.lark] for body in bodies.values())]
-    if (size := len(json.dumps(schemas, ensure_ascii=False).encode())) > MOST_SCHEMA_BYTES:
-        raise OrtgdnError(f"the schemas have {size} bytes, and the limit is {MOST_SCHEMA_BYTES}")
-    return content, bodies
-
-
-def _require_end(options: Mapping[str, Any], *, closed: bool) -> None:
-    if options.get("stop_tokens") is not None:
-        raise OrtgdnError(
-            "a constrained reply must end at the model's stop token: drop ignore_eos or stop_tokens"
-        )
-    if closed and options.get("min_new_tokens"):
-        raise OrtgdnError("a constrained reply must end where its schema does: drop min_tokens")

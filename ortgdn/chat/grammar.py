@@ -10,14 +10,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ortgdn.chat.arguments import Parameters, properties_of, required_of, schema_of
+from ortgdn.chat.arguments import Parameters
 from ortgdn.chat.patterns import ANY_TEXT, bare_string, loosened, regex
 from ortgdn.chat.scanner import NAME
 from ortgdn.chat.schemas import (
     Schema,
     alternatives,
     listed_values,
+    properties_of,
+    required_of,
     rewritten,
+    schema_of,
     type_of,
     types_of,
     unenforceable,
@@ -53,11 +56,11 @@ def reply_grammar(
     calls: Mapping[str, Body | None],
     content: Schema | None,
     *,
+    tagged: bool,
+    forced: bool,
     reasoning: bool = False,
-    forced: bool = False,
     other_calls: bool = False,
     parallel_calls: bool = True,
-    tagged: bool = True,
 ) -> str:
     """The reply makes `calls`, or unless that is `forced`, is JSON by `content` or free text.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ortgdn.chat.prompt import any_of, plain_tokenizer
 from ortgdn.chat.schemas import unenforceable
-from ortgdn.engine.request import TokenMask
+from ortgdn.engine.request import FixedMask, TokenMask
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import ModelFolder
 from ortgdn.reference.elementwise import Array
@@ -95,12 +95,8 @@ class BudgetMask:
             self._closing, self._start = self._closing_of(reply), len(reply)
         if not self._closing or len(reply) >= self._start + len(self._closing):
             return self._grammar(reply) if self._grammar else self._everything
-        token, mask = (
-            self._closing[len(reply) - self._start],
-            np.zeros(self._guide.words, np.uint32),
-        )
-        mask[token // 32] = 1 << token % 32
-        return mask.view(np.int32)
+        token = self._closing[len(reply) - self._start]
+        return FixedMask.of([token], 32 * self._guide.words).words
 
     def _closing_of(self, reply: list[int]) -> list[int] | None:
         """None if it is too soon to tell, as inside a character."""

@@ -50,14 +50,14 @@ class CallDelta:
     arguments: str = ""
 
 
-Part = Text | CallDelta
+ReplyPart = Text | CallDelta
 
 
 @dataclass(slots=True)
 class Delta:
     """A stretch of a reply, in the order in which it was written."""
 
-    parts: list[Part] = field(default_factory=list)
+    parts: list[ReplyPart] = field(default_factory=list)
 
     @property
     def reasoning(self) -> str:
@@ -76,7 +76,7 @@ class ReplyParser:
     def __init__(self, form: ReplyFormat) -> None:
         self._form, self._spelled = form, form.spelled
         self._scanner, self._markdown = Scanner(), Markdown()
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
         self._calls = 0
         self._after_call = self._in_wrapper = self._has_content = False
         self._reading = self._reply()

@@ -61,7 +61,7 @@ def regex(pattern: str) -> str:
 
 
 def _count(length: object) -> int:
-    if not isinstance(length, int | float):
+    if not isinstance(length, int | float) or length < 0:
         raise unenforceable("minLength and maxLength must be whole numbers")
     return int(length)
 

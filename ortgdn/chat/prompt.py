@@ -20,7 +20,6 @@ from ortgdn.tokenizer.pieces import pieces_of
 from ortgdn.tokenizer.template import Messages
 from ortgdn.vision.pictures import Visual
 
-_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TRUSTED_ROLES = ("system", "assistant")
 """These may write tags such as `<think>`, though no special token."""
 _SHORT_TEXT = 1024
@@ -92,19 +91,6 @@ class Prompter:
     def encode(self, text: str, *, any_length: bool = False) -> list[int]:
         """Of raw text, in which control tokens count."""
         return self._tokens(self._tokenizer.backend, [text], [], any_length)
-
-    def effort(self, effort: str) -> dict[str, Any]:
-        """The variables for OpenAI's `reasoning_effort`: the nearest that the template names."""
-        quoted = re.findall(r"""(?<=['"])\w+(?=['"])""", self._tokenizer.template or "")
-        if effort == "none":
-            off = {"reasoning_effort": "off"} if "off" in quoted else {}
-            return {"enable_thinking": False, **off}
-        if effort not in _EFFORTS:
-            raise OrtgdnError(f"the effort is {effort!r}: use one of none, {', '.join(_EFFORTS)}")
-        wanted = _EFFORTS.index(effort)
-        named = [i for i, name in enumerate(_EFFORTS) if name in quoted]
-        nearest = min(reversed(named), key=lambda i: abs(i - wanted), default=wanted)
-        return {"enable_thinking": True, "reasoning_effort": _EFFORTS[nearest]}
 
     def _tokens(
         self, backend: tokenizers.Tokenizer, texts: list[str], added: list[int], any_length: bool

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ortgdn.chat.masks import GrammarMask
-from ortgdn.chat.parser import CallDelta, Delta, Part, ReplyFormat, ReplyParser, Text
+from ortgdn.chat.parser import CallDelta, Delta, ReplyFormat, ReplyParser, ReplyPart, Text
 from ortgdn.chat.schemas import Check
 from ortgdn.engine.request import Request, Update
 from ortgdn.stops import StopFinder
@@ -47,7 +47,7 @@ class Reply:
         self._form, self._parser = form, form and ReplyParser(form)
         self._stops = StopFinder(list(stops)) if stops else None
         self._promise = promise
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
 
     def add(self, updates: list[Update]) -> Delta:
         if not self._stops:
@@ -56,7 +56,7 @@ class Reply:
 
     def whole(self) -> Delta:
         """All so far, with each call and each run of text in one part."""
-        parts: list[Part] = []
+        parts: list[ReplyPart] = []
         for _, group in itertools.groupby(self._parts, source_of):
             run = Delta(list(group))
             if isinstance(first := run.parts[0], CallDelta):
@@ -84,8 +84,10 @@ class Reply:
             self._finish("stop" if self.stop_string else str(finish))
         return delta
 
-    def _until_stop(self, stops: StopFinder, parts: list[Part], *, last: bool) -> list[Part]:
-        kept: list[Part] = []
+    def _until_stop(
+        self, stops: StopFinder, parts: list[ReplyPart], *, last: bool
+    ) -> list[ReplyPart]:
+        kept: list[ReplyPart] = []
         may_stop = self.request.prompt_length + self.length > self.request.least
         for part in parts:
             if isinstance(part, Text) and part.kind == "content":
@@ -128,10 +130,10 @@ class Reply:
             return f"it cannot be read as JSON ({error})"
 
 
-def _content(text: str) -> list[Part]:
+def _content(text: str) -> list[ReplyPart]:
     return [Text("content", text)] if text else []
 
 
-def source_of(part: Part) -> int | str:
+def source_of(part: ReplyPart) -> int | str:
     """The same for the parts of one call, or of one kind of text."""
     return part.index if isinstance(part, CallDelta) else part.kind

@@ -1,5 +1,6 @@
 """JSON schemas as pydantic, zod, OpenAPI and MCP servers write them."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from urllib.parse import quote, unquote
 
 import jsonschema_rs
 
+from ortgdn.arguments import require_type
 from ortgdn.errors import OrtgdnError
 
 Schema = dict[str, Any]
@@ -20,6 +22,15 @@ _BY_NAME |= {"dependentSchemas", "dependencies"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "then", "else")
 _MOST_VISITS, _MOST_ALTERNATIVES, _DEEPEST = 2048, 256, 32
 _CLASS_BEFORE_HYPHEN = re.compile(r"(\\[wds])-|\\.")
+
+
+def read_schema(name: str, given: Any) -> Schema:
+    """A caller's, with JSON's types alone: a tuple becomes a list."""
+    require_type(name, given, dict, "a JSON schema")
+    try:
+        return dict(json.loads(json.dumps(given, ensure_ascii=False).encode()))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OrtgdnError(f"{name} must hold only JSON ({error})") from error
 
 
 def type_of(value: Any) -> str:
@@ -42,6 +53,26 @@ def types_of(schema: Schema) -> set[str]:
         types.add("null")
     values = listed_values(schema)
     return types if values is None else types & set(map(type_of, values))
+
+
+def properties_of(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def required_of(schema: Schema) -> list[str]:
+    names = schema.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def schema_of(schema: Schema, name: str | None) -> Any:
+    """For None, that of any parameter that it does not list."""
+    if name is not None and name in (properties := properties_of(schema)):
+        return properties[name]
+    patterns = schema.get("patternProperties")
+    if isinstance(patterns, dict) and patterns:
+        return {"anyOf": [*patterns.values(), schema.get("additionalProperties", False)]}
+    return schema.get("additionalProperties", True)
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
@@ -91,11 +122,10 @@ def _both(a: Schema, b: Schema) -> Schema | None:
     if not (types := types_of(a) & types_of(b)):
         return None
     both = a | b | {"type": sorted(types)}
-    if isinstance(a.get("required"), list) and isinstance(b.get("required"), list):
-        both["required"] = a["required"] + b["required"]
-    if isinstance(ours := a.get("properties"), dict) and isinstance(
-        theirs := b.get("properties"), dict
-    ):
+    if required := required_of(a) + required_of(b):
+        both["required"] = required
+    if ours := properties_of(a):
+        theirs = properties_of(b)
         shared = {name: {"allOf": [ours[name], theirs[name]]} for name in ours.keys() & theirs}
         both["properties"] = ours | theirs | shared
     return both

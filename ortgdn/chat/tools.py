@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ortgdn.arguments import require_type
-from ortgdn.chat.schemas import Schema
+from ortgdn.chat.schemas import Schema, read_schema
 from ortgdn.errors import OrtgdnError
 
 MOST_TOOLS = 512
@@ -37,6 +37,8 @@ class Tool:
         function = {key: inner[key] for key in _FIELDS if inner.get(key) is not None}
         for key, value in function.items():
             require_type(f"a tool's {key}", value, *_FIELDS[key])
+        if "parameters" in function:
+            function["parameters"] = read_schema("a tool's parameters", function["parameters"])
         if not _NAME.fullmatch(function.get("name", "")):
             raise OrtgdnError(
                 "a tool's name must be 1 to 128 characters, none of them <, >, \", \\ or a space"

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import datetime
 import functools
-import hashlib
-import hmac
 import logging
 import os
 import re
@@ -22,18 +20,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from ortgdn.chat.assistant import Assistant, TemplateRefusalError
-from ortgdn.chat.prompt import HugePromptError
+from ortgdn.arguments import require_integer
+from ortgdn.chat.assistant import Assistant
 from ortgdn.engine.engine import Engine
-from ortgdn.errors import ContextFull, OrtgdnError
+from ortgdn.errors import OrtgdnError
+from ortgdn.serve.admission import ApiKey, origins_of
 from ortgdn.serve.answer import Answer
-from ortgdn.serve.bodies import MOST_BODY_BYTES, BodyReader
-from ortgdn.serve.dialects import messages, responses, tokens
+from ortgdn.serve.bodies import BodyReader
+from ortgdn.serve.dialects import messages, responses, responses_store, tokens
 from ortgdn.serve.dialects.body import Json
 from ortgdn.serve.dialects.chat_completions import ChatCompletions
 from ortgdn.serve.dialects.completions import Completions
 from ortgdn.serve.dialects.dialect import Dialect, Site
-from ortgdn.serve.errors import ApiError
+from ortgdn.serve.errors import ApiError, as_api_error
 from ortgdn.serve.metrics import Metrics
 from ortgdn.serve.store import MOST_STORED_BYTES, Store
 from ortgdn.serve.vocabulary import Vocabulary
@@ -58,12 +57,9 @@ _SMALL_BODY = 8192
 """Up to here, a body is read sooner than another thread could wake."""
 _MAY_TAKE_LONG = re.compile(rb'format"|"tools"|"previous_response_id"|"id"')
 """Unless it needs a grammar, or something stored."""
-_MAY_HAVE_MEDIA = re.compile(rb'"(?:input_)?(?:image|video)(?:_url)?"|\\u00[5-7]')
-"""The escapes could spell those names too."""
 _MEDIA_THREADS = 4
 """Bodies with images have their own, so that text never waits behind them."""
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
-_ORIGIN = re.compile(r"\*|[a-z][\w+.-]*://[^/\s]+")
 
 
 def create_app(
@@ -86,6 +82,10 @@ def create_app(
     `chat_template_kwargs` hold for every request that sets no others. Images come as data URLs,
     from files under `media_dir`, or from `media_hosts`.
     """
+    require_integer("queue", queue, 0)
+    require_integer("store_bytes", store_bytes, 0)
+    if max_body_bytes is not None:
+        require_integer("max_body_bytes", max_body_bytes, 1)
     read = BodyReader(max_body_bytes, sees=engine.folder.tower is not None)
     vocabulary = Vocabulary(engine.tokenizer, engine.folder)
     site = Site(
@@ -111,8 +111,8 @@ def create_app(
         route("POST", path, service.answer, dialect)
     for path, question in _QUESTIONS.items():
         route("POST", path, service.work_out, question)
-    route("GET", "/v1/responses/{key}", service.look_up, responses.retrieve)
-    route("DELETE", "/v1/responses/{key}", service.look_up, responses.delete)
+    route("GET", "/v1/responses/{key}", service.look_up, responses_store.retrieve)
+    route("DELETE", "/v1/responses/{key}", service.look_up, responses_store.delete)
     route("GET", "/tokenizer_info", service.look_up, tokens.tokenizer_info)
     route("GET", "/v1/models", service.models)
     route("GET", "/v1/models/{name:path}", service.model)
@@ -120,7 +120,7 @@ def create_app(
     app.add_route("/health", service.health, ["GET"])
     for kind in (ApiError, OrtgdnError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, service.refuse)
-    if origins := _origins(cors_origins):
+    if origins := origins_of(cors_origins):
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
@@ -130,9 +130,7 @@ def create_app(
 
 class _Service:
     def __init__(self, site: Site, api_key: str | None, queue: int, read: BodyReader) -> None:
-        if api_key is not None and not api_key.strip():
-            raise OrtgdnError("the API key is empty: give one, or leave the option out")
-        self._key = _digest(api_key.strip().encode()) if api_key else None
+        self._key = None if api_key is None else ApiKey(api_key)
         self._site, self._read, self._metrics = site, read, Metrics(site.engine)
         self._media_threads = ThreadPoolExecutor(_MEDIA_THREADS, "media")
         self.worker = Worker(site.engine, queue, self._metrics)
@@ -162,22 +160,14 @@ class _Service:
         self, handler: Callable[..., Awaitable[Response]], given: tuple[Any, ...], request: Request
     ) -> Response:
         if self._key:
-            scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-            keys = (
-                bearer if scheme.lower() == "bearer" else "",
-                request.headers.get("x-api-key", ""),
-            )
-            if not any(
-                hmac.compare_digest(_digest(k.strip().encode("latin-1")), self._key) for k in keys
-            ):
-                raise ApiError(401, "the API key is wrong or missing", code="invalid_api_key")
+            self._key.require(request.headers)
         return await handler(request, *given)
 
     async def answer(self, request: Request, dialect: Callable[[Site, bytes], Dialect]) -> Response:
         arrival = time.perf_counter()
         data = await self._read(request)
         self.worker.require_room(1)
-        if len(data) > _SMALL_BODY or _MAY_TAKE_LONG.search(data) or self._has_media(data):
+        if len(data) > _SMALL_BODY or _MAY_TAKE_LONG.search(data) or self._read.has_media(data):
             call = await self._aside(data, lambda: dialect(self._site, data))
             return Answer(call, self.worker, arrival)
         return Answer(dialect(self._site, data), self.worker, arrival)
@@ -208,7 +198,7 @@ class _Service:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def refuse(self, request: Request, cause: Exception) -> Response:
-        error = _as_api_error(request, cause)
+        error = as_api_error(request, cause)
         self.worker.count_error(error)
         if error.status != 499:  # the message may quote the request, so only its field is named
             field = (error.param or "").partition(".")[0]
@@ -227,52 +217,5 @@ class _Service:
 
     async def _aside(self, data: bytes, work: Callable[[], _T]) -> _T:
         """On another thread than the event loop's."""
-        threads = self._media_threads if self._has_media(data) else None
+        threads = self._media_threads if self._read.has_media(data) else None
         return await asyncio.get_running_loop().run_in_executor(threads, work)
-
-    def _has_media(self, data: bytes) -> bool:
-        """It may err toward yes."""
-        sees = self._site.engine.folder.tower is not None
-        return sees and (len(data) > MOST_BODY_BYTES or bool(_MAY_HAVE_MEDIA.search(data)))
-
-
-def _origins(given: Sequence[str]) -> list[str]:
-    """As browsers send them."""
-    origins = [
-        origin.lower().removesuffix("/")
-        for origin in ([given] if isinstance(given, str) else given)
-    ]
-    for origin in origins:
-        if not _ORIGIN.fullmatch(origin):
-            raise OrtgdnError(
-                f"{origin} is no origin: give a scheme and a host, as in http://localhost:3000"
-            )
-    return origins
-
-
-def _digest(key: bytes) -> bytes:
-    """Comparing digests hides the key's length too."""
-    return hashlib.sha256(key).digest()
-
-
-def _as_api_error(request: Request, error: Exception) -> ApiError:
-    match error:
-        case ApiError():
-            return error
-        case ContextFull():  # clients that shorten their history go by the first words
-            count = f"over {error.context}" if isinstance(error, HugePromptError) else error.tokens
-            problem = (
-                f"prompt is too long: {count} tokens > {error.context - 1} maximum, which leaves "
-                f"no room in the context length of {error.context}: {error.remedy}"
-            )
-            return ApiError(400, problem, code="context_length_exceeded")
-        case TemplateRefusalError():
-            return ApiError(400, str(error), param="messages")
-        case OrtgdnError():
-            return ApiError(400, str(error))
-        case HTTPException():
-            route = f"{request.method} {request.scope['path']:.200}"
-            return ApiError(error.status_code, f"{error.detail}: {route}")
-        case ClientDisconnect():
-            return ApiError(499, "the client has left")
-    return ApiError(500, "the server failed: see its log")

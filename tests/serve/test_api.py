@@ -218,8 +218,22 @@ def test_the_operators_origins_and_template_options(server, folder):
         ):
             own.chat(max_tokens=1, extra_body=fields)
             assert own.last_prompt().endswith("<think>\n") == thinks
-    with pytest.raises(ortgdn.OrtgdnError, match="no origin"):
-        create_app(server.engine, cors_origins=["localhost:3000"])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"cors_origins": ["localhost:3000"]}, "no origin"),
+        ({"api_key": " "}, "key is empty"),
+        ({"queue": -1}, "queue"),
+        ({"store_bytes": "1"}, "store_bytes"),
+        ({"max_body_bytes": 0}, "max_body_bytes"),
+        ({"chat_template_kwargs": "{}"}, "chat_template_kwargs"),
+    ],
+)
+def test_a_bad_option_is_refused(server, options, words):
+    with pytest.raises(ortgdn.OrtgdnError, match=words):
+        create_app(server.engine, **options)
 
 
 def test_logprobs(server):
@@ -253,6 +267,7 @@ def test_defaults_come_from_the_generation_config(folder, tmp_path):
 def test_models_health_and_metrics(server):
     [model] = server.client.models.list()
     assert server.client.models.retrieve(model.id).id == "model"
+    assert server.client.models.retrieve("any").id == "model"
     assert server.http.get("/health").json() == {"status": "ok"}
     before = server.metrics()
     server.complete("abc", max_tokens=5, logit_bias={END: -100})
@@ -268,6 +283,8 @@ def test_the_key_and_the_name(folder):
         with pytest.raises(openai.NotFoundError) as refusal:
             server.chat()
         assert refusal.value.code == "model_not_found"
+        with pytest.raises(openai.NotFoundError):
+            server.client.models.retrieve("any")
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="ke").completions.create(model="org/m", prompt="a")
         for path in ("/v1/models", "/v1/models/org/m", "/metrics"):

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from support.checkpoints import copy_of
-from support.serving import END, serve
+from support.serving import END, call, serve, tool
 
 SHORT = {"type": "string", "maxLength": 5}
 PROPERTIES = {
@@ -32,9 +32,18 @@ SCHEMA = {
 NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}}
 SCHEMAS = {"save": SCHEMA, "now": NOTHING}
-TOOLS = [{"type": "function", "function": {"name": k, "parameters": v}} for k, v in SCHEMAS.items()]
+TOOLS = [tool(name, schema) for name, schema in SCHEMAS.items()]
 RANDOM = {"temperature": 1.0, "seed": 0, "n": 8, "logit_bias": {END: 10}}
 THINK_END = 259
+
+
+@pytest.fixture(scope="module")
+def json_server(folder, tmp_path_factory):
+    """Its model writes calls as JSON."""
+    template = copy_of(folder, tmp_path_factory.mktemp("json") / "model") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<function=", ""))
+    with serve(template.parent) as server:
+        yield server
 
 
 def _valid_calls(reply):
@@ -42,9 +51,10 @@ def _valid_calls(reply):
     for choice in reply.choices:
         assert choice.finish_reason == "tool_calls"
         assert not choice.message.content
-        for call in choice.message.tool_calls:
-            jsonschema.validate(json.loads(call.function.arguments), SCHEMAS[call.function.name])
-        names.append([call.function.name for call in choice.message.tool_calls])
+        functions = [each.function for each in choice.message.tool_calls]
+        for function in functions:
+            jsonschema.validate(json.loads(function.arguments), SCHEMAS[function.name])
+        names.append([function.name for function in functions])
     return names
 
 
@@ -68,7 +78,7 @@ def test_any_object(server):
     server.script = '{"a": ["<tool_call>", "</think>"]}'
     options = {"response_format": {"type": "json_object"}, "tools": TOOLS}
     assert server.chat(**options).choices[0].message.content == server.script
-    server.script = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+    server.script = call("now")
     assert _valid_calls(server.chat(**options)) == [["now"]]
     server.script = "[]"
     with pytest.raises(openai.APIStatusError, match="no token is allowed"):
@@ -76,47 +86,37 @@ def test_any_object(server):
 
 
 @pytest.mark.parametrize("tagged", [True, False])
-def test_forced_calls_follow_their_schemas(folder, tmp_path, tagged):
-    copy = copy_of(folder, tmp_path / "model")
-    if not tagged:
-        template = copy / "chat_template.jinja"
-        template.write_text(template.read_text().replace("<function=", ""))
-    with serve(copy) as server:
-        names = _valid_calls(server.chat(tools=TOOLS, tool_choice="required", **RANDOM))
-        assert {name for each in names for name in each} == {"save", "now"}
-        assert ("<function=" in server.last.text) == tagged
-        named = {"type": "function", "function": {"name": "save"}}
-        reply = server.streamed_chat(tools=TOOLS, tool_choice=named, **RANDOM | {"logit_bias": {}})
-        assert _valid_calls(reply) == [["save"]] * 8
+def test_forced_calls_follow_their_schemas(server, json_server, tagged):
+    server, json_server.script = server if tagged else json_server, None
+    names = _valid_calls(server.chat(tools=TOOLS, tool_choice="required", **RANDOM))
+    assert {name for each in names for name in each} == {"save", "now"}
+    assert ("<function=" in server.last.text) == tagged
+    named = {"type": "function", "function": {"name": "save"}}
+    reply = server.streamed_chat(tools=TOOLS, tool_choice=named, **RANDOM | {"logit_bias": {}})
+    assert _valid_calls(reply) == [["save"]] * 8
 
 
 def test_a_strict_tool_is_constrained_once_it_is_called(server):
-    tools = [
-        {"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS
-    ]
+    tools = [tool(name, schema, strict=True) for name, schema in SCHEMAS.items()]
     server.script = "No <tool> is needed."
     assert server.chat(tools=tools).choices[0].message.content == server.script
-    call = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
-    server.script = f"{call}\n{call}"
+    server.script = f"{call('now')}\n{call('now')}"
     assert _valid_calls(server.chat(tools=tools)) == [["now", "now"]]
-    server.script = f"Well.\n\n{call}".replace("now", "save")
+    server.script = f"Well.\n\n{call('save')}"
     with pytest.raises(openai.APIStatusError, match="no token is allowed"):
         server.chat(tools=tools)
 
 
-def test_only_strict_tools_are_constrained_in_json_calls_too(folder, tmp_path):
-    template = copy_of(folder, tmp_path / "model") / "chat_template.jinja"
-    template.write_text(template.read_text().replace("<function=", ""))
-    tools = [TOOLS[0], {"type": "function", "function": {"name": "now", "strict": True}}]
-    call = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
-    with serve(template.parent) as server:
-        server.script = f"So.\n{call % ('save', '{ }')}\n{call % ('now', '{}')}\nDone."
-        message = server.chat(tools=tools).choices[0].message
-        assert [each.function.name for each in message.tool_calls] == ["save", "now"]
-        assert message.content == "So.\n\nDone."
-        server.script = call % ("now", '{"a": 1}')
-        with pytest.raises(openai.APIStatusError, match="no token is allowed"):
-            server.chat(tools=tools)
+def test_only_strict_tools_are_constrained_in_json_calls_too(json_server):
+    server, tools = json_server, [TOOLS[0], tool("now", None, strict=True)]
+    form = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
+    server.script = f"So.\n{form % ('save', '{ }')}\n{form % ('now', '{}')}\nDone."
+    message = server.chat(tools=tools).choices[0].message
+    assert [each.function.name for each in message.tool_calls] == ["save", "now"]
+    assert message.content == "So.\n\nDone."
+    server.script = form % ("now", '{"a": 1}')
+    with pytest.raises(openai.APIStatusError, match="no token is allowed"):
+        server.chat(tools=tools)
 
 
 def test_a_reply_that_breaks_what_no_grammar_enforces_is_an_error(server):

@@ -54,6 +54,11 @@ def test_it_gives_the_servers_answer(generator, server):
         ([{"role": "user", "content": [{"type": "image"}]}], {}, "image"),
         (HELLO, {"tools": [len]}, "offer a function"),
         (HELLO, {"schema": int}, "JSON schema"),
+        (HELLO, {"schema": {"enum": {"a"}}}, "only JSON"),
+        (HELLO, {"schema": {"const": "\ud800"}}, "only JSON"),
+        (HELLO, {"tools": [tool("f", record(a=str))]}, "parameters must hold only JSON"),
+        (HELLO, {"chat_template_kwargs": "a"}, "chat_template_kwargs"),
+        (HELLO, {"thinking_budget": 1, "max_new_tokens": None}, "max_new_tokens"),
         (HELLO, {"reasoning_effort": "some"}, "effort"),
     ],
 )

@@ -74,6 +74,7 @@ def _arguments(reply):
         (TEXT | {"nullable": True, "minLength": 9}, "null", None, "a"),
         ({"enum": ["k\u2126", "<|im_end|>"]}, "k\u2126", "k\u2126", "k\u03a9"),
         ({"enum": ["<|im_end|>"]}, "<|im_end|>", "<|im_end|>", "<"),
+        ({"enum": ("1", (2,))}, "1", "1", "3"),
         ({"anyOf": [{"const": "auto"}, WHOLE]}, "5", 5, "a"),
         ({"type": ["boolean", "null"]}, "True", True, "1"),
         (WHOLE | {"minimum": 1, "exclusiveMinimum": True}, "2", 2, "1"),

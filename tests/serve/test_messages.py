@@ -1,5 +1,7 @@
 """The Messages API, through the `anthropic` package."""
 
+import json
+
 import anthropic
 import pydantic
 import pytest
@@ -151,6 +153,13 @@ def test_a_refusal_names_its_cause(client, fields, words):
         _ask(client, extra_body=fields)
     assert refusal.value.body["type"] == "error"
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
+
+
+def test_a_tools_examples_reach_the_model_whatever_their_numbers(server):
+    tools = [WEATHER | {"input_examples": [{"city": 777}]}]
+    body = json.dumps({"messages": HELLO, "max_tokens": 1, "tools": tools})
+    server.http.post("/v1/messages", content=body.replace("777", "1e999")).raise_for_status()
+    assert "Examples of input" in server.last_prompt()
 
 
 def test_a_failure_in_a_stream_is_raised(server, client):

@@ -26,6 +26,12 @@ def _strict(words, parameters):
     return _chat(words, tools=[tool])
 
 
+def _too_large(case):
+    """With a number that only infinity can hold in the place of each 777."""
+    path, body, *rest = case
+    return path, body.replace(b"777", b"1e999"), *rest
+
+
 def _response(words, status=400, **fields):
     return "/v1/responses", json.dumps({"input": "a"} | fields).encode(), status, words
 
@@ -87,6 +93,7 @@ BAD_REQUESTS = [
     _strict("parameter name", {"properties": {"a>b": {}}}),
     _strict("cannot be enforced", {"required": "a"}),
     _strict("whole numbers", {"properties": {"a": {"type": "string", "maxLength": "5"}}}),
+    _too_large(_strict("whole numbers", {"properties": {"a": {"minLength": -777}}})),
     _strict("cannot be enforced", {"properties": {"a": 5}}),
     _completion("prompt", prompt=None),
     _completion("empty", prompt=""),

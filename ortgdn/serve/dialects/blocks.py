@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from ortgdn.chat.content import Content, concatenated, content_of
-from ortgdn.chat.parser import CallDelta, Delta, Part
+from ortgdn.chat.parser import CallDelta, Delta, ReplyPart
 from ortgdn.chat.reply import Reply, source_of
 from ortgdn.serve.dialects.body import Json
 from ortgdn.serve.dialects.dialect import Dialect
@@ -22,7 +22,7 @@ class Blocks(Dialect):
         [self._reply] = replies
         self._blocks: list[Json] = []
         """Those that have closed."""
-        self._open: Part | None = None
+        self._open: ReplyPart | None = None
         """The first part of the block that has not."""
         self._texts: list[str] = []
         self._events: list[bytes] = []
@@ -44,13 +44,13 @@ class Blocks(Dialect):
         return self._response()
 
     @abstractmethod
-    def _begin_block(self, part: Part) -> None: ...
+    def _begin_block(self, part: ReplyPart) -> None: ...
 
     @abstractmethod
-    def _grow_block(self, part: Part, text: str) -> None: ...
+    def _grow_block(self, part: ReplyPart, text: str) -> None: ...
 
     @abstractmethod
-    def _end_block(self, part: Part, text: str) -> Json:
+    def _end_block(self, part: ReplyPart, text: str) -> Json:
         """Gives the whole block."""
 
     @abstractmethod

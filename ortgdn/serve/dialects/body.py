@@ -1,7 +1,7 @@
 """What the bodies of all APIs share. A field that is null counts as absent."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 import pydantic_core
@@ -20,7 +20,6 @@ MOST_BIASES = 1024
 Json = dict[str, Any]
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]],
     Field(max_length=MOST_STOPS, fail_fast=True),

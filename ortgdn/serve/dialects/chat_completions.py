@@ -5,11 +5,12 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from ortgdn.chat.assistant import Chat
+from ortgdn.chat.effort import Effort
 from ortgdn.chat.parser import CallDelta, Delta
 from ortgdn.chat.reply import Reply
 from ortgdn.chat.tools import Tool, Toolbox
 from ortgdn.engine.request import Logprob
-from ortgdn.serve.dialects.body import ChattingBody, Effort, Json, Objects
+from ortgdn.serve.dialects.body import ChattingBody, Json, Objects
 from ortgdn.serve.dialects.choices import Alternatives, Choices, ChoicesBody
 from ortgdn.serve.dialects.dialect import Site, new_id
 

@@ -11,6 +11,7 @@ from ortgdn.engine.request import Logprob
 from ortgdn.serve.dialects.body import Json, Tokens
 from ortgdn.serve.dialects.choices import MOST_CHOICES, Alternatives, Choices, ChoicesBody
 from ortgdn.serve.dialects.dialect import Site
+from ortgdn.serve.dialects.foreign import FOREIGN
 from ortgdn.serve.errors import ApiError
 from ortgdn.serve.vocabulary import finite
 
@@ -34,7 +35,7 @@ class _Body(ChoicesBody):
     @model_validator(mode="after")
     def _supported(self) -> Self:
         if self.best_of not in (None, 1, self.n):
-            raise ValueError("best_of is not supported: ask for n choices with logprobs")
+            raise ValueError(f"best_of is not supported: {FOREIGN['best_of']}")
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens may be 0 only with echo")
         if (count := self.n * len(self.prompt)) > MOST_CHOICES:

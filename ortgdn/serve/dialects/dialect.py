@@ -31,12 +31,12 @@ class Site:
 
     def parse(self, kind: type[_B], data: bytes) -> _B:
         body = kind.parse(data)
-        if body.model and not self.any_name:
+        if body.model:
             self.require_model(body.model)
         return body
 
     def require_model(self, name: str) -> None:
-        if name != self.name:
+        if name != self.name and not self.any_name:
             problem = f"there is no model {name:.200}: this server has {self.name}"
             raise ApiError(404, problem, param="model", code="model_not_found")
 

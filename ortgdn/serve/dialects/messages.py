@@ -1,7 +1,7 @@
 """Anthropic's Messages: the response and its events."""
 
 from ortgdn.chat.arguments import whole_arguments
-from ortgdn.chat.parser import CallDelta, Delta, Part
+from ortgdn.chat.parser import CallDelta, Delta, ReplyPart
 from ortgdn.chat.reply import Reply
 from ortgdn.serve.dialects.blocks import Blocks, sealed
 from ortgdn.serve.dialects.body import Json
@@ -59,7 +59,7 @@ class Messages(Blocks):
         kind = _ERRORS.get(error.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
-    def _begin_block(self, part: Part) -> None:
+    def _begin_block(self, part: ReplyPart) -> None:
         if isinstance(part, CallDelta):
             self._block = {
                 "type": "tool_use",
@@ -73,7 +73,7 @@ class Messages(Blocks):
             self._block = {"type": "text", "text": ""}
         self._emit("content_block_start", index=len(self._blocks), content_block=self._block)
 
-    def _grow_block(self, part: Part, text: str) -> None:
+    def _grow_block(self, part: ReplyPart, text: str) -> None:
         if isinstance(part, CallDelta):
             self._delta(type="input_json_delta", partial_json=text)
         elif part.kind == "content":
@@ -81,7 +81,7 @@ class Messages(Blocks):
         elif self._shows_thinking:
             self._delta(type="thinking_delta", thinking=text)
 
-    def _end_block(self, part: Part, text: str) -> Json:
+    def _end_block(self, part: ReplyPart, text: str) -> Json:
         if isinstance(part, CallDelta):
             self._block["input"] = whole_arguments(text) or {}
         elif part.kind == "content":

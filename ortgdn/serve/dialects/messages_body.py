@@ -1,25 +1,26 @@
 """Anthropic's Messages: the request."""
 
+import json
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ortgdn.chat.arguments import to_json
 from ortgdn.chat.assistant import Chat
 from ortgdn.chat.content import concatenated
+from ortgdn.chat.effort import Effort
 from ortgdn.chat.history import Message
 from ortgdn.chat.schemas import Schema
 from ortgdn.chat.tools import Tool, Toolbox
 from ortgdn.serve.dialects.blocks import joined, unsealed
 from ortgdn.serve.dialects.body import (
     ChattingBody,
-    Effort,
     Json,
     Object,
     Objects,
     Stops,
     unsupported,
 )
+from ortgdn.serve.dialects.foreign import FOREIGN
 
 _BILLING = "x-anthropic-billing-header:"
 """Claude Code's first system block. It differs each time, which would defeat the prefix cache."""
@@ -66,7 +67,8 @@ class _Tool(Object):
     def neutral(self) -> Tool:
         text = self.description
         if self.input_examples:
-            text = f"{text or ''}\n\nExamples of input: {to_json(self.input_examples)}".lstrip()
+            examples = json.dumps(self.input_examples, ensure_ascii=False)
+            text = f"{text or ''}\n\nExamples of input: {examples}".lstrip()
         return Tool.of(
             {
                 "name": self.name,
@@ -132,7 +134,7 @@ class MessagesBody(ChattingBody):
                 "all",
                 {"type": "all"},
             ):
-                raise unsupported("context_management", "shorten the prompt in the client")
+                raise unsupported("context_management", FOREIGN["context_management"])
             variables["preserve_thinking"] = True
         wanted = self.output_config.format or self.output_format
         return self.neutral(

@@ -1,4 +1,4 @@
-"""OpenAI's Responses: the response, its events, and what is kept of it."""
+"""OpenAI's Responses: the response and its events."""
 
 import itertools
 import json
@@ -6,17 +6,15 @@ import time
 from typing import Any
 
 from ortgdn.chat.arguments import whole_arguments
-from ortgdn.chat.history import Message
-from ortgdn.chat.parser import CallDelta, Part
+from ortgdn.chat.parser import CallDelta, ReplyPart
 from ortgdn.errors import ContextFull
 from ortgdn.serve.dialects.blocks import Blocks, sealed
 from ortgdn.serve.dialects.body import Json
 from ortgdn.serve.dialects.dialect import Site, new_id
 from ortgdn.serve.dialects.responses_body import CUSTOM_INPUT, ResponsesBody, messages_of
+from ortgdn.serve.dialects.responses_store import history_of, keep, resolved
 from ortgdn.serve.errors import ApiError
-from ortgdn.serve.store import Store
 
-_MOST_REFERRED_BYTES = 16 * 2**20
 _REPEATED = {
     *("instructions", "previous_response_id", "store", "max_output_tokens", "tool_choice"),
     *("parallel_tool_calls", "truncation", "metadata"),
@@ -27,10 +25,9 @@ _REPEATED = {
 class Responses(Blocks):
     def __init__(self, site: Site, data: bytes) -> None:
         body = site.parse(ResponsesBody, data)
-        offers, earlier = body.offers(), list[Message]()
-        if previous := body.previous_response_id:
-            earlier = json.loads(_stored(site.store, "history", previous, "previous_response_id"))
-        chat, self._history = body.chat(earlier, _resolved(body.items(), site.store), offers)
+        offers, previous = body.offers(), body.previous_response_id
+        earlier = history_of(site.store, previous) if previous else []
+        chat, self._history = body.chat(earlier, resolved(body.items(), site.store), offers)
         try:
             replies = site.assistant.replies(chat, **body.options(body.max_output_tokens))
         except ContextFull as error:
@@ -90,7 +87,7 @@ class Responses(Blocks):
     def _emit(self, kind: str, /, **fields: Any) -> None:
         super()._emit(kind, sequence_number=next(self._numbers), **fields)
 
-    def _begin_block(self, part: Part) -> None:
+    def _begin_block(self, part: ReplyPart) -> None:
         if isinstance(part, CallDelta):
             item = self._call_item(str(part.name))
         elif part.kind == "reasoning":
@@ -108,7 +105,7 @@ class Responses(Blocks):
             self._place[f"{field}_index"] = 0
             self._emit(f"response.{part_event}.added", part=piece | {"text": ""}, **self._place)
 
-    def _grow_block(self, part: Part, text: str) -> None:
+    def _grow_block(self, part: ReplyPart, text: str) -> None:
         match self._item["type"]:
             case "message":
                 self._emit("response.output_text.delta", delta=text, logprobs=[], **self._place)
@@ -117,7 +114,7 @@ class Responses(Blocks):
             case "function_call":
                 self._emit("response.function_call_arguments.delta", delta=text, **self._place)
 
-    def _end_block(self, part: Part, text: str) -> Json:
+    def _end_block(self, part: ReplyPart, text: str) -> Json:
         item, place = self._item, self._place
         if isinstance(part, CallDelta):
             whole = self._end_call(text)
@@ -195,11 +192,7 @@ class Responses(Blocks):
                 "incomplete_details": {"reason": "max_output_tokens"},
             }
         if self._stores:
-            store = self._site.store
-            for item in self._blocks:
-                store.put(f"item {item['id']}", item)
-            store.put(f"response {response['id']}", response)
-            store.put(f"history {response['id']}", self._history + messages_of(self._blocks))
+            keep(self._site.store, response, self._history + messages_of(self._blocks))
         return response
 
     def _usage(self) -> Json:
@@ -223,43 +216,3 @@ class Responses(Blocks):
                 return count
             left -= len(self._site.vocabulary.tokens[token])
         return self._reply.length
-
-
-def retrieve(site: Site, key: str) -> Json:
-    return dict(json.loads(_stored(site.store, "response", key)))
-
-
-def delete(site: Site, key: str) -> Json:
-    site.store.drop(f"history {key}")
-    for item in retrieve(site, key)["output"]:
-        site.store.drop(f"item {item['id']}")
-    site.store.drop(f"response {key}")
-    return {"id": key, "object": "response", "deleted": True}
-
-
-def _resolved(items: list[Json], store: Store) -> list[Json]:
-    """With each reference replaced by its item."""
-    resolved, size = [], 0
-    for item in items:
-        if item.get("type") == "item_reference" or item.keys() - {"type"} == {"id"}:
-            data = _stored(store, "item", str(item.get("id")), "input")
-            if (size := size + len(data)) > _MOST_REFERRED_BYTES:
-                raise ApiError(
-                    413, f"input refers to over {_MOST_REFERRED_BYTES} bytes", param="input"
-                )
-            item = json.loads(data)
-        resolved.append(item)
-    return resolved
-
-
-def _stored(store: Store, kind: str, key: str, param: str | None = None) -> bytes:
-    if (data := store.get(f"{kind} {key}")) is None:
-        problem = f"{key:.80} was not found: it was not stored, or has made room for newer ones"
-        code = "previous_response_not_found" if kind == "history" else None
-        raise ApiError(
-            400 if code else 404,
-            f"{param}: {problem}" if param else problem,
-            param=param,
-            code=code,
-        )
-    return data

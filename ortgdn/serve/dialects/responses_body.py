@@ -1,21 +1,23 @@
 """OpenAI's Responses: the request."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from ortgdn.chat.assistant import Chat
 from ortgdn.chat.content import concatenated
+from ortgdn.chat.effort import Effort
 from ortgdn.chat.history import Message
 from ortgdn.chat.schemas import Schema
 from ortgdn.chat.tools import Tool, Toolbox
 from ortgdn.serve.dialects.blocks import joined, unsealed
-from ortgdn.serve.dialects.body import ChattingBody, Effort, Json, Object, Objects, unsupported
+from ortgdn.serve.dialects.body import ChattingBody, Json, Object, Objects, unsupported
 from ortgdn.serve.errors import ApiError
 
 CUSTOM_INPUT = "input"
 """To the model, a custom tool is a function with this one parameter."""
+_ToolType = Literal["function", "custom", "namespace"]
 
 
 class _Format(Object):
@@ -50,7 +52,7 @@ class _InputFormat(Object):
 
 
 class _Tool(Object):
-    type: Literal["function", "custom", "namespace"]
+    type: _ToolType
     name: str
     description: str = ""
     format: _InputFormat = _InputFormat()
@@ -59,7 +61,7 @@ class _Tool(Object):
     @model_validator(mode="before")
     @classmethod
     def _of_the_client(cls, given: Any) -> Any:
-        if (kind := given.get("type")) not in ("function", "custom", "namespace"):
+        if (kind := given.get("type")) not in get_args(_ToolType):
             raise ValueError(f"the type {kind!s:.40} is not supported: offer a function")
         return given
 
