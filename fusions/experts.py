@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
+from ortgdn import schemas
 from ortgdn.fusions.base import REFUSALS, DeclinedError
 from ortgdn.fusions.products.fused import EXPERTS
 from ortgdn.fusions.products.matrices import (
@@ -41,7 +42,7 @@ from ortgdn.graph.matching import (
 )
 from ortgdn.runtime import Device
 
-_MOST_EXPERTS, _MOST_ACTIVE = 1024, 16
+_MOST_EXPERTS, _MOST_ACTIVE = 1024, schemas.ops()[EXPERTS].most("k")
 _PLAIN = {
     "activation_type": "swiglu",
     "swiglu_fusion": 1,
@@ -90,8 +91,6 @@ class ExpertsPass(ProductPass):
                 site = _site(node, products, self.device)
                 if node.op_type == "MoE":  # CUDA has no float QMoE to be faster
                     self.require_faster(site.matrices[1])
-                if self.keep_weights and site.matrices[1].layout is Layout.PREPACKED:
-                    raise DeclinedError("its prepacked weights would have to be rearranged")
                 yield site
             except REFUSALS as error:
                 decline(node, error)

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from ortgdn import schemas
 from ortgdn.fusions.products.fused import PROJECTION
 from ortgdn.fusions.products.matrices import Product, can_share_a_node
 from ortgdn.fusions.products.rewrite import Decline, ProductPass, Site
 from ortgdn.fusions.products.swiglu import swiglu_of
 
-_MOST_MATRICES = 4
+_MOST_MATRICES = len(schemas.ops()[PROJECTION].outputs)
 
 
 class ProjectionPass(ProductPass):
@@ -24,8 +25,7 @@ class ProjectionPass(ProductPass):
     4. So does a residual add that alone reads a node's result.
     5. A product with a bias, or with weights that the kernels cannot read in place, is declined.
 
-    So is a float product for `device="cuda"`, unless its weights are FP8, and with `keep_weights`
-    one whose weights would have to be transposed.
+    So is a float product for `device="cuda"`, unless its weights are FP8.
     """
 
     makes = PROJECTION

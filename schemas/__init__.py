@@ -66,6 +66,12 @@ class Op:
     """Of an op that undoes drafts: how many states it takes for each layer."""
     step: Step | None = None
 
+    def most(self, attribute: str) -> int:
+        """The largest value of an attribute that has one."""
+        [most] = (each.max for each in self.attributes if each.name == attribute)
+        assert most is not None
+        return most
+
     @property
     def names(self) -> list[str]:
         return [self.name, *(f"{self.name}_{number}" for number in range(1, self.variants))]

@@ -7,12 +7,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortgdn import schemas
 from ortgdn.graph.builder import Builder
 
 ATTENTION = "GatedAttention"
 INDEXER = "BlockIndexer"
 """The op that makes its `selection`."""
-MOST_IN_A_SECTION = 128
+MOST_IN_A_SECTION = schemas.ops()[ATTENTION].most("mrope_height")
 MROPE_LAYOUTS = ("sectioned", "interleaved")
 """In the order of the stock `mrope_layout`."""
 _SECTIONS = "ortgdn.mrope"

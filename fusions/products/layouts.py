@@ -19,13 +19,19 @@ _ROWS_A_BLOCK = 256
 """Few enough that a block's columns stay in the cache."""
 
 
-def require_transposable(weight: ir.Value) -> None:
-    """Decline a weight that something will go on reading as it is stored."""
+def require_transposable(matrices: Iterable[KernelMatrix]) -> None:
+    """Decline one that must be transposed, if something will go on reading it as it is stored."""
+    for matrix in matrices:
+        if matrix.layout is Layout.COLUMNS:
+            _require_only_products(matrix.weight)
+
+
+def _require_only_products(weight: ir.Value) -> None:
     if weight.is_graph_output():
         raise DeclinedError("its weights are an output, and would be stored twice")
     for node, index in weight.uses():
         if is_op(node, "Cast", "Identity"):
-            require_transposable(node.outputs[0])
+            _require_only_products(node.outputs[0])
         elif not flips(node) and not (index and is_op(node, "MatMul", "FusedMatMul", "Gemm")):
             raise DeclinedError(
                 f"{node.op_type} reads its weights too, so they would be stored twice"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ortgdn import schemas
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.prepacked import raw_shape
 from ortgdn.graph import fp8, products
@@ -16,7 +17,7 @@ from ortgdn.graph.matching import input_at, is_op, operand
 from ortgdn.graph.products import StoredWeight
 
 _BLOCK_SIZES = (32, 64, 128)
-_ROUGHEST = 4
+_ROUGHEST = schemas.ops()["Projection"].most("accuracy_level")
 _UNSUPPORTED_FLAGS = ("transA", "transBatchA", "transBatchB", "weight_prepacked")
 
 

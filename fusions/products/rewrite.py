@@ -14,7 +14,6 @@ from ortgdn.fusions.products.fused import INPUT, SIGNATURE, Signature, signature
 from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
 from ortgdn.fusions.products.matrices import (
     KernelMatrix,
-    Layout,
     Product,
     accuracy_of,
     is_product,
@@ -45,15 +44,10 @@ class Site:
 
 
 class ProductPass(FusionPass):
-    """With `keep_weights`, it declines each product whose weights it would have to rearrange.
-
-    The model then goes on using the data file that it was read from, and needs no other.
-    """
-
     makes: ClassVar[str]
 
-    def __init__(self, *, device: Device = "cpu", keep_weights: bool = False) -> None:
-        self.device, self.keep_weights = device, keep_weights
+    def __init__(self, *, device: Device = "cpu") -> None:
+        self.device = device
 
     def require_faster(self, matrix: KernelMatrix) -> None:
         if self.device == "cuda" and matrix.dtype == FLOAT and not matrix.form.tiling:
@@ -65,10 +59,7 @@ class ProductPass(FusionPass):
 
     def read(self, node: ir.Node) -> Product:
         product = read_product(node)
-        if product.matrix.layout is Layout.COLUMNS:
-            if self.keep_weights:
-                raise DeclinedError("its weights would have to be transposed")
-            require_transposable(product.matrix.weight)
+        require_transposable([product.matrix])
         return product
 
     def products(

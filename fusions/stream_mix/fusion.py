@@ -8,7 +8,7 @@ from ortgdn.fusions.base import REFUSALS, Finding, FusionPass
 from ortgdn.fusions.products.fallback import Call, attach_fallbacks
 from ortgdn.fusions.products.fused import Signature
 from ortgdn.fusions.products.layouts import RowMajorWeights, require_transposable
-from ortgdn.fusions.products.matrices import Layout, accuracy_of
+from ortgdn.fusions.products.matrices import accuracy_of
 from ortgdn.fusions.products.shapes import Shapes
 from ortgdn.fusions.stream_mix import reading, spelled
 from ortgdn.fusions.stream_mix.fallback import fallback
@@ -56,9 +56,7 @@ def _read(node: ir.Node, shapes: Shapes) -> Gate:
     if node.op_type == WHOLE:
         return reading.read_whole(node)
     gate = reading.read_parts(node) if node.op_type == PRE_MIX else spelled.read_gate(node, shapes)
-    for matrix in gate.matrices:
-        if matrix.layout is Layout.COLUMNS:
-            require_transposable(matrix.weight)
+    require_transposable(gate.matrices)
     return gate
 
 

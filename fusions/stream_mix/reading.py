@@ -151,9 +151,8 @@ def _scaled(value: ir.Value) -> tuple[ir.Value, float]:
 
 
 def _checked(gate: Gate) -> Gate:
-    count = next(a for a in schemas.ops()[STREAM_MIX].attributes if a.name == "num_branches")
-    if not 0 < gate.count <= (count.max or 0):
-        raise DeclinedError(f"its streams are not 1 to {count.max}, side by side in the last axis")
+    if not 0 < gate.count <= (most := schemas.ops()[STREAM_MIX].most("num_branches")):
+        raise DeclinedError(f"its streams are not 1 to {most}, side by side in the last axis")
     if any(each.form.tiling for each in gate.matrices):
         raise DeclinedError("its gates have FP8 weights")
     down = gate.matrices[0]

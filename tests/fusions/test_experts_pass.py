@@ -115,21 +115,17 @@ def test_prepacked_experts_give_what_the_stock_cuda_kernel_does(bits, normalise)
 
 
 @pytest.mark.parametrize(
-    ("settings", "options", "reason"),
+    ("settings", "reason"),
     [
-        ({}, {}, "not one row for each output|sizes and types"),  # raw, but CUDA reads it as packed
-        ({"form": Form(4, 64, True), "weights_prepacked": 0}, {}, "misreads zero points"),
-        (None, {"keep_weights": True}, "would have to be rearranged"),
+        ({}, "not one row for each output|sizes and types"),  # raw, but CUDA reads it as packed
+        ({"form": Form(4, 64, True), "weights_prepacked": 0}, "misreads zero points"),
     ],
     ids=str,
 )
-def test_experts_declined_for_cuda(settings, options, reason):
-    if settings is None:
-        _, proto = next(prepacked_and_raw(4))
-    else:
-        s = Source(FLOAT16)
-        proto = s.model(s.routed(s.x, **{"form": INT4, **settings}))
-    result = ExpertsPass(device="cuda", **options)(ir.from_proto(proto))
+def test_experts_declined_for_cuda(settings, reason):
+    s = Source(FLOAT16)
+    proto = s.model(s.routed(s.x, **{"form": INT4, **settings}))
+    result = ExpertsPass(device="cuda")(ir.from_proto(proto))
     assert not result.modified
     assert re.search(reason, result.refusals[0].reason)
 

@@ -94,9 +94,8 @@ def test_gemm_and_transposed_weights_are_read_in_place():
     s = Source(tokens=["N"])
     first = s.op("Gemm", s.x, s.random(8, HIDDEN), transB=1)
     second = s.op("MatMul", s.x, s.op("Transpose", s.random(9, HIDDEN)))
-    model, reasons = check(s, first, second, s.linear(s.x, 7), keep_weights=True)
-    assert sorted(steps(model)) == ["MatMul", "Projection(2)"]
-    assert reasons == ["its weights would have to be transposed"]
+    model, reasons = check(s, first, second)
+    assert (steps(model), reasons) == (["Projection(2)"], [])
     assert list(model.graph.initializers) == [weight.name for weight in s.weights]
 
 
@@ -340,6 +339,6 @@ def test_other_exporters_models_keep_no_stock_product_with_weights(test_data, na
 def test_released_folders_fuse_on_their_own_weights(test_data):
     model = modelfile.load(test_data / "released/41de000/int8_drafting")
     before = dict(model.graph.initializers)
-    assert run_passes(model, keep_weights=True) == (True, [])
+    assert run_passes(model) == (True, [])
     assert dict(model.graph.initializers) == before
     assert np.isin(LAYER[2:], steps(model)).all()
