@@ -1,4 +1,4 @@
-"""Writing `Projection`, `Experts`, `StreamMix` and attention nodes out as stock ops."""
+"""Writing the library's nodes out as stock ops, but for the mixers."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass

@@ -13,6 +13,7 @@ from ortgdn.fusions.ngram.fusion import NGramPass
 from ortgdn.fusions.pipeline import Options, pipeline
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.fusions.stock_products import StockProductsPass
+from ortgdn.fusions.stream_mix.fusion import StreamMixPass
 
 __all__ = [
     "AttentionPass",
@@ -31,5 +32,6 @@ __all__ = [
     "Options",
     "ProjectionPass",
     "StockProductsPass",
+    "StreamMixPass",
     "pipeline",
 ]

@@ -1,6 +1,7 @@
 """Each pass alone, and the pipeline that `fuse` runs."""
 
 import logging
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -45,6 +46,12 @@ def test_pipeline_is_a_pass_that_settles(ops):
     manager = ir.passes.PassManager([passes.pipeline(ops=ops, capture=2)], steps=2)
     assert manager(model).modified
     assert not manager(model).modified
+
+
+def test_the_manual_lists_the_passes_that_are_offered():
+    manual = (Path(__file__).parents[2] / "docs/passes.md").read_text(encoding="utf-8")
+    offered = {name for name in passes.__all__ if name.endswith("Pass")} - {"FusionPass"}
+    assert set(re.findall(r"`(\w+Pass)\b", manual)) == offered
 
 
 def test_refusals_come_with_the_result_and_through_the_log(caplog):

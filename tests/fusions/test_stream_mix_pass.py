@@ -7,9 +7,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from ortgdn.fusions.stock_products import StockProductsPass
-from ortgdn.fusions.stream_mix.fusion import StreamMixPass
 from ortgdn.graph.dims import static_dims
+from ortgdn.passes import StockProductsPass, StreamMixPass
 from support.fusing import assert_same_interface, assert_same_results, census, fused, statuses
 from support.op_runner import needs_stock_ops
 
