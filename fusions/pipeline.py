@@ -1,11 +1,11 @@
 """Every pass, in order."""
 
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import onnx_ir as ir
 
-from ortgdn.errors import OrtgdnError
+from ortgdn.arguments import require_choice
 from ortgdn.fusions.attention.fusion import AttentionPass
 from ortgdn.fusions.base import FusionPass, FusionResult, Pipeline
 from ortgdn.fusions.capture import CapturePass
@@ -58,11 +58,8 @@ def pipeline(*, progress: Progress | None = None, **options: Any) -> Pipeline:
     `progress` is called with the numbers of layers examined and found.
     """
     chosen = Options(**options)
-    for name, choices in (("ops", get_args(Ops)), ("device", get_args(Device))):
-        if getattr(chosen, name) not in choices:
-            raise OrtgdnError(
-                f"{name} must be {' or '.join(choices)}, not {getattr(chosen, name)!r}"
-            )
+    require_choice("ops", chosen.ops, Ops)
+    require_choice("device", chosen.device, Device)
     device = chosen.device
 
     on_mixers: list[MixerPass] = []

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterable
 from numbers import Integral, Real
 from types import UnionType
-from typing import Any
+from typing import Any, get_args
 
 from ortgdn.errors import OrtgdnError
 
@@ -29,6 +29,12 @@ def require_number(name: str, value: Any, least: float, most: float, above: bool
         raise _refusal(name, value, f"above {least:g}" if above else f"at least {least:g}")
     if float(value) > most:
         raise _refusal(name, value, f"at most {most:g}")
+
+
+def require_choice(name: str, value: object, literal: object) -> None:
+    """One of the strings of a `Literal` type."""
+    if value not in get_args(literal):
+        raise _refusal(name, value, " or ".join(get_args(literal)))
 
 
 def token_ids(name: str, values: Any, vocab_size: float = math.inf) -> list[int]:

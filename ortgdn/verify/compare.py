@@ -1,6 +1,7 @@
 """Running two models through the same steps and measuring each output's difference."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,10 +12,12 @@ import onnx
 import onnx_ir as ir
 
 from ortgdn import modelfile
+from ortgdn.arguments import require_choice, require_integer, require_number
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.fusing.folders import find_decoder
 from ortgdn.graph.dims import static_dims
+from ortgdn.graph.fp8 import FP8
 from ortgdn.modelfile.reading import from_proto, locate
 from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.plain.interface import Interface
@@ -77,6 +80,13 @@ def compare(
     run instead, and only inputs that it lacks are made up. The default tolerance is looser if
     either model is quantised or in half precision.
     """
+    require_integer("batch", batch, 1)
+    require_integer("tokens", tokens, 1)
+    require_integer("decode_steps", decode_steps, 0)
+    require_choice("device", device, Device)
+    require_choice("library", library, Library)
+    if tolerance is not None:
+        require_number("tolerance", tolerance, 0, math.inf)
     with _on_disk(first) as first_path, _on_disk(second) as second_path:
         paths = first_path, second_path
         graphs = [modelfile.load(path).graph for path in paths]
@@ -139,6 +149,10 @@ def _given_trial(pair: list[Interface], feeds: Path, batch: int, tokens: int) ->
             f"{feeds} holds {unknown[0]}, which is no input of either model: "
             "name its arrays step<i>/in/<input>"
         )
+    for name, array in (item for given in steps for item in given.items()):
+        ranks = {len(each.dims(name)) for each in pair} - {0}
+        if ranks and array.ndim not in ranks:
+            raise OrtgdnError(f"{feeds} holds {name} with {array.ndim} axes: give it {max(ranks)}")
     return Trial("the given inputs", batch, [tokens] * len(steps), steps)
 
 
@@ -236,7 +250,7 @@ def _judge(
 
 def _is_reduced(graph: ir.Graph) -> bool:
     halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    codes = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4)
+    codes = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4, FP8)
     return any(
         value.dtype in halves or (value.dtype in codes and len(value.shape or ()) > 1)
         for value in graph.initializers.values()

@@ -24,6 +24,11 @@ def read_feeds(file: Path) -> list[Feed]:
                     steps.setdefault(int(step), {})[name] = archive[key]
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise OrtgdnError(f"{file} is not an .npz file: write it with numpy.savez") from error
+    except OSError as error:
+        raise OrtgdnError(f"cannot read {file} ({error.strerror})") from error
+    for name, array in (item for step in steps.values() for item in step.items()):
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+            raise OrtgdnError(f"{file} holds {name}, which is not numbers of a NumPy type")
     if not steps:
         raise OrtgdnError(f"{file} holds no inputs: name its arrays step<i>/in/<input>")
     return [steps[step] for step in sorted(steps)]

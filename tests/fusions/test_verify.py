@@ -7,6 +7,8 @@ import pytest
 
 from ortgdn import OrtgdnError, compare
 from ortgdn.fusions.layer import Geometry
+from ortgdn.graph.builder import weight_named
+from ortgdn.graph.fp8 import FP8
 from support.fusing import fused, nodes
 from support.source_graphs import Source
 
@@ -60,6 +62,39 @@ def test_models_do_not_agree_on_logits_that_the_first_lacks():
 def test_problem_is_named(first, second, problem):
     result = compare(first, second)
     assert (result.passed, result.outputs[0].problem) == (False, problem)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tolerance": float("nan")},
+        {"batch": -1},
+        {"tokens": 0},
+        {"decode_steps": -1},
+        {"device": "tpu"},
+        {"library": "all"},
+    ],
+    ids=str,
+)
+def test_bad_options(options):
+    with pytest.raises(OrtgdnError, match=f"{next(iter(options))} is .* but must be"):
+        compare(PLAIN, decoder("logits = Neg(x)"), **options)
+
+
+@pytest.mark.parametrize(
+    ("array", "message"), [(None, "cannot read"), (["a"], "not numbers"), (1.0, "with 0 axes")]
+)
+def test_bad_feeds(tmp_path, array, message):
+    if array is not None:
+        np.savez(tmp_path / "feeds.npz", inputs_embeds=array)
+    with pytest.raises(OrtgdnError, match=message):
+        compare(PLAIN, PLAIN, feeds=tmp_path / "feeds.npz")
+
+
+def test_fp8_weights_count_as_quantised():
+    model, codes = ir.from_proto(PLAIN), ir.tensor(np.zeros((2, 2), FP8.numpy()))
+    model.graph.register_initializer(weight_named("codes", codes))
+    assert [compare(PLAIN, other).tolerance for other in (PLAIN, model)] == [1e-4, 3e-2]
 
 
 def test_last_token_against_all_logits():
