@@ -23,10 +23,14 @@ class ScoringDecoder(PlainDecoder):
 def _without_selection(path: Path) -> bytes:
     """The graph, with the gathers that choose which tokens get logits turned into identities."""
     model = onnx.load(path, load_external_data=False)
-    for node in model.graph.node:
+    before_logits = {"logits"}  # other gathers move an n-gram block's states on
+    for node in reversed(model.graph.node):
+        if before_logits.isdisjoint(node.output):
+            continue
         if node.op_type == "GatherElements":
             node.op_type = "Identity"
             del node.input[1:], node.attribute[:]
+        before_logits.update(filter(None, node.input))
     for value in (*model.graph.output, *model.graph.value_info):
         dims = value.type.tensor_type.shape.dim
         if len(dims) == 3 and value.name in ("logits", VERIFY_LOGITS):

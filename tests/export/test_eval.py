@@ -13,6 +13,8 @@ from ortgdn.evaluate import evaluate, score
 from ortgdn.tokenizer import Tokenizer
 from support.checkpoints import copy_of, edit_json, random_checkpoint
 from support.decoders import BareDecoder
+from support.ngrams import ngram_checkpoint
+from support.op_runner import needs_stock_ops
 
 TEXT = "".join(f"Line {i} of a café's text,\n\n  indented 'twice'.\n" for i in range(12))
 
@@ -64,6 +66,18 @@ def test_figures_of_any_export(choices, home, tmp_path, monkeypatch):
     )
     assert vars(result) == pytest.approx(expected_figures(home, 300), rel=1e-4)
     assert calls[-1] == (result.tokens, result.tokens)
+
+
+@needs_stock_ops
+def test_an_n_gram_block_of_stock_ops_keeps_its_states(home, tmp_path):
+    source = ngram_checkpoint(tmp_path / "checkpoint")
+    stock, fused = (
+        ortgdn.export(source, tmp_path / ops, device="cpu", ops=ops, check=False).folder
+        for ops in ("contrib", "mixer")
+    )
+    result = evaluate(stock, home / "text", fused)
+    assert result.perplexity == pytest.approx(result.reference_perplexity, rel=1e-4)
+    assert result.kl < 1e-6
 
 
 def test_one_model_is_scored_on_the_engine(home, monkeypatch):
