@@ -61,7 +61,10 @@ class ExportOptions:
             "fp8_activations": (True, False, None),
         }
         for name, values in allowed.items():
-            if (value := getattr(self, name)) not in values:
+            value = getattr(self, name)
+            # 3.0 and True equal integers, but can be neither a size nor one in the manifest.
+            is_count = name in ("draft_tokens", "block_size") and value is not None
+            if value not in values or (is_count and type(value) is not int):
                 raise OrtgdnError(f"{name} is {value!r}: use one of {', '.join(map(str, values))}")
         if self.block_size and not self.quantize:
             raise OrtgdnError("block_size applies to quantisation: give --quantize too")

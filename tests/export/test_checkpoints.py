@@ -333,7 +333,13 @@ def test_broken_checkpoints_are_refused_in_one_line(checkpoint, tmp_path, fault)
 
 
 @pytest.mark.parametrize(
-    "choices", [{"dtype": "fp8"}, {"draft_tokens": 8}, {"quantize": "int3"}, {"device": "tpu"}]
+    "choices",
+    [
+        *({"dtype": "fp8"}, {"quantize": "int3"}, {"device": "tpu"}),
+        *({"draft_tokens": count} for count in (8, 3.0, True)),
+        {"block_size": np.int64(32), "quantize": "int4"},
+    ],
+    ids=str,
 )
 def test_unknown_choices_are_refused(checkpoint, tmp_path, choices):
     with pytest.raises(ortgdn.OrtgdnError, match=re.escape(next(iter(choices)))):
