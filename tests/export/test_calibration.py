@@ -281,6 +281,13 @@ def test_choices_that_would_be_ignored_are_refused(choices, message, tmp_path):
         ortgdn.export(tmp_path / "nothing", tmp_path / "onnx", **choices)
 
 
+def test_each_stage_of_the_progress_ends_at_its_total(source, tmp_path):
+    calls = []
+    calibrate(source, tmp_path / "onnx", calibration_progress=lambda *call: calls.append(call))
+    left = {stage: total - done for stage, done, total in calls}
+    assert list(left.values()) == [0, 0, 0]
+
+
 def test_the_command_mentions_the_recipe_and_shows_its_progress(source, tmp_path):
     command = ["export", str(source), str(tmp_path / "onnx"), "--device=cpu", "--quantize=int4"]
     assert "--recipe calibrated" in CliRunner().invoke(app, command).stdout

@@ -27,8 +27,8 @@ class WeightFile:
 
     def add(self, name: str, tensor: ir.LazyTensor) -> None:
         if name not in self._places:
-            self._places[name] = self._size, tensor
-            self._size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+            offset = self._size + -self._size % _ALIGNMENT
+            self._places[name], self._size = (offset, tensor), offset + tensor.nbytes
 
     def write(self, progress: Callable[[int, int], None] | None = None) -> None:
         with self.path.open("wb") as stream:
@@ -36,7 +36,7 @@ class WeightFile:
                 stream.seek(offset)
                 tensor.tofile(stream)
                 if progress:
-                    progress(offset, self._size)
+                    progress(stream.tell(), self._size)
 
     def mapped(self, names: Sequence[str]) -> Feed:
         if not names:
