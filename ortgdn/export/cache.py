@@ -18,7 +18,8 @@ import platformdirs
 
 from ortgdn.export.checkpoint.lora import ADAPTER_CONFIG
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
-from ortgdn.export.source import TEMPLATE_FILES, TOKENIZER_FILES, CheckpointFolders, locate_source
+from ortgdn.export.checkpoint.texts import TEXT_FILES
+from ortgdn.export.source import CheckpointFolders, locate_source
 from ortgdn.folder import GENAI_CONFIG
 from ortgdn.runtime import Device
 
@@ -30,7 +31,7 @@ else:
         return file.stat().st_ctime_ns
 
 
-_READ_BY_AN_EXPORT = ("*.json", "*.safetensors", *TOKENIZER_FILES, *TEMPLATE_FILES)
+_READ_BY_AN_EXPORT = ("*.json", "*.safetensors", *TEXT_FILES)
 
 
 def needs_export(source: str) -> bool:

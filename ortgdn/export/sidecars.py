@@ -7,11 +7,12 @@ from typing import Any
 
 from ortgdn import generation_settings
 from ortgdn.export.checkpoint.shards import member
+from ortgdn.export.checkpoint.texts import COMPAT_FOLDER, TEMPLATE_FILES, TOKENIZER_FILES
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
 from ortgdn.export.genai_images import write_genai_settings
 from ortgdn.export.options import ExportOptions
-from ortgdn.export.source import COMPAT_FOLDER, TEMPLATE_FILES, TOKENIZER_FILES, CheckpointFolders
+from ortgdn.export.source import CheckpointFolders
 from ortgdn.export.stopping import pad_token, stop_tokens
 from ortgdn.folder import (
     FORMAT,

@@ -58,6 +58,15 @@ def test_it_is_exported_once_and_again_when_it_changes(tmp_path, cache):
     assert running.generate("ab", max_new_tokens=8).results[0].tokens == tokens
 
 
+def test_a_change_in_tokenizer_compat_counts(checkpoint):
+    (compat := checkpoint / "tokenizer-compat").mkdir()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (checkpoint / name).rename(compat / name)
+    assert [_generate(checkpoint)[1] for _ in range(2)] == [True, False]
+    (compat / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert _generate(checkpoint)[1]
+
+
 def test_two_processes_share_one_export(tmp_path):
     command = [
         sys.executable,
