@@ -18,7 +18,6 @@ from ortgdn.export.rotary import Rotary
 from ortgdn.folder import ROTARY_TABLES
 from ortgdn.graph import fp8
 from ortgdn.graph.builder import Builder, Dim, typed
-from ortgdn.graph.streamed import StreamedTensor
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 PRODUCER = "ortgdn"
@@ -101,9 +100,7 @@ class Graph(Builder):
     def streamed(
         self, name: str, matrix: LazyMatrix, dtype: ir.DataType, shape: Sequence[int] = ()
     ) -> ir.Value:
-        shape = shape or (matrix.rows, matrix.columns)
-        tensor = StreamedTensor(lambda: matrix.blocks(dtype.numpy()), dtype, shape)
-        return self.initializer(name, tensor)
+        return self.initializer(name, matrix.tensor(dtype, shape))
 
     def tables(self, names: Sequence[str], rotary: Rotary) -> list[ir.Value]:
         """The cosines and the sines."""

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
+from ortgdn.graph.streamed import StreamedTensor
 from ortgdn.machine import processors
 
 Array = npt.NDArray[Any]
@@ -70,6 +71,10 @@ class LazyMatrix:
 
     def blocks(self, dtype: npt.DTypeLike) -> Iterator[Array]:
         return self.pieces(lambda rows: self.read(rows, dtype))
+
+    def tensor(self, dtype: ir.DataType, shape: Sequence[int] = ()) -> StreamedTensor:
+        shape = shape or (self.rows, self.columns)
+        return StreamedTensor(lambda: self.blocks(dtype.numpy()), dtype, shape)
 
     def whole(self) -> Array:
         return self.read(np.arange(self.rows), np.float32)

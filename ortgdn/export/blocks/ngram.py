@@ -102,7 +102,7 @@ def _store(graph: Graph, name: str, table: Table) -> dict[str, Any]:
     if table.codebook is not None:
         graph.notes.add("kept the release's FP8 n-gram table as it is")
         codebook = table.codebook[:, None]
-        tensors: dict[str, ir.TensorProtocol] = {"table": _streamed(rows, UINT8)}
+        tensors: dict[str, ir.TensorProtocol] = {"table": rows.tensor(UINT8)}
     elif graph.options.quantize and block >= _LEAST_BLOCK:
         bits = 4 if graph.options.quantize == "int4" else 8
         codebook = integer_codebook(bits)
@@ -112,17 +112,13 @@ def _store(graph: Graph, name: str, table: Table) -> dict[str, Any]:
     else:
         if graph.options.quantize:
             graph.notes.add(f"cannot quantise an n-gram table with rows of {rows.columns}")
-        codebook, tensors = None, {"table": _streamed(rows, table.half_type or graph.stored_type)}
+        codebook, tensors = None, {"table": rows.tensor(table.half_type or graph.stored_type)}
     if codebook is not None:
         tensors["codebook"] = ir.tensor(codebook.astype(np.float32))
     for part, tensor in tensors.items():
         fields[part] = graph.initializer(name if part == "table" else f"{name}.{part}", tensor)
         graph.uncounted.add(fields[part].name)
     return fields
-
-
-def _streamed(rows: LazyMatrix, dtype: ir.DataType) -> StreamedTensor:
-    return StreamedTensor(lambda: rows.blocks(dtype.numpy()), dtype, (rows.rows, rows.columns))
 
 
 def _rounded(

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from ortgdn.export.calibrate.products import blas_threads
 from ortgdn.export.matrix import Array, LazyMatrix, computed
 from ortgdn.export.quantize.compensation import Compensation, is_singular
-from ortgdn.export.quantize.packing import two_a_byte
+from ortgdn.export.quantize.packing import one_a_byte, two_a_byte
 from ortgdn.export.quantize.rounding import Scheme, dequantise, quantise
 from ortgdn.machine import cores
 
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     """How many weights did better for it. The others are searched."""
 
 
-class Stored:
+class RowFile:
     """The int4 rows of a matrix, in a file."""
 
     def __init__(self, path: Path, matrix: LazyMatrix, scheme: Scheme, scales: npt.DTypeLike):
@@ -61,8 +61,7 @@ class Stored:
     def parts(self, rows: Array) -> list[Array]:
         table = np.memmap(self.path, np.uint8, "r", shape=(self._shape[0], int(self._ends[-1])))
         packed, scales, zero_points = np.split(np.asarray(table[rows]), self._ends[:-1], axis=1)
-        codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(rows), -1)
-        return [codes, scales.copy().view(self._scale_type), zero_points.copy()]
+        return [one_a_byte(packed), scales.copy().view(self._scale_type), zero_points.copy()]
 
     def matrix(self) -> LazyMatrix:
         return computed(*self._shape, lambda rows: dequantise(*self.parts(rows)))
@@ -74,7 +73,7 @@ class Candidates:
     ) -> None:
         self.matrix, self.schemes, self._scale_type = matrix, schemes, scales
         self.stored = {
-            scheme: Stored(stem.with_suffix(f".{scheme.block}"), matrix, scheme, scales)
+            scheme: RowFile(stem.with_suffix(f".{scheme.block}"), matrix, scheme, scales)
             for scheme in schemes
             if scheme.bits == 4  # plain rounding is good enough for 8
         }

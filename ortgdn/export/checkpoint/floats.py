@@ -31,14 +31,23 @@ def read_fp8(
     else:
         given = tensors.use(scale_name or names[0], types=_SCALE_TYPES)
         scales, tile = _row_scales(given, shape, quantization.fp8_blocks, np.float32(1))
-    values = np.arange(256, dtype=np.uint8).view(stored.table().dtype).astype(np.float32)
-    codes = computed(height, width, lambda rows: stored.table().view(np.uint8)[rows])
+    codes, values = fp8_codes(stored), fp8_values(stored)
     decoded = computed(height, width, lambda rows: values[codes.read(rows, np.uint8)])
     matrix = _scaled(decoded, scales, tile[1])
     tiled = tile == (TILE, TILE) and width % TILE == 0
     if stored.dtype == "F8_E4M3" and (tiled or scales.columns == 1):
         return replace(matrix, fp8=Fp8(codes, scales, tiled))
     return matrix
+
+
+def fp8_codes(stored: Stored) -> LazyMatrix:
+    rows, columns = math.prod(stored.shape[:-1]), stored.shape[-1]
+    return computed(rows, columns, lambda indices: stored.table().view(np.uint8)[indices])
+
+
+def fp8_values(stored: Stored) -> Array:
+    """What each of the 256 codes stands for, before any scale."""
+    return np.arange(256, dtype=np.uint8).view(stored.table().dtype).astype(np.float32)
 
 
 def read_fp4(tensors: Tensors, name: str, shape: tuple[int, ...]) -> LazyMatrix:

@@ -6,13 +6,13 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.checkpoint.shards import Stored, Tensors
+from ortgdn.export.checkpoint.shards import ONNX_TYPES, Stored, Tensors
 from ortgdn.export.matrix import Array, Integers, LazyMatrix, columns_of, computed, filled
+from ortgdn.export.quantize.packing import one_a_byte
 
-_SCALE_TYPES = {"F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16, "F32": ir.DataType.FLOAT}
+_SCALE_TYPES = tuple(ONNX_TYPES)
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
 """Which nibble of a word holds each of its eight output channels."""
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
@@ -100,7 +100,7 @@ def _bits(weight: Stored, words: int, columns: int) -> int:
 def _unpacked(words: Array, bits: int) -> Array:
     """The fields of each row's little-endian words."""
     data = np.ascontiguousarray(words).view(np.uint8)
-    return data if bits == 8 else np.stack([data & 15, data >> 4], 2).reshape(len(data), -1)
+    return data if bits == 8 else one_a_byte(data)
 
 
 def _fields(words: Array, places: Array, bits: int) -> Array:
@@ -169,7 +169,7 @@ def _weights(
         codes if order is None else columns_of(codes, order),
         columns_of(scales, blocks),
         columns_of(zero_points, blocks),
-        _SCALE_TYPES[stored_scales.dtype],
+        ONNX_TYPES[stored_scales.dtype],
         symmetric=bool((zero_points.whole() == 2 ** (bits - 1)).all()),
         order=order,
     )

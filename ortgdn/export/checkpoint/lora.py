@@ -8,7 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.checkpoint.shards import Stored, Tensors, member, read_header
+from ortgdn.export.checkpoint.shards import (
+    Stored,
+    Tensors,
+    member,
+    read_header,
+    refuse_other_formats,
+)
 from ortgdn.export.matrix import Array, LazyMatrix, computed
 from ortgdn.jsonfile import Settings
 
@@ -47,12 +53,8 @@ def read_adapter_config(folder: Path) -> Settings:
 class Adapter:
     def __init__(self, folder: Path) -> None:
         self.folder, self._config = folder, read_adapter_config(folder)
-        if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
-            raise OrtgdnError(
-                f"{folder / 'adapter_model.bin'} is a pickle, which can run code: "
-                "save the adapter as safetensors"
-            )
         if not (folder / ADAPTER_WEIGHTS).exists():
+            refuse_other_formats(folder, (file.name for file in folder.glob("adapter_model.*")))
             raise OrtgdnError(
                 f"{folder} has an {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}: add the adapter or, "
                 "if it is already merged into the weights, remove its config"

@@ -11,6 +11,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import numpy.typing as npt
+import onnx_ir as ir
 import safetensors
 
 from ortgdn.errors import OrtgdnError
@@ -24,6 +25,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = f"{SINGLE_FILE}.index.json"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 FP8_TYPES = ("F8_E4M3", "F8_E5M2")
+ONNX_TYPES = {"F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16, "F32": ir.DataType.FLOAT}
 _TYPES: dict[str, npt.DTypeLike] = {
     "F64": np.float64,
     "F32": np.float32,

@@ -5,13 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from ortgdn.export.checkpoint.shards import FP8_TYPES, Stored, Tensors
-from ortgdn.export.matrix import Array, LazyMatrix, computed, stack
-
-_HALF_TYPES = {"BF16": ir.DataType.BFLOAT16, "F16": ir.DataType.FLOAT16}
+from ortgdn.export.checkpoint.floats import fp8_codes, fp8_values
+from ortgdn.export.checkpoint.shards import FP8_TYPES, ONNX_TYPES, Tensors
+from ortgdn.export.matrix import Array, LazyMatrix, stack
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,8 @@ def read_table(tensors: Tensors, name: str, columns: int, read: Callable[..., La
     has_one_scale = scale in tensors and math.prod(tensors[scale].shape) == 1
     if kind in FP8_TYPES and has_one_scale and not other_kinds:
         parts = [tensors.use(part, shape, FP8_TYPES) for part, shape in shapes.items()]
-        values = np.arange(256, dtype=np.uint8).view(parts[0].table().dtype).astype(np.float32)
-        codebook = values * tensors.use(scale).matrix().whole()[0, 0]
-        return Table(stack([*map(_codes, parts)]), codebook=codebook)
+        codebook = fp8_values(parts[0]) * tensors.use(scale).matrix().whole()[0, 0]
+        return Table(stack([*map(fp8_codes, parts)]), codebook=codebook)
     rows = stack([read(part, *shape) for part, shape in shapes.items()])
-    return Table(rows, None if other_kinds else _HALF_TYPES.get(kind))
-
-
-def _codes(part: Stored) -> LazyMatrix:
-    return computed(part.shape[0], part.shape[1], lambda rows: part.table()[rows].view(np.uint8))
+    dtype = None if other_kinds else ONNX_TYPES.get(kind)
+    return Table(rows, dtype if dtype and dtype.bitwidth == 16 else None)

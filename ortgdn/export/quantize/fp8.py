@@ -7,6 +7,7 @@ import numpy as np
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.matrix import Array, LazyMatrix
+from ortgdn.export.quantize.packing import streamed_together
 from ortgdn.export.quantize.rounding import round_to_fp8
 from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.fp8 import FP8, TILE, Tiling
@@ -17,13 +18,10 @@ _NAN = 0x7F
 
 
 class Fp8Matrix:
-    """A pass over the codes leaves the scales behind, so writing in that order rounds once."""
-
     def __init__(
         self, matrix: LazyMatrix, tiling: Tiling, parts: Callable[[Array], tuple[Array, Array]]
     ) -> None:
         self.matrix, self.tiling, self._parts = matrix, tiling, parts
-        self._scales: list[Array] = []
 
     @classmethod
     def rounded(
@@ -69,26 +67,15 @@ class Fp8Matrix:
         return [one(s.codes, s.scales, t) for s, t in zip(stored, tilings, strict=True)]
 
     def tensors(self) -> dict[str, StreamedTensor]:
-        def codes() -> Iterator[Array]:
-            kept = []
-            for piece, scales in self._pieces():
-                kept.append(scales)
-                yield piece.view(FP8.numpy())
-            self._scales = kept
-
-        def scales() -> list[Array]:
-            kept, self._scales = self._scales, []
-            return kept or [piece for _, piece in self._pieces()]
-
-        return {
-            "codes": StreamedTensor(codes, FP8, self.tiling.shape),
-            "scales": StreamedTensor(scales, FLOAT, self.tiling.scales_shape),
-        }
+        tiling = self.tiling
+        forms = {"codes": (FP8, tiling.shape), "scales": (FLOAT, tiling.scales_shape)}
+        return streamed_together(self._pieces, forms)
 
     def _pieces(self) -> Iterator[tuple[Array, Array]]:
         band = self.tiling.tile[0] * self.tiling.interleaved
         bands = max(_PIECE_ELEMENTS // (band * self.matrix.columns), 1)
-        return self.matrix.pieces(self._parts, bands * band)
+        for codes, scales in self.matrix.pieces(self._parts, bands * band):
+            yield codes.view(FP8.numpy()), scales
 
 
 def _keeps_tiles(scales: LazyMatrix, tiling: Tiling) -> bool:

@@ -1,7 +1,8 @@
 """A quantised matrix's tensors, made run of rows by run of rows."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,8 +13,6 @@ from ortgdn.graph.streamed import StreamedTensor
 
 
 class QuantisedMatrix:
-    """A pass over the codes leaves the rest behind, so writing in that order quantises once."""
-
     def __init__(
         self,
         matrix: LazyMatrix,
@@ -22,7 +21,6 @@ class QuantisedMatrix:
         parts: Callable[[Array], list[Array]],
     ) -> None:
         self.matrix, self.scheme, self.scale_type, self._parts = matrix, scheme, scale_type, parts
-        self._kept: dict[int, list[Array]] = {}
 
     @classmethod
     def rounded(
@@ -48,31 +46,43 @@ class QuantisedMatrix:
         blocks, size = matrix.columns // scheme.block, scheme.block * scheme.bits // 8
         rows = [experts, matrix.rows // experts] if experts else [matrix.rows]
         shape = [*rows, blocks * size] if experts else [*rows, blocks, size]
-        tensors = {
-            "codes": StreamedTensor(self._codes, bytes_, shape),
-            "scales": StreamedTensor(lambda: self._rest(1), self.scale_type, [*rows, blocks]),
-        }
+        forms = {"codes": (bytes_, shape), "scales": (self.scale_type, [*rows, blocks])}
         if scheme.zero_points:
-            shape = [*rows, math.ceil(blocks * scheme.bits / 8)]
-            tensors["zero_points"] = StreamedTensor(lambda: self._rest(2), bytes_, shape)
-        return tensors
-
-    def _codes(self) -> Iterator[Array]:
-        kept: dict[int, list[Array]] = {1: [], 2: []} if self.scheme.zero_points else {1: []}
-        for piece in self.matrix.pieces(self._packed):
-            for index, arrays in kept.items():
-                arrays.append(piece[index])
-            yield piece[0]
-        self._kept = kept
-
-    def _rest(self, index: int) -> list[Array]:
-        return self._kept.pop(index, None) or [p[index] for p in self.matrix.pieces(self._packed)]
+            forms["zero_points"] = bytes_, [*rows, math.ceil(blocks * scheme.bits / 8)]
+        return streamed_together(lambda: matrix.pieces(self._packed), forms)
 
     def _packed(self, rows: Array) -> tuple[Array, Array, Array]:
         codes, scales, zero_points = self._parts(rows)
         if self.scheme.bits == 8:
             return codes, scales, zero_points
         return two_a_byte(codes), scales, two_a_byte(zero_points)
+
+
+def streamed_together(
+    pieces: Callable[[], Iterable[Sequence[Array]]],
+    forms: Mapping[str, tuple[ir.DataType, Sequence[int]]],
+) -> dict[str, StreamedTensor]:
+    """Tensors of these types and shapes, of which each piece has a part, in that order.
+
+    A pass over the first leaves the others behind, so writing in that order rounds once.
+    """
+    kept: dict[int, list[Array]] = {}
+
+    def first() -> Iterator[Array]:
+        others: dict[int, list[Array]] = {index: [] for index in range(1, len(forms))}
+        for piece in pieces():
+            for index, arrays in others.items():
+                arrays.append(piece[index])
+            yield piece[0]
+        kept.update(others)
+
+    def other(index: int) -> list[Array]:
+        return kept.pop(index, None) or [piece[index] for piece in pieces()]
+
+    return {
+        name: StreamedTensor(functools.partial(other, index) if index else first, *form)
+        for index, (name, form) in enumerate(forms.items())
+    }
 
 
 def two_a_byte(values: Array) -> Array:
@@ -83,3 +93,8 @@ def two_a_byte(values: Array) -> Array:
     joined = pairs >> 4
     joined |= pairs
     return joined.astype(np.uint8)
+
+
+def one_a_byte(packed: Array) -> Array:
+    """The inverse of `two_a_byte`."""
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
