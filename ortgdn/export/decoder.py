@@ -1,22 +1,20 @@
 """The whole model as one graph, for any batch, length and past."""
 
+from collections.abc import Container
+
 import onnx_ir as ir
 
 from ortgdn.export.blocks.linear_attention import LayerWriter, write_mixer
 from ortgdn.export.blocks.mixing import Mixing
-from ortgdn.export.blocks.vocabulary import Vocabulary
+from ortgdn.export.blocks.vocabulary import Tables, Vocabulary
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters.build import Drafters
 from ortgdn.export.families.family import Family
 from ortgdn.export.graph import BATCH, SEQUENCE, TOTAL, Graph
-from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.recipe import MOST_BITS_A_WEIGHT, Calibrated, Recipe
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.graph.builder import END, typed
-
-Tables = tuple[LazyMatrix, LazyMatrix | None]
-"""The embedding, and the head unless it is the same matrix."""
 
 
 def build_decoder(
@@ -90,10 +88,13 @@ def count_operations(model: ir.Model) -> int:
     return sum(node.op_type != "Constant" for node in model.graph)
 
 
+def weight_bytes(model: ir.Model, without: Container[str] = ()) -> int:
+    values = model.graph.initializers.items()
+    return sum(v.const_value.nbytes for name, v in values if v.const_value and name not in without)
+
+
 def _weight_bits(graph: Graph) -> int:
-    values = graph.model.graph.initializers
-    weights = (values[name].const_value for name in values.keys() - graph.uncounted)
-    return 8 * sum(tensor.nbytes for tensor in weights if tensor is not None)
+    return 8 * weight_bytes(graph.model, without=graph.uncounted)
 
 
 def _declare_logits(graph: Graph, logits: ir.Value) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.blocks.norm import rms_norm
+from ortgdn.export.blocks.norm import norm_by_head
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
-from ortgdn.export.graph import BATCH, FLOAT, PRODUCER, SEQUENCE
+from ortgdn.export.graph import BATCH, PRODUCER, SEQUENCE
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.tower import ExportedTower
 from ortgdn.folder import (
@@ -28,6 +28,7 @@ from ortgdn.folder import (
 )
 from ortgdn.fusions.attention.stock import FIRST_GAIN, GROUP_QUERY
 from ortgdn.graph.builder import Builder, dims_of, dtype_of, typed
+from ortgdn.graph.dtypes import FLOAT, INT64
 from ortgdn.graph.editing import insert, redirect, sweep
 from ortgdn.graph.matching import input_at, operand
 from ortgdn.jsonfile import Settings, write_json
@@ -35,7 +36,6 @@ from ortgdn.reference.attention import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN
 from ortgdn.vision.settings import DEFAULT_PIXEL_CAP, VisionSettings
 
-INT64 = ir.DataType.INT64
 _LOOKUP = ("Gather", "GatherBlockQuantized", "Transpose", "Cast", "Reshape")
 _TABLES = (7, 8)
 """Among `GroupQueryAttention`'s inputs."""
@@ -105,9 +105,8 @@ def _rotate_before(build: Builder, node: ir.Node, turns: ir.Value, config: Model
     axes = mrope_axes(rotary.pairs, *dataclasses.astuple(rotary.sections))
     for index, count in enumerate(counts[:2]):
         if gain := input_at(node, FIRST_GAIN + index):
-            heads = build.reshape(parts[index], [0, 0, count, size])
-            heads = rms_norm(build, heads, gain, node.attributes["qk_norm_epsilon"].as_float())
-            parts[index] = build.reshape(heads, [0, 0, count * size])
+            epsilon = node.attributes["qk_norm_epsilon"].as_float()
+            parts[index] = norm_by_head(build, parts[index], count, size, gain, epsilon)
         parts[index] = build.op(
             "MRotaryEmbedding",
             *(parts[index], turns, *tables),

@@ -18,12 +18,13 @@ from ortgdn.export.rotary import Rotary
 from ortgdn.folder import ROTARY_TABLES
 from ortgdn.graph import fp8
 from ortgdn.graph.builder import Builder, Dim, typed
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 PRODUCER = "ortgdn"
-FLOAT = ir.DataType.FLOAT
 BATCH: Dim = ir.SymbolicDim("batch_size")
 SEQUENCE: Dim = ir.SymbolicDim("sequence_length")
+PAST: Dim = ir.SymbolicDim("past_sequence_length")
 TOTAL: Dim = ir.SymbolicDim("total_sequence_length")
 FLOAT_TYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _LARGEST_FOLDED_BYTES = 2**30

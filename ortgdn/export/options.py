@@ -91,5 +91,5 @@ class ExportReport:
     check_error: float | None
     """The self-check's relative logit difference, or None if it did not run."""
     notes: list[str]
-    bits_per_weight: float = 0.0
+    bits_per_weight: float
     """Of all weights as stored, with their scales and zero points."""

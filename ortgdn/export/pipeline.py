@@ -12,7 +12,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.blocks.feed_forward import refuse_what_cuda_cannot_run
 from ortgdn.export.calibrate.calibration import Calibration
 from ortgdn.export.check import CheckSkipped, check_tower, self_check
-from ortgdn.export.decoder import build_decoder, count_operations
+from ortgdn.export.decoder import build_decoder, count_operations, weight_bytes
 from ortgdn.export.destination import staged
 from ortgdn.export.drafters.build import Drafters
 from ortgdn.export.genai_images import vision_models
@@ -42,10 +42,6 @@ def _allow_fp8(model: ir.Model) -> bool:
     for node in nodes:
         node.attributes.add(ir.AttrInt64("fp8_activations", 1))
     return bool(nodes)
-
-
-def _weight_bytes(model: ir.Model) -> int:
-    return sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value)
 
 
 def export_checkpoint(
@@ -86,7 +82,7 @@ def export_checkpoint(
         if options.device == "cuda":
             refuse_what_cuda_cannot_run(model)
         models = {MODEL_FILE: model, **drafters.models, **seeing}
-        return models, sum(map(_weight_bytes, models.values())), bits
+        return models, sum(map(weight_bytes, models.values())), bits
 
     # What cannot be exported is refused before any calibration, which never makes it larger.
     models, total, bits_per_weight = build()

@@ -37,6 +37,11 @@ class Rotary:
         """The columns of the tables."""
         return len(self.frequencies) + self._extra_pairs
 
+    def reordered(self, heads: LazyMatrix) -> LazyMatrix:
+        """The rows of query or key heads, each head's in the `channel_order`."""
+        rows = np.arange(heads.rows).reshape(-1, self.head_size)
+        return heads.take(rows[:, self.channel_order()])
+
     def channel_order(self) -> Array:
         """The model's channel for each channel of a query or key head in the graph."""
         pairs, extra = len(self.frequencies), self._extra_pairs
@@ -82,15 +87,20 @@ def read_rotary(
     channels = int(head_size * min(rope.number("partial_rotary_factor", 1), 2))
     if channels % 2 or not 0 < channels <= head_size:
         raise rope.invalid("partial_rotary_factor", "a share of head_dim that is an even number")
-    theta = rope.number("rope_theta", 10000.0)
-    if not 1 < theta < 1e30:
-        raise rope.invalid("rope_theta", "between 1 and 1e30")
-    frequencies = 1 / np.float32(theta) ** (np.arange(0, channels, 2, dtype=np.float32) / channels)
+    theta, frequencies = read_frequencies(rope, channels // 2)
     context = text.integer("max_position_embeddings", most=_LONGEST_CONTEXT)
     rotary = Rotary(head_size, frequencies, 1.0, context, _read_sections(rope, sections))
     if rope.choice("rope_type", "default", "yarn") == "yarn":
         return _stretched(rotary, rope, theta)
     return rotary
+
+
+def read_frequencies(rope: Settings, pairs: int) -> tuple[float, Array]:
+    """`rope_theta`, and the angle by which each pair of channels turns for a position."""
+    theta = rope.number("rope_theta", 10000.0)
+    if not 1 < theta < 1e30:
+        raise rope.invalid("rope_theta", "between 1 and 1e30")
+    return theta, 1 / np.float32(theta) ** (np.arange(pairs, dtype=np.float32) / pairs)
 
 
 def _read_sections(rope: Settings, default: Sequence[int]) -> Sections:

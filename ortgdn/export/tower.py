@@ -10,14 +10,16 @@ import onnx_ir as ir
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.families.family import Family
-from ortgdn.export.graph import FLOAT, FLOAT_TYPES, Graph
+from ortgdn.export.graph import FLOAT_TYPES, Graph
 from ortgdn.export.matrix import Array, LazyMatrix, computed
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.recipe import Recipe
+from ortgdn.export.rotary import read_frequencies
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.folder import TOWER_INPUTS, TOWER_OUTPUT
 from ortgdn.fusions.projection import ProjectionPass
 from ortgdn.graph.builder import typed
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.jsonfile import Settings
 from ortgdn.schemas import CONTRIB_DOMAIN
 from ortgdn.vision.settings import VisionSettings
@@ -149,8 +151,7 @@ class TowerGraph(Graph):
         """`RotaryEmbedding`'s first position, and its tables with a row for each patch. Half of a
         head's angles follow the patch's row, and half its column."""
         count = self._width // self._heads // 4
-        theta = self._given.section("rope_parameters").number("rope_theta", 10000.0)
-        frequencies = 1 / np.float32(theta) ** (np.arange(count, dtype=np.float32) / count)
+        _, frequencies = read_frequencies(self._given.section("rope_parameters"), count)
         halves = np.kron(np.eye(2), frequencies)
         down, across = (
             self.op("Mul", self._counting(side), self.constant(half, FLOAT))

@@ -5,14 +5,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ortgdn import modelfile
-from ortgdn.export.blocks.norm import rms_norm
+from ortgdn.export.blocks.norm import norm_by_head
 from ortgdn.export.decoder import build_decoder, count_operations
-from ortgdn.export.graph import BATCH, FLOAT, Graph
+from ortgdn.export.graph import BATCH, Graph
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.sidecars import write_sidecars
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.fusions.layer import Layer, LayerOutputs
 from ortgdn.graph.builder import typed
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 
@@ -73,9 +74,8 @@ def _write_layer(graph: Graph, layer: Layer) -> LayerOutputs:
         update_rule="gated_delta",
         scale=1.0,
     ).outputs
-    by_head = graph.reshape(mixed, [0, 0, heads, geometry.value_size])
-    normalised = graph.reshape(
-        rms_norm(graph, by_head, layer.norm_weight, layer.norm_epsilon), [0, 0, values]
+    normalised = norm_by_head(
+        graph, mixed, heads, geometry.value_size, layer.norm_weight, layer.norm_epsilon
     )
     output = graph.op("Mul", normalised, graph.op("Mul", z, graph.op("Sigmoid", z)))
     present_conv.type, present_conv.shape = layer.past_conv.type, layer.past_conv.shape

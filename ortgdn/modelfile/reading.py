@@ -11,6 +11,7 @@ from onnx.external_data_helper import uses_external_data
 
 from ortgdn.atomic import hint_of_leftovers, mend
 from ortgdn.errors import OrtgdnError
+from ortgdn.folder import MODEL_FILE
 from ortgdn.graph.limits import check_limits
 from ortgdn.modelfile.origin import ORIGIN, Origin, Version, require_version, version_of
 from ortgdn.modelfile.sharing import PROTOBUF_LIMIT, entry
@@ -29,8 +30,8 @@ def locate(path: str | os.PathLike[str]) -> Path:
         refuse_gguf(path)
         return path
     found = sorted(file for file in path.glob("*.onnx") if file.is_file())
-    if path / "model.onnx" in found:
-        return path / "model.onnx"
+    if path / MODEL_FILE in found:
+        return path / MODEL_FILE
     if not found:
         refuse_gguf(path)
     if len(found) != 1:

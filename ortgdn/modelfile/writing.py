@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ortgdn.atomic import publish, restrict, staging_for, sync
 from ortgdn.errors import OrtgdnError
+from ortgdn.folder import MODEL_FILE
 from ortgdn.modelfile.origin import ORIGIN, Origin, require_weights_as_loaded, version_of
 from ortgdn.modelfile.sharing import entry, is_among, is_data_of_only
 from ortgdn.modelfile.tensors import Slot, external, tensor_slots, unmap
@@ -27,7 +28,7 @@ def destination(path: str | os.PathLike[str]) -> Path:
     """
     path = Path(path)
     is_file = not path.is_dir() and (path.exists() or path.suffix[1:].isalpha())
-    return path if is_file else path / "model.onnx"
+    return path if is_file else path / MODEL_FILE
 
 
 def save(

@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from ortgdn.export.blocks.indexed_attention import IndexerWeights, Indexing, project, select
-from ortgdn.export.blocks.norm import Norm, rms_norm
+from ortgdn.export.blocks.norm import Norm, norm_by_head
 from ortgdn.export.blocks.padding import Tokens
-from ortgdn.export.graph import BATCH, TOTAL, Graph
+from ortgdn.export.graph import BATCH, PAST, TOTAL, Graph
 from ortgdn.export.matrix import LazyMatrix
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, ROTARY_TABLES
 from ortgdn.fusions.attention.selection import selection_bias
@@ -37,13 +36,11 @@ def gated_attention(
     graph: Graph, name: str, x: ir.Value, weights: AttentionWeights, attend: Attend
 ) -> ir.Value:
     """All before the output projection. Heads get their channels in the order that is rotated."""
-    size, order = graph.config.head_size, graph.config.rotary.channel_order()
-    q, k = (
-        m.take(np.arange(m.rows).reshape(-1, size)[:, order]) for m in (weights.query, weights.key)
-    )
+    rotary = graph.config.rotary
+    q, k = map(rotary.reordered, (weights.query, weights.key))
     qkv = graph.linear(x, f"{name}.qkv_proj", "input", q, k, weights.value)
     gate = graph.linear(x, f"{name}.gate_proj", "input", weights.gate)
-    norms = [replace(norm, gain=norm.gain[order]) for norm in weights.head_norms]
+    norms = [replace(norm, gain=norm.gain[rotary.channel_order()]) for norm in weights.head_norms]
     indexing = project(graph, f"{name}.indexer", x, weights.indexer) if weights.indexer else None
     return attend(qkv, norms, gate, indexing)
 
@@ -55,16 +52,13 @@ class Attention:
         self.graph, self.config = graph, graph.config
         self.on_cuda = graph.options.device == "cuda"
         self.dtype = graph.cache_type
-        past_length = ir.SymbolicDim("past_sequence_length")
-        dims = [BATCH, self.config.kv_heads, past_length, self.config.head_size]
+        dims = [BATCH, self.config.kv_heads, PAST, self.config.head_size]
         self.pasts = {
             index: [graph.input(PAST_NAMES[kind] % index, self.dtype, dims) for kind in _CACHES]
             for index in self.config.attention_layers
         }
         self.any_cache = next((key for key, _ in self.pasts.values()), None)
-        rotary = self.config.rotary
-        rotates = self.pasts and rotary.frequencies.size
-        self.tables = graph.tables(ROTARY_TABLES, rotary) if rotates else []
+        self.tables = graph.tables(ROTARY_TABLES, self.config.rotary) if self.pasts else []
 
     def attend(
         self,
@@ -90,7 +84,7 @@ class Attention:
         options: dict[str, Any] = {
             "num_heads": config.heads,
             "kv_num_heads": config.kv_heads,
-            "do_rotary": int(bool(self.tables)),
+            "do_rotary": 1,
         }
         if self.on_cuda:
             inputs = [qkv, None, None, *rest]
@@ -113,8 +107,5 @@ class Attention:
         parts = list(graph.split(qkv, [count * size for count in counts]))
         for i, gain in enumerate(gains):
             assert epsilon is not None
-            by_head = rms_norm(
-                graph, graph.reshape(parts[i], [0, 0, counts[i], size]), gain, epsilon
-            )
-            parts[i] = graph.reshape(by_head, [0, 0, counts[i] * size])
+            parts[i] = norm_by_head(graph, parts[i], counts[i], size, gain, epsilon)
         return parts

@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.graph import FLOAT, Graph, Quantised
+from ortgdn.export.graph import Graph, Quantised
 from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.quantize.recipe import Shapes
 from ortgdn.export.quantize.rounding import Scheme
+from ortgdn.graph.dtypes import FLOAT
 
 _CUDA_EXPERT_MULTIPLE = 64
 

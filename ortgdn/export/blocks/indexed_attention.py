@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.blocks.padding import Tokens
-from ortgdn.export.graph import BATCH, FLOAT, TOTAL, Graph
+from ortgdn.export.graph import BATCH, PAST, TOTAL, Graph
 from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.rotary import Rotary
 from ortgdn.folder import INDEX_NAMES
 from ortgdn.fusions.indexer.layer import Indexer
 from ortgdn.fusions.indexer.plain import PlainIndexer
 from ortgdn.graph.builder import typed
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.jsonfile import Settings
 
 
@@ -54,9 +54,8 @@ def read_indexer(text: Settings, rotary: Rotary) -> Indexer:
 
 def project(graph: Graph, name: str, x: ir.Value, weights: IndexerWeights) -> Indexing:
     """Heads get their channels in the order that is rotated."""
-    size, matrix = weights.layer.head_size, weights.projection
-    order = replace(graph.config.rotary, head_size=size).channel_order()
-    matrix = matrix.take(np.arange(matrix.rows).reshape(-1, size)[:, order])
+    rotary = replace(graph.config.rotary, head_size=weights.layer.head_size)
+    matrix, order = rotary.reordered(weights.projection), rotary.channel_order()
     inputs = {"projection": graph.linear(x, f"{name}.index_qk_proj", "exact", matrix)}
     for port, norm in zip(("query_gain", "key_gain"), weights.head_norms, strict=True):
         inputs[port] = graph.small(norm.name, norm.gain[order], FLOAT)
@@ -68,7 +67,7 @@ def select(
 ) -> ir.Value:
     """Each token's keys. It writes standard nodes, for the indexer pass to fuse."""
     (past, present), size = INDEX_NAMES, indexing.layer.head_size
-    dims = [BATCH, 1, ir.SymbolicDim("past_sequence_length"), size]
+    dims = [BATCH, 1, PAST, size]
     given = {
         **indexing.inputs,
         **dict(zip(("cos", "sin"), tables, strict=True)),

@@ -7,13 +7,14 @@ from typing import Literal
 import onnx_ir as ir
 
 from ortgdn.export.blocks.norm import Norm
-from ortgdn.export.graph import BATCH, FLOAT, SEQUENCE, Graph
+from ortgdn.export.graph import BATCH, SEQUENCE, Graph
 from ortgdn.export.matrix import Array, LazyMatrix, filled
 from ortgdn.export.quantize.recipe import Role
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, UPDATE_NAMES
 from ortgdn.fusions.layer import Layer, LayerOutputs
 from ortgdn.fusions.layer.emit import emit_layer
 from ortgdn.graph.builder import typed
+from ortgdn.graph.dtypes import FLOAT
 
 LayerWriter = Callable[[Graph, Layer], LayerOutputs]
 """Writes the nodes between a layer's projections."""

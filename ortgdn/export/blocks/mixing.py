@@ -8,9 +8,10 @@ from ortgdn.export.blocks.attention import Attention
 from ortgdn.export.blocks.indexed_attention import Indexing
 from ortgdn.export.blocks.linear_attention import DeltaWeights, LayerWriter, linear_attention
 from ortgdn.export.blocks.norm import Norm
-from ortgdn.export.blocks.padding import INT32, read_mask
+from ortgdn.export.blocks.padding import read_mask
 from ortgdn.export.graph import Graph
 from ortgdn.graph.builder import END
+from ortgdn.graph.dtypes import INT32
 
 
 class Mixing:

@@ -11,12 +11,13 @@ import onnx_ir as ir
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.blocks.padding import Tokens
 from ortgdn.export.checkpoint.tables import Table
-from ortgdn.export.graph import BATCH, FLOAT, SEQUENCE, Graph
+from ortgdn.export.graph import BATCH, SEQUENCE, Graph
 from ortgdn.export.matrix import Array, LazyMatrix
 from ortgdn.export.quantize.packing import two_a_byte
 from ortgdn.export.quantize.rounding import Scheme, quantise
 from ortgdn.fusions.ngram.stock import Lookup, Mixer, integer_codebook
 from ortgdn.graph.builder import Dim, typed
+from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.streamed import StreamedTensor
 
 UINT8, FLOAT16 = ir.DataType.UINT8, ir.DataType.FLOAT16

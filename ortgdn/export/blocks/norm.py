@@ -22,6 +22,14 @@ def rms_norm(graph: Builder, x: ir.Value, gain: ir.Value, epsilon: float) -> ir.
     return graph.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=epsilon)
 
 
+def norm_by_head(
+    graph: Builder, x: ir.Value, heads: int, size: int, gain: ir.Value, epsilon: float
+) -> ir.Value:
+    """Of `x [B, S, heads * size]`, each head alone."""
+    by_head = rms_norm(graph, graph.reshape(x, [0, 0, heads, size]), gain, epsilon)
+    return graph.reshape(by_head, [0, 0, heads * size])
+
+
 def normalised(graph: Graph, x: ir.Value, norm: Norm) -> ir.Value:
     return rms_norm(graph, x, graph.small(norm.name, norm.gain), norm.epsilon)
 

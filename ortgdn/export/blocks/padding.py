@@ -10,8 +10,7 @@ import onnx_ir as ir
 
 from ortgdn.export.graph import BATCH, Graph
 from ortgdn.graph.builder import END, typed
-
-INT32 = ir.DataType.INT32
+from ortgdn.graph.dtypes import INT32
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ import onnx_ir as ir
 from ortgdn.export.graph import Graph
 from ortgdn.export.matrix import LazyMatrix
 
+Tables = tuple[LazyMatrix, LazyMatrix | None]
+"""The embedding, and the head unless it is the same matrix."""
+
 
 class Vocabulary:
     def __init__(self, graph: Graph, embedding: LazyMatrix, head: LazyMatrix | None) -> None:

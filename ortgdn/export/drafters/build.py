@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.blocks.vocabulary import Vocabulary
+from ortgdn.export.blocks.vocabulary import Tables, Vocabulary
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters import dflash_config, mtp
 from ortgdn.export.drafters.dflash import DFlash
@@ -13,7 +13,6 @@ from ortgdn.export.drafters.packed import PackedGraph
 from ortgdn.export.families.family import Family
 from ortgdn.export.families.qwen import Qwen
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import LazyMatrix
 from ortgdn.folder import HEAD_FILES
 
 
@@ -23,14 +22,7 @@ class Drafters:
         self.models: dict[str, ir.Model] = {}
         """By file name."""
 
-    def build(
-        self,
-        target: Graph,
-        family: Family,
-        checkpoint: Checkpoint,
-        tables: tuple[LazyMatrix, LazyMatrix | None],
-    ) -> None:
-        """`tables` are the embedding and the head."""
+    def build(self, target: Graph, family: Family, checkpoint: Checkpoint, tables: Tables) -> None:
         if self._keep_mtp and isinstance(family, Qwen) and mtp.has_head(checkpoint):
             graph = PackedGraph(target)
             try:

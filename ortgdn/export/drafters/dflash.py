@@ -12,12 +12,12 @@ from ortgdn.export.blocks.norm import Norm, add_and_norm, normalised
 from ortgdn.export.blocks.vocabulary import Vocabulary
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.drafters.dflash_config import DFlashConfig
-from ortgdn.export.drafters.packed import INT32, PackedGraph
-from ortgdn.export.graph import FLOAT
+from ortgdn.export.drafters.packed import PackedGraph
 from ortgdn.export.matrix import LazyMatrix
 from ortgdn.folder import BLOCK_TOKENS, MOST_DRAFT_TOKENS
 from ortgdn.fusions.attention.layer import Heads, Rotation
 from ortgdn.graph.builder import typed
+from ortgdn.graph.dtypes import FLOAT, INT32
 
 _TABLES = ("dflash.rotary.cos", "dflash.rotary.sin")
 

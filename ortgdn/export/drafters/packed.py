@@ -7,15 +7,15 @@ import onnx_ir as ir
 
 from ortgdn.export.blocks.indexed_attention import Indexing
 from ortgdn.export.blocks.norm import Norm
-from ortgdn.export.graph import FLOAT, Graph
+from ortgdn.export.graph import Graph
 from ortgdn.export.rotary import Rotary
 from ortgdn.folder import CACHE_NAME, LAYER_OUTPUT
 from ortgdn.fusions.attention.layer import Attention, Heads, Rotation
 from ortgdn.fusions.indexer.layer import PACKED_PLANES
 from ortgdn.graph.builder import Dim, dims_of, dtype_of, typed
+from ortgdn.graph.dtypes import FLOAT, INT32
 from ortgdn.schemas import DOMAIN
 
-INT32 = ir.DataType.INT32
 _CACHES = ("past_key", "past_value")
 _REQUEST_INPUTS = ("cu_seqlens", "past_lengths", "block_table", "table_starts", "max_length")
 

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.blocks.mixing import Mixing
+from ortgdn.export.blocks.vocabulary import Tables
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.config import ModelConfig
-from ortgdn.export.matrix import LazyMatrix
 from ortgdn.jsonfile import Settings
 
 _WRAPPER_KEYS = re.compile(
@@ -65,8 +65,8 @@ class Family(abc.ABC):
             if self.text.values.get(key, value) != value
         ]
 
-    def vocabulary(self, checkpoint: Checkpoint) -> tuple[LazyMatrix, LazyMatrix | None]:
-        """The embedding, and the head unless it is the same matrix. Their rows set `vocab_size`."""
+    def vocabulary(self, checkpoint: Checkpoint) -> Tables:
+        """The rows of the embedding and the head set `vocab_size`."""
         names, tied = (self.embedding_name, self.head_name), self.config.tied
         sizes = [size for size in map(checkpoint.rows, names) if size] or [self.config.vocab_size]
         if sizes[0] != sizes[-1]:
