@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from ortgdn.errors import OrtgdnError
+from ortgdn.export.turns import after_reply
 from ortgdn.jsonfile import Settings
 from ortgdn.tokenizer import Tokenizer
 from ortgdn.tokenizer.files import SPECIAL_TOKENS
 
-_REPLY, _NEXT = "\ue000reply\ue000", "\ue000next\ue000"
 _MARKER = re.compile(r"<\|[^<>|]+\|>")
 
 
@@ -51,13 +51,11 @@ def _end_of_turn(tokenizer: Tokenizer, notes: list[str]) -> int | None:
     """The added token that the chat template puts after a reply; a special one, if it has one."""
     if tokenizer.template is None:
         return None
-    turns = zip(("user", "assistant", "user"), ("Hello", _REPLY, _NEXT), strict=True)
     try:
-        chat = tokenizer.render([{"role": role, "content": text} for role, text in turns])
+        after = after_reply(tokenizer)
     except OrtgdnError as error:
         notes.append(f"the chat template fails on a plain chat ({error.__cause__})")
         return None
-    after = chat.partition(_REPLY)[2].partition(_NEXT)[0]
     marker = _MARKER.match(after.lstrip())
     if marker and len(tokenizer.encode(marker[0])) > 1:
         notes.append(f"the chat template ends replies with {marker[0]}, which is not one token")

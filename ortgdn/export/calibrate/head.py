@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ortgdn.export.calibrate.products import on_the_host
+from ortgdn.export.calibrate.products import on_the_host, softmax
 from ortgdn.export.matrix import Array, LazyMatrix
 
 _LIKELIEST_TOKENS = 4096
@@ -17,10 +17,10 @@ class Divergence:
         for start in range(0, len(hidden), _POSITIONS_A_PASS):
             some = hidden[start : start + _POSITIONS_A_PASS]
             logits = np.hstack([some @ rows.T for rows in head.blocks(np.float32)])
-            mass += _softmax(logits).sum(0)
+            mass += softmax(logits).sum(0)
         self._tokens = np.sort(np.argsort(-mass, kind="stable")[:_LIKELIEST_TOKENS])
         self._hidden, self._head = hidden, head.read(self._tokens, np.float32)
-        self._chances = _softmax(on_the_host(hidden, self._head))
+        self._chances = softmax(on_the_host(hidden, self._head))
 
     def of_hidden(self, hidden: Array) -> float:
         return self._of(on_the_host(hidden - self._hidden, self._head))
@@ -32,11 +32,3 @@ class Divergence:
         """The mean KL divergence, to second order in the logits' `change`."""
         change -= (self._chances * change).sum(1, keepdims=True)
         return float((self._chances * np.square(change)).sum(dtype=np.float64)) / 2 / len(change)
-
-
-def _softmax(logits: Array) -> Array:
-    """In place."""
-    logits -= logits.max(1, keepdims=True)
-    np.exp(logits, out=logits)
-    logits /= logits.sum(1, keepdims=True)
-    return logits

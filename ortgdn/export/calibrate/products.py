@@ -1,4 +1,4 @@
-"""The large float products of a calibration, on the GPU if there is one."""
+"""A calibration's float arithmetic. Its large products run on the GPU if there is one."""
 
 import contextlib
 import functools
@@ -54,6 +54,14 @@ def gram_of(x: Array, multiply: Multiply) -> Array:
     """From `[T, K]` to `[K, K]`."""
     columns = x.T
     return multiply(columns, columns)
+
+
+def softmax(logits: Array) -> Array:
+    """Of each row, in place."""
+    logits -= logits.max(1, keepdims=True)
+    np.exp(logits, out=logits)
+    logits /= logits.sum(1, keepdims=True)
+    return logits
 
 
 def in_a_session(device: Device) -> Multiply:

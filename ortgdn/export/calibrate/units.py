@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.export.calibrate.candidates import Candidates, Seen, round_all
-from ortgdn.export.calibrate.products import Multiply, gram_of
+from ortgdn.export.calibrate.products import Multiply, gram_of, softmax
 from ortgdn.export.graph import Graph
 from ortgdn.export.matrix import Array, LazyMatrix
 
@@ -122,8 +122,7 @@ class Mixture(Unit):
         """Each expert's tokens in order, and its share `[tokens, 1]` in them."""
         chosen = np.argsort(-logits, kind="stable")[:, : self._active]
         # On the CPU the node always normalises, and a model that does not corrects that after it.
-        shares = np.exp(np.take_along_axis(logits, chosen, 1) - logits.max(1, keepdims=True))
-        shares /= shares.sum(1, keepdims=True)
+        shares = softmax(np.take_along_axis(logits, chosen, 1))
         for expert in range(self._count):
             tokens, ranks = np.nonzero(chosen == expert)
             yield tokens, shares[tokens, ranks, None]

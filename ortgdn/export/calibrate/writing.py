@@ -15,6 +15,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.calibrate.sections import WeightFile, cut
 from ortgdn.export.graph import Graph
 from ortgdn.export.matrix import Array
+from ortgdn.export.turns import after_reply, around_question
 from ortgdn.fusions.pipeline import before_packing, product_passes
 from ortgdn.plain.interface import Interface, StepSizes
 from ortgdn.tokenizer import Tokenizer
@@ -25,7 +26,6 @@ _SECTION_BYTES = 2**25
 _STATE_BYTES = 2**30
 """The states of the rows that are written together may take this, or else one layer's size."""
 _LONGEST_QUESTION, _LONGEST_OPENING = 40, 64
-_QUESTION, _REPLY = "\ue000question\ue000", "\ue000reply\ue000"
 _ANY_DAY = datetime.date(2025, 1, 1)
 
 
@@ -128,16 +128,12 @@ def _chat(tokenizer: Tokenizer | None, vocab_size: int, thinking: bool) -> _Chat
     """None without a template that spells a plain chat in the model's tokens."""
     if tokenizer is None or tokenizer.template is None:
         return None
-    turns = zip(("user", "assistant", "user"), (_QUESTION, _REPLY, _QUESTION), strict=True)
-    messages = [{"role": role, "content": text} for role, text in turns]
     variables = {"enable_thinking": thinking, "strftime_now": _ANY_DAY.strftime}
     try:
-        first, whole = (tokenizer.render(chat, **variables) for chat in (messages[:1], messages))
+        texts = *around_question(tokenizer, **variables), after_reply(tokenizer, **variables)
     except OrtgdnError:  # the export has a note on that
         return None
-    before, _, after = first.partition(_QUESTION)
-    between = whole.partition(_REPLY)[2].partition(_QUESTION)[0]
-    parts = [tokenizer.encode(text)[-_LONGEST_OPENING:] for text in (before, after, between)]
+    parts = [tokenizer.encode(text)[-_LONGEST_OPENING:] for text in texts]
     if not all(parts) or max(map(max, parts)) >= vocab_size:
         return None
     added = tokenizer.backend.get_added_tokens_decoder()
