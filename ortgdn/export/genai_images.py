@@ -1,11 +1,9 @@
-"""The form in which onnxruntime-genai takes images: three models, and its own processor's steps.
+"""The form in which onnxruntime-genai takes images: three models.
 
 There, the decoder takes embeddings and rotary positions on three axes in place of token ids.
 """
 
 import dataclasses
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,16 +12,14 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.export.blocks.norm import norm_by_head
 from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
+from ortgdn.export.genai_config import picture_tokens
 from ortgdn.export.graph import BATCH, PRODUCER, SEQUENCE
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.tower import ExportedTower
 from ortgdn.folder import (
     EMBEDDING_FILE,
     EMBEDS_NAME,
-    GENAI_CONFIG,
-    GENAI_PROCESSOR,
     TOWER_FILE,
-    TOWER_INPUTS,
     TOWER_OUTPUT,
 )
 from ortgdn.fusions.attention.stock import FIRST_GAIN, GROUP_QUERY
@@ -31,16 +27,12 @@ from ortgdn.graph.builder import Builder, dims_of, dtype_of, typed
 from ortgdn.graph.dtypes import FLOAT, INT64
 from ortgdn.graph.editing import insert, redirect, sweep
 from ortgdn.graph.matching import input_at, operand
-from ortgdn.jsonfile import Settings, write_json
 from ortgdn.reference.attention import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN
-from ortgdn.vision.settings import DEFAULT_PIXEL_CAP, VisionSettings
 
 _LOOKUP = ("Gather", "GatherBlockQuantized", "Transpose", "Cast", "Reshape")
 _TABLES = (7, 8)
 """Among `GroupQueryAttention`'s inputs."""
-_TOKENS = {"image_token_id": 248056, "video_token_id": 248057, "vision_start_token_id": 248053}
-"""With transformers' defaults."""
 
 
 def vision_models(
@@ -130,7 +122,7 @@ def _embedding(lookup: ir.Graph, family: Family) -> ir.Model:
     [ids], [text], build = lookup.inputs, lookup.outputs, Builder("images")
     ids.name, width, dtype = "input_ids", family.config.hidden_size, dtype_of(text)
     features = typed(ir.Value(name=TOWER_OUTPUT), FLOAT, [ir.SymbolicDim("image_tokens"), width])
-    pad = build.op("Equal", ids, build.constant(_token_ids(family)["image_token_id"]))
+    pad = build.op("Equal", ids, build.constant(picture_tokens(family)["image_token_id"]))
     ones = build.reshape(build.op("Cast", pad, to=int(INT64)), [-1])
     numbers = build.op("Mul", build.op("CumSum", ones, build.constant(0)), ones)
     given = build.op("LessOrEqual", numbers, build.dim(features, 0))
@@ -147,52 +139,3 @@ def _embedding(lookup: ir.Graph, family: Family) -> ir.Model:
     lookup.inputs.append(features)
     lookup.outputs[:] = [embeds]
     return ir.Model(lookup, ir_version=10, producer_name=PRODUCER)
-
-
-def write_genai_settings(folder: Path, family: Family, vision: VisionSettings) -> None:
-    """Add to the `genai_config.json` that `folder` has for text."""
-    config = Settings.read(folder / GENAI_CONFIG).whole()
-    decoder = config["model"]["decoder"]
-    decoder["inputs"] |= {name: name for name in (EMBEDS_NAME, "position_ids")}
-    providers = decoder["session_options"]["provider_options"]
-    for provider in providers:  # moving padding aside reads shapes on the host
-        provider["cuda"]["enable_cuda_graph"] = "0"
-
-    def part(file: str, inputs: tuple[str, ...], output: str) -> dict[str, Any]:
-        return {
-            "filename": file,
-            "session_options": {"provider_options": providers},
-            "inputs": {name: name for name in inputs},
-            "outputs": {output: output},
-        }
-
-    sizes = {"patch_size": vision.patch_size, "merge_size": vision.merge_size}
-    config["model"] |= _token_ids(family) | {
-        "type": "qwen3_5",
-        "embedding": part(EMBEDDING_FILE, ("input_ids", TOWER_OUTPUT), EMBEDS_NAME),
-        "vision": part(TOWER_FILE, TOWER_INPUTS, TOWER_OUTPUT)
-        | {"config_filename": GENAI_PROCESSOR, "patch_size": vision.patch_size}
-        | {"spatial_merge_size": vision.merge_size},
-    }
-    write_json(folder / GENAI_CONFIG, config)
-    most = min(vision.max_pixels, DEFAULT_PIXEL_CAP)
-    limits = {"smart_resize": 1, "min_pixels": vision.min_pixels, "max_pixels": most}
-    steps = {
-        "DecodeImage": {"color_space": "RGB"},
-        "ConvertRGB": {},
-        "Resize": {"width": 448, "height": 448} | limits | sizes,  # it needs a size, and reads none
-        "Rescale": {"rescale_factor": vision.rescale_factor},
-        "Normalize": {"mean": vision.image_mean, "std": vision.image_std, "qwen2_5_vl": 1},
-        "PatchImage": sizes | {"temporal_patch_size": vision.temporal_patch_size},
-    }
-    transforms = [
-        {"operation": {"name": kind, "type": kind} | ({"attrs": given} if given else {})}
-        for kind, given in steps.items()
-    ]
-    write_json(
-        folder / GENAI_PROCESSOR, {"processor": {"name": "images", "transforms": transforms}}
-    )
-
-
-def _token_ids(family: Family) -> dict[str, int]:
-    return {key: family.whole.integer(key, default) for key, default in _TOKENS.items()}

@@ -7,14 +7,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ortgdn import passes, schemas
-from ortgdn.errors import OrtgdnError
-from ortgdn.export.blocks.feed_forward import refuse_what_cuda_cannot_run
 from ortgdn.export.calibrate.calibration import Calibration
 from ortgdn.export.check import CheckSkipped, check_tower, self_check
 from ortgdn.export.decoder import build_decoder, count_operations, weight_bytes
 from ortgdn.export.destination import staged
 from ortgdn.export.drafters.build import Drafters
+from ortgdn.export.finishing import finish
 from ortgdn.export.genai_images import vision_models
 from ortgdn.export.options import ExportChoices, ExportOptions, ExportReport
 from ortgdn.export.quantize.recipe import Calibrated
@@ -23,25 +21,6 @@ from ortgdn.export.source import CheckpointFolders
 from ortgdn.export.tower import build_tower
 from ortgdn.folder import MODEL_FILE
 from ortgdn.modelfile.writing import stage
-
-_BFLOAT16_ARITHMETIC = 3
-
-
-def _allow_bfloat16(model: ir.Model) -> None:
-    """Let products round their inputs to the weights' type, which nearly doubles prefill speed."""
-    for node in model.graph:
-        op = schemas.op_of(node.domain, node.op_type)
-        takes = op and any(attribute.name == "accuracy_level" for attribute in op.attributes)
-        if takes and "accuracy_level" not in node.attributes:
-            node.attributes.add(ir.AttrInt64("accuracy_level", _BFLOAT16_ARITHMETIC))
-
-
-def _allow_fp8(model: ir.Model) -> bool:
-    """Let the products with FP8 weights round their inputs. Returns whether there are any."""
-    nodes = [node for node in model.graph if "fp8_scales" in node.attributes]
-    for node in nodes:
-        node.attributes.add(ir.AttrInt64("fp8_activations", 1))
-    return bool(nodes)
 
 
 def export_checkpoint(
@@ -65,22 +44,7 @@ def export_checkpoint(
             family, checkpoint, options, drafters=drafters, calibrated=calibrated
         )
         seeing = vision_models(model, tower, family, options)
-        passes.pipeline(ops=options.ops, device=options.device)(model)
-        if options.device == "cpu" and options.dtype == "bf16":
-            _allow_bfloat16(model)
-        if options.fp8_activations and not _allow_fp8(model):
-            raise OrtgdnError(
-                "fp8_activations needs FP8 weights in the library's ops: export an FP8 release, or "
-                "give --quantize fp8, and leave out --ops contrib"
-            )
-        as_released = options.fp8_activations is None and checkpoint.rounds_activations
-        if as_released and _allow_fp8(model) and options.device == "cuda":
-            family.notes.append(
-                "prompts may round activations to FP8, as the release's config asks: "
-                "--no-fp8-activations turns that off"
-            )
-        if options.device == "cuda":
-            refuse_what_cuda_cannot_run(model)
+        family.notes += finish(model, options, checkpoint.rounds_activations)
         models = {MODEL_FILE: model, **drafters.models, **seeing}
         return models, sum(map(weight_bytes, models.values())), bits
 

@@ -6,22 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from ortgdn import generation_settings
+from ortgdn.export import genai_config
 from ortgdn.export.checkpoint.shards import member
 from ortgdn.export.checkpoint.texts import COMPAT_FOLDER, TEMPLATE_FILES, TOKENIZER_FILES
-from ortgdn.export.config import ModelConfig
 from ortgdn.export.families.family import Family
-from ortgdn.export.genai_images import write_genai_settings
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.export.stopping import pad_token, stop_tokens
 from ortgdn.folder import (
     FORMAT,
     GENAI_CONFIG,
+    GENAI_PROCESSOR,
     GENERATION_CONFIG,
     MANIFEST,
-    MODEL_FILE,
-    PAST_NAMES,
-    PRESENT_NAMES,
     TOWER_SETTINGS,
 )
 from ortgdn.jsonfile import Settings, read_text, write_json
@@ -35,8 +32,6 @@ from ortgdn.vision.settings import VisionSettings
 COPIED_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_CONFIG)
 _CLASS_OF_THE_FILE = "PreTrainedTokenizerFast"
 """With it, every reader takes `tokenizer.json` as it is. onnxruntime-genai refuses Qwen3.5's."""
-_DEFAULT_MAX_LENGTH = 8192
-"""onnxruntime-genai allocates the KV cache for `max_length` at once."""
 
 
 def write_sidecars(
@@ -60,14 +55,15 @@ def write_sidecars(
     tokens: dict[str, Any] = {"pad_token_id": pad_token(configs, tokenizer, vocab_size, stops)}
     if stops:
         tokens["eos_token_id"] = stops
-    genai = _genai_config(family.config, options, tokens, library.name)
+    genai = genai_config.for_text(family.config, options, tokens, library.name)
     # Without a file for them, transformers takes these settings from the model's.
     generation = next(iter(generations), family.whole.with_defaults(family.text.values))
     genai["search"] |= generation_settings.for_genai(generation)
     family.notes += generation_settings.notes_on(generation)
-    write_json(folder / GENAI_CONFIG, genai)
     if vision and options.genai_images:
-        write_genai_settings(folder, family, vision)
+        genai_config.add_images(genai, family, vision)
+        write_json(folder / GENAI_PROCESSOR, genai_config.processor(vision))
+    write_json(folder / GENAI_CONFIG, genai)
     manifest = {"format": FORMAT, "release": __version__, **dataclasses.asdict(options)}
     if vision:
         manifest[TOWER_SETTINGS] = dataclasses.asdict(vision)
@@ -117,38 +113,3 @@ def _copy(home: Path, name: str, folder: Path, inside: str = "") -> None:
         (folder / name).parent.mkdir(exist_ok=True)
         # Other readers take only plain UTF-8.
         (folder / name).write_bytes(read_text(member(home, str(Path(inside, name)))).encode())
-
-
-def _genai_config(
-    config: ModelConfig, options: ExportOptions, tokens: dict[str, Any], library: str
-) -> dict[str, Any]:
-    session: dict[str, Any] = {"custom_ops_library": library}
-    if options.device == "cuda":
-        # Without the mixer, padding is masked by nodes that copy from the host.
-        replays = str(int(options.ops == "mixer"))
-        session["provider_options"] = [{"cuda": {"enable_cuda_graph": replays}}]
-    else:
-        session |= {"provider_options": [], "ortgdn.cpu_only": "1"}
-    decoder = {
-        "filename": MODEL_FILE,
-        "session_options": session,
-        "hidden_size": config.hidden_size,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_size": config.head_size,
-        "inputs": {f"past_{kind}_names": name for kind, name in PAST_NAMES.items()},
-        "outputs": {f"present_{kind}_names": name for kind, name in PRESENT_NAMES.items()},
-    }
-    model = {
-        "type": "qwen3_5_text",  # every family has this one's interface
-        "vocab_size": config.vocab_size,
-        "context_length": config.rotary.context_length,
-        **tokens,
-        "decoder": decoder,
-    }
-    search = {
-        "max_length": min(config.rotary.context_length, _DEFAULT_MAX_LENGTH),
-        "past_present_share_buffer": True,
-    }
-    return {"model": model, "search": search}

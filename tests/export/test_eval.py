@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ortgdn
-from ortgdn.evaluate import evaluate, score
+from ortgdn.evaluate import evaluate, score, windows
 from ortgdn.tokenizer import Tokenizer
 from support.checkpoints import copy_of, edit_json, random_checkpoint
 from support.decoders import BareDecoder
@@ -33,11 +33,11 @@ def expected_figures(home, context):
     ids = np.array(Tokenizer(home / "model").encode(TEXT))
 
     def scores(name):
-        decoder, windows = (
+        decoder, parts = (
             BareDecoder(home / name),
             np.split(ids[:-1], range(context, len(ids) - 1, context)),
         )
-        logits = np.concatenate([decoder.in_pieces([w], [])[0] for w in windows]).astype(float)
+        logits = np.concatenate([decoder.in_pieces([w], [])[0] for w in parts]).astype(float)
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
     ours, theirs = scores("model"), scores("other")
@@ -54,7 +54,7 @@ def expected_figures(home, context):
     "choices", [{}, {"logits": "all"}, {"draft_tokens": 3}, {"ops": "contrib"}], ids=str
 )
 def test_figures_of_any_export(choices, home, tmp_path, monkeypatch):
-    monkeypatch.setattr(score, "_CHARACTERS_A_PIECE", 100)
+    monkeypatch.setattr(windows, "_CHARACTERS_A_PIECE", 100)
     ortgdn.export(home / "model-checkpoint", tmp_path, device="cpu", check=False, **choices)
     calls = []
     result = evaluate(

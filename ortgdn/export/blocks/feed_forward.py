@@ -5,14 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.errors import OrtgdnError
 from ortgdn.export.graph import Graph, Quantised
 from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.quantize.recipe import Shapes
 from ortgdn.export.quantize.rounding import Scheme
 from ortgdn.graph.dtypes import FLOAT
-
-_CUDA_EXPERT_MULTIPLE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,19 +123,3 @@ def _note_blocks(graph: Graph, scheme: Scheme, shapes: Shapes, expected: int | N
         graph.notes.add(
             f"the experts have blocks of {scheme.block}: CUDA's QMoE needs an even number"
         )
-
-
-def refuse_what_cuda_cannot_run(model: ir.Model) -> None:
-    """The limits of the CUDA provider's `QMoE`, where the passes have left one."""
-    for node in model.graph:
-        if node.op_type == "QMoE":
-            codes, scales = node.inputs[2:4]
-            assert codes is not None and codes.shape is not None and scales is not None  # noqa: PT018
-            width = codes.shape.numpy()[1] // 2
-            if width % _CUDA_EXPERT_MULTIPLE:
-                raise OrtgdnError(
-                    f"CUDA's QMoE needs an expert width that is a multiple of "
-                    f"{_CUDA_EXPERT_MULTIPLE}, not {width}: export without quantisation"
-                )
-            if scales.dtype == FLOAT:
-                raise OrtgdnError("CUDA's QMoE has no fp32 kernel: use --dtype fp16 or bf16")

@@ -9,13 +9,11 @@ from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.blocks.padding import Tokens
 from ortgdn.export.graph import BATCH, PAST, TOTAL, Graph
 from ortgdn.export.matrix import LazyMatrix
-from ortgdn.export.rotary import Rotary
 from ortgdn.folder import INDEX_NAMES
 from ortgdn.fusions.indexer.layer import Indexer
 from ortgdn.fusions.indexer.plain import PlainIndexer
 from ortgdn.graph.builder import typed
 from ortgdn.graph.dtypes import FLOAT
-from ortgdn.jsonfile import Settings
 
 
 @dataclass(frozen=True)
@@ -32,24 +30,6 @@ class Indexing:
 
     layer: Indexer
     inputs: Mapping[str, ir.Value]
-
-
-def read_indexer(text: Settings, rotary: Rotary) -> Indexer:
-    layer = Indexer(
-        num_heads=text.integer("indexer_n_heads", most=64),
-        head_size=text.integer("indexer_head_dim", most=256),
-        compress_ratio=text.integer("indexer_compress_ratio", most=64),
-        token_budget=text.integer("indexer_budget", most=2**20),
-        epsilon=text.number("rms_norm_eps"),
-        sections=rotary.sections,
-    )
-    if text.integer("indexer_kv_heads") != 1:
-        raise text.invalid("indexer_kv_heads", "1")
-    if layer.token_budget % layer.compress_ratio:
-        raise text.invalid("indexer_budget", "a multiple of indexer_compress_ratio")
-    if layer.head_size < 2 * rotary.pairs:
-        raise text.invalid("indexer_head_dim", f"at least the {2 * rotary.pairs} rotary channels")
-    return layer
 
 
 def project(graph: Graph, name: str, x: ir.Value, weights: IndexerWeights) -> Indexing:

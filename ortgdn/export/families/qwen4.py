@@ -6,7 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from ortgdn.export.blocks.attention import AttentionWeights
-from ortgdn.export.blocks.indexed_attention import IndexerWeights, read_indexer
+from ortgdn.export.blocks.indexed_attention import IndexerWeights
 from ortgdn.export.blocks.mixing import Mixing
 from ortgdn.export.blocks.ngram import ngram_block
 from ortgdn.export.blocks.residual import Residual, StreamGate, Streams
@@ -16,6 +16,9 @@ from ortgdn.export.families import qwen3_5
 from ortgdn.export.families.qwen import DEFAULTS, Reads, Routing
 from ortgdn.export.families.qwen4_ngrams import NGrams
 from ortgdn.export.graph import Graph
+from ortgdn.export.rotary import Rotary
+from ortgdn.fusions.indexer.layer import Indexer
+from ortgdn.jsonfile import Settings
 
 _INDEXER = {"indexer_budget": 2048, "indexer_compress_ratio": 4, "indexer_kv_heads": 1}
 _COMMON = DEFAULTS | {
@@ -50,7 +53,7 @@ class Dense(qwen3_5.Dense):
         return Streams(graph, x, partial(self.stream_gate, checkpoint))
 
     def attention_weights(self, checkpoint: Checkpoint, name: str) -> AttentionWeights:
-        layer = read_indexer(self.text, self.config.rotary)
+        layer = _read_indexer(self.text, self.config.rotary)
         shape = (layer.num_heads + 1) * layer.head_size, self.config.hidden_size
         norms = (f"{name}.indexer.{part}_layernorm" for part in "qk")
         indexer = IndexerWeights(
@@ -97,3 +100,21 @@ class Experimental(Dense):
 class Moe(Experimental):
     model_types = ("qwen4_moe", "qwen4_moe_text")
     defaults = Experimental.defaults | _INDEXER | {"indexer_head_dim": 256, "indexer_n_heads": 4}
+
+
+def _read_indexer(text: Settings, rotary: Rotary) -> Indexer:
+    layer = Indexer(
+        num_heads=text.integer("indexer_n_heads", most=64),
+        head_size=text.integer("indexer_head_dim", most=256),
+        compress_ratio=text.integer("indexer_compress_ratio", most=64),
+        token_budget=text.integer("indexer_budget", most=2**20),
+        epsilon=text.number("rms_norm_eps"),
+        sections=rotary.sections,
+    )
+    if text.integer("indexer_kv_heads") != 1:
+        raise text.invalid("indexer_kv_heads", "1")
+    if layer.token_budget % layer.compress_ratio:
+        raise text.invalid("indexer_budget", "a multiple of indexer_compress_ratio")
+    if layer.head_size < 2 * rotary.pairs:
+        raise text.invalid("indexer_head_dim", f"at least the {2 * rotary.pairs} rotary channels")
+    return layer
