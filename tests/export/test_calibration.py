@@ -21,7 +21,13 @@ from ortgdn.export.synthetic import write_byte_tokenizer
 from ortgdn.folder import EMBEDDING_FILE, MODEL_FILE, TOWER_FILE
 from ortgdn.tokenizer import Tokenizer
 from support import qwen4, releases
-from support.checkpoints import copy_of, greedy_cases, random_checkpoint, transformers_model
+from support.checkpoints import (
+    copy_of,
+    greedy_cases,
+    random_checkpoint,
+    relative_error,
+    transformers_model,
+)
 from support.decoders import BareDecoder
 from support.drafters import add_tensors, drafts_of
 from support.folders import contents
@@ -92,7 +98,7 @@ def test_each_family_loses_less_in_no_more_bits(family, brief, tmp_path, monkeyp
     # The calibration saw the float model. Qwen4's gates and table are rounded in it.
     rows, [(head, hidden, _)] = written[0][-1], priced
     expected = logits("exact", rows[-(len(rows) // 8) :]).reshape(-1, head.rows)[: len(hidden)]
-    wrong = np.linalg.norm(hidden @ head.whole().T - expected) / np.linalg.norm(expected)
+    wrong = relative_error(hidden @ head.whole().T, expected)
     assert wrong < (0.1 if family == "qwen4" else 1e-4)
 
     ids = np.random.default_rng(1).integers(256, size=(16, 48))
@@ -136,7 +142,7 @@ def test_the_text_follows_the_models_own_logits_and_template(source, tmp_path, m
     rows, tokenizer = written[0][-1], Tokenizer(source)
     given = np.array([logits for row, logits, _ in draws if row is draws[1][0]][1:])
     expected = BareDecoder(searched).in_pieces(rows[1:2, :-1], [])[0]
-    assert np.linalg.norm(given - expected) < 0.03 * np.linalg.norm(expected)
+    assert relative_error(given, expected) < 0.03
     chat, plain = (tokenizer.decode(row.tolist()) for row in rows[:2])
     assert chat.startswith("user: ")
     assert "<|endoftext|>assistant:" in chat

@@ -13,6 +13,7 @@ from ortgdn.folder import ModelFolder
 from support.checkpoints import (
     YARN,
     edit_json,
+    edit_weights,
     nest_config,
     random_checkpoint,
     random_ids,
@@ -31,10 +32,6 @@ FP8 = ml_dtypes.float8_e4m3fn
 def logits_of(source):
     folder = ortgdn.export(source, source.with_name("onnx"), device="cpu", logits="all").folder
     return BareDecoder(folder).in_pieces(random_ids(1, 9), [])
-
-
-def edit_weights(folder, edit):
-    save_file(edit(load_file(folder / WEIGHTS)), folder / WEIGHTS)
 
 
 def shard(folder):

@@ -11,7 +11,7 @@ from ortgdn.export.checkpoint.shards import read_shards
 from ortgdn.export.quantize.rounding import round_to_fp8
 from ortgdn.export.synthetic import write_random_checkpoint
 from support import releases
-from support.checkpoints import edit_json, random_checkpoint, random_ids
+from support.checkpoints import edit_json, random_checkpoint, random_ids, relative_error
 from support.decoders import BareDecoder
 from support.engines import alone
 from support.op_runner import needs_stock_ops
@@ -88,10 +88,6 @@ def logits(report, tokens=12, **options):
     return decoder.in_pieces(random_ids(1, tokens), [tokens - 7, 6])
 
 
-def error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-
-
 def fp8_nodes(report):
     return [node for node in modelfile.load(report.folder).graph if "fp8_scales" in node.attributes]
 
@@ -120,7 +116,7 @@ def test_a_release_keeps_its_bytes(form, model, nodes, device, request, tmp_path
     expected = logits(export(plain, tmp_path / "exact"), tokens)
     # bfloat16 loses 2^-9 at each step of the model, and an FP8 activation 2^-5.
     tolerance = 1e-5 if device == "cpu" else 0.08 if asks else 0.02
-    assert error(logits(report, tokens), expected) < tolerance
+    assert relative_error(logits(report, tokens), expected) < tolerance
 
 
 def test_the_user_decides_on_rounded_activations(dense, tmp_path):
@@ -158,7 +154,7 @@ def test_layers_of_one_product_may_differ(dense, tmp_path):
     release, plain = write_release(dense, tmp_path, settings, write, layers)
     report = export(release, tmp_path / "fp8")
     assert "dequantised 1,024 of the release's FP8 weights" in " ".join(report.notes)
-    assert error(logits(report), logits(export(plain, tmp_path / "exact"))) < 1e-5
+    assert relative_error(logits(report), logits(export(plain, tmp_path / "exact"))) < 1e-5
 
 
 def test_a_release_with_nans_is_refused(dense, tmp_path):
@@ -194,7 +190,7 @@ def test_quantize_makes_tiles(model, device, request, tmp_path):
     report = export(source, tmp_path / "fp8", quantize="fp8", device=device, check=True)
     assert {node.attributes.get_string("fp8_scales") for node in fp8_nodes(report)} == {"tile"}
     assert report.bits_per_weight < 8.3
-    assert 0.01 < error(logits(report), logits(export(source, tmp_path / "exact"))) < 0.08
+    assert 0.01 < relative_error(logits(report), logits(export(source, tmp_path / "exact"))) < 0.08
 
 
 @needs_stock_ops
@@ -204,8 +200,8 @@ def test_stock_ops_compute_the_same(model, request, tmp_path):
     fused = export(source, tmp_path / "fused", quantize="fp8")
     plain = export(source, tmp_path / "plain", quantize="fp8", ops="contrib")
     expected = logits(fused)
-    assert error(logits(fused, library=False), expected) < 1e-5
-    assert error(logits(plain, library=False), expected) < 1e-5
+    assert relative_error(logits(fused, library=False), expected) < 1e-5
+    assert relative_error(logits(plain, library=False), expected) < 1e-5
 
     ortgdn.fuse(plain.folder, tmp_path / "again")
     again = modelfile.load(tmp_path / "again").graph

@@ -15,6 +15,7 @@ from ortgdn.runtime import create_session
 from support.checkpoints import (
     random_checkpoint,
     random_ids,
+    relative_error,
     transformers_model,
 )
 from support.decoders import BareDecoder
@@ -43,10 +44,6 @@ def snap_to_int4(folder):
             tensors[name] = (codes * scales).astype(tensor.dtype).reshape(tensor.shape)
     save_file(tensors, folder / "model.safetensors")
     return folder
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def perplexity(logits, ids):

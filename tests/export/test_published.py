@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 
 import ortgdn
+from ortgdn.export.synthetic import byte_tokenizer
 from ortgdn.tokenizer import Tokenizer
 from support.checkpoints import transformers_logits
 from support.decoders import BareDecoder
@@ -61,8 +62,7 @@ def write_tokenizer(test_data, model, folder):
     for name in ("tokenizer_config.json", "chat_template.jinja"):
         (folder / name).write_text(published(test_data, model, name))
     listed = json.loads((folder / "tokenizer_config.json").read_text())["added_tokens_decoder"]
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {character: index for index, character in enumerate(alphabet)}
+    vocabulary = byte_tokenizer().get_vocab()
     vocabulary["ķà"] = vocabulary.pop("ÿ")  # a merge of a letter with its combining mark
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("ķ", "à")]))
     count = LAST_IN_FILE.get(model, 248069) - FIRST_ADDED + 1

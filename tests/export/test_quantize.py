@@ -15,7 +15,7 @@ from ortgdn.export import matrix
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.recipe import Recipe
 from ortgdn.export.quantize.rounding import Scheme, quantise
-from support.checkpoints import random_checkpoint, random_ids, transformers_model
+from support.checkpoints import random_checkpoint, random_ids, relative_error, transformers_model
 from support.decoders import BareDecoder
 from support.folders import contents
 
@@ -152,7 +152,7 @@ def test_the_search_finds_an_exact_grid_at_any_block_size(snapped, block_size, d
     for library in (True, False):
         actual = BareDecoder(tmp_path, device, library=library).in_pieces(random_ids(2, 20), [19])
         # What is left is the rounding of activations, to bf16 or int8.
-        assert np.linalg.norm(actual - expected) < 0.04 * np.linalg.norm(expected)
+        assert relative_error(actual, expected) < 0.04
     if block_size:
         assert block_bytes(tmp_path)["layers.0.linear_attn.in_proj_qkvz"] == block_size // 2
 

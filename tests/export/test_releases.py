@@ -2,14 +2,20 @@
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import ortgdn
 from ortgdn import modelfile
 from ortgdn.export import graph
 from ortgdn.export.checkpoint import Checkpoint
 from support import releases
-from support.checkpoints import edit_json, random_checkpoint, random_ids, transformers_model
+from support.checkpoints import (
+    edit_json,
+    edit_weights,
+    random_checkpoint,
+    random_ids,
+    transformers_model,
+)
 from support.decoders import BareDecoder
 from support.releases import write_release
 
@@ -188,10 +194,10 @@ def test_mxfp8_as_transformers_names_it(dense, tmp_path):
 
 
 def test_the_scales_of_quantised_attention_are_ignored(checkpoint):
-    tensors, stem = load_file(checkpoint / "model.safetensors"), "model.layers.3.self_attn"
+    stem = "model.layers.3.self_attn"
     extra = {f"{stem}.{x}_{end}": np.ones(1, "f") for x in "qkv" for end in ("scale", "zero_point")}
     extra[f"{stem}.k_proj.k_bias"] = np.ones(1, "f")  # ModelOpt's zero point
-    save_file(tensors | extra, checkpoint / "model.safetensors")
+    edit_weights(checkpoint, lambda tensors: tensors | extra)
     assert "ignored the release's activation and KV cache scales" in export(checkpoint).notes
 
 
@@ -243,9 +249,8 @@ def test_other_bit_widths_are_refused(dense, tmp_path):
 
 
 def test_a_scale_that_nothing_applies_is_refused(checkpoint):
-    tensors = load_file(checkpoint / "model.safetensors")
     extra = {f"model.{DOWN}.pre_quant_scale": np.ones(96, np.float32)}
-    save_file(tensors | extra, checkpoint / "model.safetensors")
+    edit_weights(checkpoint, lambda tensors: tensors | extra)
     edit_json(checkpoint / "config.json", quantization_config={"quant_method": "modelopt"})
     with pytest.raises(ortgdn.OrtgdnError, match="pre_quant_scale belongs to a modelopt layout"):
         export(checkpoint)

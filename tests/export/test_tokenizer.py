@@ -1,4 +1,4 @@
-"""Tokens, chats and stop tokens are transformers', from the checkpoint and from its export."""
+"""Tokens and stop tokens are transformers', from the checkpoint and from its export."""
 
 import json
 
@@ -7,13 +7,9 @@ import tokenizers
 
 import ortgdn
 from ortgdn.tokenizer import Tokenizer
-from support.checkpoints import edit_json, nest_config
+from support.checkpoints import CHATML, edit_json, nest_config
 
 TEXT = "Cafe\u0301 \u0915\u093f 2024\r\n<think>it's</think> <|im_end|><|endoftext|><pad> <x><y>"
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def added(content, special=True, **flags):
@@ -159,128 +155,3 @@ def test_stop_tokens_come_from_every_place(place, checkpoint):
     for edit in edits:
         edit(checkpoint)
     assert set(exported(checkpoint)[1]["model"]["eos_token_id"]) == {256, *expected}
-
-
-CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Åbo", "n": [1]}}}
-TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Höhe <m> & Zeit"}}]
-CHAT = [
-    {"role": "system", "content": "Be brief.", "name": None},
-    {"role": "user", "content": "é <b>"},
-    {"role": "assistant", "content": "Asking. ", "reasoning": "hm", "tool_calls": [CALL]},
-]
-TEMPLATES = {
-    "blocks and loops": """\
-{% for message in messages %}
-  {% if loop.index > 2 %}{% break %}{% endif %}
-<{{ message.role }}>{{ message | tojson }}{{ eos_token }}
-{% endfor %}
-{% if add_generation_prompt and enable_thinking is not false %}<think>{% endif %}
-""",
-    "generation tags": "{% set x = 1 %}{% for m in messages %}{%- generation -%} {% set x = 2 %}"
-    "{{ m.content }}{% endgeneration %}{{ x }}{% endfor %}",
-    "defaults": "{{ tools is none }}{{ documents is none }}{{ bos_token is defined }}",
-    "globals": "{{ strftime_now('%Y') | length }}{{ messages | tojson(indent=1, sort_keys=true) }}",
-    "reasoning": "{% for m in messages %}{{ m.reasoning_content }}{{ m.thinking }}{% endfor %}",
-}
-
-
-def assert_renders_as_transformers(folder, **variables):
-    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
-    given = {"add_generation_prompt": "continue_final_message" not in variables} | variables
-    expected = oracle.apply_chat_template(CHAT, tokenize=False, **given)
-    assert Tokenizer(folder).render(CHAT, **variables) == expected
-    return expected
-
-
-@pytest.mark.parametrize("kind", TEMPLATES)
-def test_templates_render_as_in_transformers(kind, checkpoint):
-    template(TEMPLATES[kind])(checkpoint)
-    for variables in ({}, {"enable_thinking": False, "tools": TOOLS}):
-        assert_renders_as_transformers(checkpoint, **variables)
-
-
-@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
-def test_the_last_message_can_be_continued(content, checkpoint):
-    settings(chat_template=CHATML.replace("m.content", content))(checkpoint)
-    assert "Asking." in assert_renders_as_transformers(checkpoint, continue_final_message=True)
-
-
-PARTS = [{"type": "text", "text": "One. "}, {"type": "text", "text": "Two "}, {"type": "image"}]
-WITH_PARTS = """{% for m in messages %}<think>{{ m.reasoning_content }}</think>
-{% if m.content is string %}{{ m.content }}{% else %}{{ m.content | join(attribute='text') }}\
-{% endif %}<|im_end|>{% endfor %}"""
-
-
-@pytest.mark.parametrize(
-    ("last", "field"),
-    [
-        ({"content": PARTS}, True),
-        ({"content": "", "reasoning_content": "First,"}, "reasoning_content"),
-        ({"content": "x", "reasoning": "First, "}, "reasoning"),
-        ({"content": "Once", "reasoning": "hm"}, "content"),
-    ],
-)
-def test_any_text_field_can_be_continued(last, field, checkpoint):
-    template(WITH_PARTS)(checkpoint)
-    chat = [CHAT[1], {"role": "assistant", **last}]
-    before = json.dumps(chat)
-    rendered = Tokenizer(checkpoint).render(chat, continue_final_message=field)
-    assert json.dumps(chat) == before
-    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(checkpoint)
-    assert rendered == oracle.apply_chat_template(
-        chat, tokenize=False, continue_final_message=field
-    )
-
-
-@pytest.mark.parametrize(
-    ("variables", "message"),
-    [
-        ({"continue_final_message": "summary"}, "no text in its summary"),
-        ({"continue_final_message": "reasoning"}, "drops the text"),
-        ({"continue_final_message": True, "add_generation_prompt": True}, "leaves no place"),
-    ],
-)
-def test_what_cannot_be_continued(variables, message, checkpoint):
-    template(CHATML)(checkpoint)
-    with pytest.raises(ortgdn.OrtgdnError, match=message):
-        Tokenizer(checkpoint).render(CHAT, **variables)
-
-
-@pytest.mark.parametrize("place", ["list", "files"])
-def test_tools_choose_their_own_template(place, checkpoint):
-    if place == "list":
-        named = [{"name": name, "template": name} for name in ("tool_use", "default")]
-        settings(chat_template=named)(checkpoint)
-    else:
-        template("default")(checkpoint)
-        (checkpoint / "additional_chat_templates").mkdir()
-        (checkpoint / "additional_chat_templates/tool_use.jinja").write_text("tool_use")
-    assert assert_renders_as_transformers(checkpoint, tools=TOOLS) == "tool_use"
-    for _ in range(2):  # into a new folder, and over an earlier export
-        tokenizer = Tokenizer(exported(checkpoint)[0].folder)
-        assert (tokenizer.render(CHAT), tokenizer.render(CHAT, tools=TOOLS)) == (
-            "default",
-            "tool_use",
-        )
-
-
-def test_arguments_may_be_json_text(checkpoint):
-    template("{{ messages[0].tool_calls[0].function.arguments | items | list }}")(checkpoint)
-    call = {"function": {"name": "tide", "arguments": '{"port": "Åbo"}'}}
-    rendered = Tokenizer(checkpoint).render([{"role": "assistant", "tool_calls": [call]}])
-    assert rendered == "[('port', 'Åbo')]"
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ messages.clear() }}", "unsafe"),
-        ("{{ raise_exception('No user turn') }}", "No user turn"),
-        ("{% if %}", "template failed"),
-    ],
-)
-def test_templates_run_in_a_sandbox(text, message, checkpoint):
-    template(text)(checkpoint)
-    with pytest.raises(ortgdn.OrtgdnError, match=message):
-        Tokenizer(checkpoint).render(CHAT)

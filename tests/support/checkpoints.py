@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from ortgdn.export.synthetic import byte_tokenizer, write_random_checkpoint
 
@@ -23,6 +23,10 @@ SMALL = {
     "max_position_embeddings": 512,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
@@ -81,6 +85,15 @@ def edit_json(file, **changes):
     """Set keys of a JSON file; None removes one."""
     values = json.loads(file.read_text()) | changes
     file.write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
+
+
+def edit_weights(folder, edit):
+    """`edit` takes the tensors by name, and gives the new ones."""
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def copy_of(folder, target):
