@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from ortgdn.bench.geometries import config_of
-from ortgdn.export.synthetic import GEOMETRIES, write_random_checkpoint
+from ortgdn.bench.geometries import GEOMETRIES, config_of
+from ortgdn.export.synthetic import write_random_checkpoint
 from ortgdn.tokenizer.files import TOKENIZER_FILE
 
 parser = argparse.ArgumentParser(description=__doc__)

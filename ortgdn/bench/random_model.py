@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ortgdn import modelfile
 from ortgdn.bench.geometries import config_of
+from ortgdn.bench.random_drafter import write_random_dflash
 from ortgdn.bench.random_source import RandomSource, write_config
+from ortgdn.bench.random_tower import tower_config, tower_shapes
 from ortgdn.bench.tower import TowerFile
 from ortgdn.export.checkpoint.shards import CONFIG_FILE
 from ortgdn.export.drafters.build import Drafters
@@ -14,8 +16,6 @@ from ortgdn.export.options import Dtype, ExportChoices, ExportOptions, Quantize
 from ortgdn.export.pipeline import export_checkpoint
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.export.synthetic import write_random_tensors
-from ortgdn.export.synthetic_drafters import write_random_dflash
-from ortgdn.export.synthetic_tower import tower_config, tower_shapes
 from ortgdn.export.tower import build_tower
 from ortgdn.folder import MOST_DRAFT_TOKENS, TOWER_FILE
 from ortgdn.library import require_runtime_for_model

@@ -36,35 +36,6 @@ QWEN3_5_0_8B = {
     "tie_word_embeddings": True,
     "eos_token_id": 256,
 }
-
-
-def _geometry(hidden: int, layers: int, heads: tuple[int, int, int], **rest: Any) -> dict[str, Any]:
-    names = "num_attention_heads", "num_key_value_heads", "linear_num_value_heads"
-    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "tie_word_embeddings": False}
-    return sizes | dict(zip(names, heads, strict=True)) | rest
-
-
-def _experts(count: int, active: int, size: int) -> dict[str, Any]:
-    return {
-        "model_type": "qwen3_5_moe_text",
-        "num_experts": count,
-        "num_experts_per_tok": active,
-        "moe_intermediate_size": size,
-        "shared_expert_intermediate_size": size,
-    }
-
-
-GEOMETRIES = {
-    "0.8b": {},
-    "2b": _geometry(2048, 24, (8, 2, 16), intermediate_size=6144, tie_word_embeddings=True),
-    "4b": _geometry(2560, 32, (16, 4, 32), intermediate_size=9216, tie_word_embeddings=True),
-    "9b": _geometry(4096, 32, (16, 4, 32), intermediate_size=12288),
-    "27b": _geometry(5120, 64, (24, 4, 48), intermediate_size=17408),
-    "35b-a3b": _geometry(2048, 40, (16, 2, 32), **_experts(256, 8, 512)),
-    "122b-a10b": _geometry(3072, 48, (32, 2, 64), **_experts(256, 8, 1024)),
-    "397b-a17b": _geometry(4096, 60, (32, 2, 64), **_experts(512, 10, 1024)),
-}
-"""How each published model differs from the 0.8B."""
 _SHARD_ELEMENTS = 2**30
 _END = "<|endoftext|>"
 SPREAD = 0.02

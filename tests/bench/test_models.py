@@ -11,10 +11,11 @@ import pytest
 import ortgdn
 from ortgdn.bench import timing
 from ortgdn.bench.generation import time_lanes
+from ortgdn.bench.geometries import GEOMETRIES
 from ortgdn.bench.model import time_rounds, time_steps
 from ortgdn.bench.random_model import export_random_model
 from ortgdn.bench.traffic import Traffic
-from ortgdn.export.synthetic import GEOMETRIES, QWEN3_5_0_8B, write_random_checkpoint
+from ortgdn.export.synthetic import QWEN3_5_0_8B, write_random_checkpoint
 from ortgdn.folder import ModelFolder
 from support.bench import bench, bench_json
 from support.checkpoints import SMALL

@@ -3,7 +3,7 @@
 import numpy as np
 import safetensors.numpy
 
-from ortgdn.export.synthetic_drafters import write_random_dflash
+from ortgdn.bench.random_drafter import write_random_dflash
 from support.engines import finish
 
 

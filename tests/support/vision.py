@@ -6,8 +6,8 @@ import numpy as np
 import safetensors.numpy
 
 import ortgdn
+from ortgdn.bench.random_tower import tower_config, tower_shapes
 from ortgdn.chat.assistant import Assistant, Chat
-from ortgdn.export.synthetic_tower import tower_config, tower_shapes
 from ortgdn.vision.patches import Patches
 from support.checkpoints import SMALL, edit_json, nest_config, random_checkpoint, write_tokenizer
 from support.drafters import add_tensors

@@ -1,4 +1,4 @@
-"""Vision towers with random weights, for the benchmark."""
+"""Vision towers with random weights."""
 
 from collections.abc import Mapping
 

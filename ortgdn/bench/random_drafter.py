@@ -1,4 +1,4 @@
-"""DFlash drafters with random weights, for the benchmark."""
+"""DFlash drafters with random weights."""
 
 import json
 from pathlib import Path
