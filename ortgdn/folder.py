@@ -62,6 +62,11 @@ TOWER_SETTINGS = "tower"
 """The manifest's key for them, if the export has a vision tower."""
 
 
+def cuda_options(ops: str) -> dict[str, str]:
+    """For `genai_config.json`. Without the mixer, nodes that copy from the host mask padding."""
+    return {"enable_cuda_graph": str(int(ops == "mixer"))}
+
+
 def digest(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -16,6 +16,7 @@ from ortgdn.folder import (
     TOWER_FILE,
     TOWER_INPUTS,
     TOWER_OUTPUT,
+    cuda_options,
 )
 from ortgdn.library import CPU_ONLY
 from ortgdn.vision.settings import DEFAULT_PIXEL_CAP, VisionSettings
@@ -31,9 +32,7 @@ def for_text(
 ) -> dict[str, Any]:
     session: dict[str, Any] = {LIBRARY_OPTION: library}
     if options.device == "cuda":
-        # Without the mixer, padding is masked by nodes that copy from the host.
-        replays = str(int(options.ops == "mixer"))
-        session["provider_options"] = [{"cuda": {"enable_cuda_graph": replays}}]
+        session["provider_options"] = [{"cuda": cuda_options(options.ops)}]
     else:
         session |= {"provider_options": [], CPU_ONLY: "1"}
     decoder = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ortgdn.folder import GENAI_CONFIG, LIBRARY_OPTION, MANIFEST
+from ortgdn.folder import GENAI_CONFIG, LIBRARY_OPTION, MANIFEST, cuda_options
 from ortgdn.fusions.layer.mixer import has_mixer
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.library import CPU_ONLY, library_path
@@ -39,8 +39,7 @@ def update(home: Path, model: ir.Model, staging: Path) -> list[str]:
             part.setdefault("session_options", inherited)
     cuda = [value for entry in providers for key, value in entry.items() if key.lower() == "cuda"]
     if is_ours and cuda and isinstance(cuda[0], dict):
-        # Without the mixer, padding is masked by nodes that copy from the host.
-        cuda[0]["enable_cuda_graph"] = str(int(ops == "mixer"))
+        cuda[0] |= cuda_options(ops)
     options = session.values | {LIBRARY_OPTION: library.name} | ({} if cuda else {CPU_ONLY: "1"})
     parts.setdefault("decoder", {})["session_options"] = options
     write_json(staging / GENAI_CONFIG, config.values)
