@@ -47,7 +47,7 @@ void Activations::Serve(const WeightMatrix& weights) {
   const Form form = FormFor(weights);
   const Piece piece = SimdProducts().piece(form);
   const int64_t stride = int64_t{tokens_} * piece.bytes;
-  std::unique_ptr<char[]> memory(new char[DivideUp(columns_, piece.columns) * stride + kCacheLine]);
+  std::unique_ptr<char[]> memory(new char[CeilDiv(columns_, piece.columns) * stride + kCacheLine]);
   char* data = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kCacheLine;
   held_.push_back({{form, weights.bits, tokens_, data, stride}, piece.bytes, std::move(memory)});
 }
@@ -67,7 +67,7 @@ Operand Activations::For(const WeightMatrix& weights, int first_token, int token
 void Prepare(const Activations* inputs, size_t count, const Pool& pool) {
   int64_t total = 0;
   for (size_t i = 0; i < count; ++i) total += inputs[i].Tokens();
-  ParallelFor(pool, DivideUp(total, kTaskTokens), [&](int64_t task) {
+  ParallelFor(pool, CeilDiv(total, kTaskTokens), [&](int64_t task) {
     int64_t first = task * kTaskTokens;  // counted from the start of inputs[i]
     for (size_t i = 0; i < count && first + kTaskTokens > 0; first -= inputs[i++].Tokens()) {
       const int64_t begin = std::max<int64_t>(first, 0);

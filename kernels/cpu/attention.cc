@@ -41,8 +41,8 @@ class Tile {
         first_head_(first_head),
         heads_(heads),
         chosen_(IsSparse(p, context, first) ? p.Chosen(context.start + first) : nullptr),
-        span_(RoundUp(std::max<int64_t>(DivideUp(End() - Begin(), segments), 1), kAttentionChunk)),
-        parts_(p.heads && wanted ? DivideUp(End() - Begin(), span_) : 0),
+        span_(RoundUp(std::max<int64_t>(CeilDiv(End() - Begin(), segments), 1), kAttentionChunk)),
+        parts_(p.heads && wanted ? CeilDiv(End() - Begin(), span_) : 0),
         unfinished_(parts_.size()) {}
 
   int Segments() const { return parts_.size(); }
@@ -182,7 +182,7 @@ class Tile {
 void AddTiles(const AttentionParams& p, const Context& context, std::deque<Tile>& tiles) {
   const int group = std::max(p.Group(), 1), step = std::max(kTileQueries / group, 1);
   const int heads = context.length <= SimdProducts().most_streamed / group ? p.kv_heads : 1;
-  const int64_t count = DivideUp(context.length, step) * (p.kv_heads / heads);
+  const int64_t count = CeilDiv(context.length, step) * (p.kv_heads / heads);
   const int unwanted = context.length - p.Wanted(context).length;
   for (int first = 0, tokens; first < context.length; first += tokens) {
     const int most = IsSparse(p, context, first) ? 1 : std::min(step, context.length - first);
@@ -194,8 +194,8 @@ void AddTiles(const AttentionParams& p, const Context& context, std::deque<Tile>
     }
     const int64_t tasks =
         IsSparse(p, context, first) ? context.length * (p.kv_heads / heads) : count;
-    const int segments = std::min(DivideUp(kWantedTasks, tasks),
-                                  DivideUp(context.past + first + tokens, kShortestSegment));
+    const int segments = std::min(CeilDiv(kWantedTasks, tasks),
+                                  CeilDiv(context.past + first + tokens, kShortestSegment));
     for (int head = 0; head < p.kv_heads; head += heads) {
       tiles.emplace_back(p, context, first, tokens, head, heads, segments,
                          first + tokens > unwanted);

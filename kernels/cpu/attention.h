@@ -47,7 +47,7 @@ class Queries {
   Queries(int count, int size)
       : count_(count),
         size_(size),
-        memory_(DivideUp(size, piece_.columns), count * piece_.columns) {}
+        memory_(CeilDiv(size, piece_.columns), count * piece_.columns) {}
 
   void Set(int query, Source head) const {
     SimdProducts().prepare(head, size_, {}, Some(query, 1));

@@ -2,6 +2,7 @@
 #include "cpu/parallel.h"
 #include "cpu/replay.h"
 #include "cpu/scratch.h"
+#include "params/delta.h"
 
 namespace ortgdn::cpu {
 namespace {

@@ -54,8 +54,8 @@ void Run(const ConvParams& p, const Pool& pool) {
   int longest = 1;
   for (int64_t i = 0; i < p.batch.requests; ++i) longest = std::max(longest, p.batch[i].length);
   const Tiling tiling = ChooseTiling(p, longest);
-  const int64_t spans = DivideUp(longest, tiling.span);
-  const int64_t blocks = DivideUp(p.channels, tiling.channels);
+  const int64_t spans = CeilDiv(longest, tiling.span);
+  const int64_t blocks = CeilDiv(p.channels, tiling.channels);
   ParallelFor(pool, p.batch.requests * spans * blocks, [&](int64_t i) {
     ConvolveSpan(p, tiling, i / blocks / spans, i / blocks % spans * tiling.span,
                  i % blocks * tiling.channels);

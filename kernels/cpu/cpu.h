@@ -18,10 +18,4 @@ class Pool {
 // The instruction set that the kernels use on this machine.
 const char* PathName();
 
-void Run(const ConvParams& params, const Pool& pool);
-void Run(const DeltaParams& params, const Pool& pool);
-void Run(const NormParams& params, const Pool& pool);
-void Run(const MixerParams& params, const Pool& pool);
-void Run(const CommitParams& params, const Pool& pool);
-
 }  // namespace ortgdn::cpu

@@ -69,7 +69,7 @@ class Round {
     constexpr int kTaskTokens = 32;
     const int each = p_.active + shared;
     std::vector<Choice> choices(tokens_ * each);
-    ParallelFor(pool_, DivideUp(tokens_, kTaskTokens), [&](int64_t task) {
+    ParallelFor(pool_, CeilDiv(tokens_, kTaskTokens), [&](int64_t task) {
       const int end = std::min<int>(tokens_, (task + 1) * kTaskTokens);
       for (int token = task * kTaskTokens; token < end; ++token) {
         Choose(p_, logits.Row(token), &choices[token * each]);
@@ -117,7 +117,7 @@ class Round {
   void Contract() const {
     constexpr int kColumns = 4 * kRowTile, kSpan = kTileFloats / kColumns;
     const Products& simd = SimdProducts();
-    ParallelFor(pool_, DivideUp(p_.hidden, kColumns), [&](int64_t task) {
+    ParallelFor(pool_, CeilDiv(p_.hidden, kColumns), [&](int64_t task) {
       const int column = task * kColumns, columns = std::min(kColumns, p_.hidden - column);
       const Scratch totals(tokens_, kColumns);
       alignas(kCacheLine) float sums[kSpan][kColumns];

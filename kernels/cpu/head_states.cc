@@ -10,7 +10,7 @@ HeadStates::HeadStates(const DeltaParams& params, int64_t request, int first_hea
       direct_(one_chunk && p_.past && p_.state_type == DType::kFloat32 && !p_.per_key_decay &&
               p_.heads.key_size % simd_.state_tile_width == 0 &&
               p_.heads.value_size % simd_.state_tile_width == 0),
-      tiles_per_head_(DivideUp(p_.heads.value_size, simd_.state_tile_width)),
+      tiles_per_head_(CeilDiv(p_.heads.value_size, simd_.state_tile_width)),
       tiles_(one_chunk ? !direct_ : p_.heads.Group() * tiles_per_head_,
              int64_t{p_.heads.key_size} * simd_.state_tile_width) {}
 

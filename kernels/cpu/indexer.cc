@@ -80,7 +80,7 @@ class Tile {
     }
   }
 
-  int Segments() const { return DivideUp(blocks_, kSegmentBlocks); }
+  int Segments() const { return CeilDiv(blocks_, kSegmentBlocks); }
 
   void Score(int segment) const {
     const Scratch gathered(1, kChunkBlocks * p_.size), products(tokens_ * p_.heads, kChunkBlocks);

@@ -100,7 +100,7 @@ class Row {
 void Run(const MaskedIndexerParams& p, const Pool& pool) {
   for (int64_t i = 0; i < p.requests; ++i) {
     const Row row(p, i);
-    ParallelFor(pool, DivideUp(row.Blocks(), kTaskBlocks), [&](int64_t task) {
+    ParallelFor(pool, CeilDiv(row.Blocks(), kTaskBlocks), [&](int64_t task) {
       const int64_t end = std::min<int64_t>((task + 1) * kTaskBlocks, row.Blocks());
       for (int64_t block = task * kTaskBlocks; block < end; ++block) row.PoolBlock(block);
     });

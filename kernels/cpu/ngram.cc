@@ -141,7 +141,7 @@ void MixStream(const NGramMixerParams& p, int64_t i, int stream) {
 
 void Run(const NGramEmbeddingParams& p, const Pool& pool) {
   const int64_t total = p.batch.tokens * p.heads;
-  ParallelFor(pool, DivideUp(total, kRowsAhead), [&](int64_t task) {
+  ParallelFor(pool, CeilDiv(total, kRowsAhead), [&](int64_t task) {
     const int64_t first = task * kRowsAhead, count = std::min(kRowsAhead, total - first);
     int64_t rows[kRowsAhead];
     for (int64_t i = 0; i < count; ++i) {

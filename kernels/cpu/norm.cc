@@ -26,8 +26,8 @@ void Run(const NormParams& p, const Pool& pool) {
   constexpr int64_t kTaskElements = 1 << 15;
   const Norm norm(p);
   const Source input{p.input, p.type, p.heads * p.size};
-  const int64_t step = DivideUp(kTaskElements, input.stride);
-  ParallelFor(pool, DivideUp(p.tokens, step), [&](int64_t i) {
+  const int64_t step = CeilDiv(kTaskElements, input.stride);
+  ParallelFor(pool, CeilDiv(p.tokens, step), [&](int64_t i) {
     const int64_t first = i * step;
     norm.Apply(input.At(first, 0), first, std::min(step, p.tokens - first), 0, p.heads);
   });

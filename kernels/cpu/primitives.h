@@ -3,6 +3,7 @@
 
 #include "cpu/lookahead.h"
 #include "cpu/matrix.h"
+#include "params/delta.h"
 
 namespace ortgdn::cpu {
 

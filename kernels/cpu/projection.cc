@@ -75,12 +75,12 @@ void Multiply(const std::vector<Product>& products, const Pool& pool) {
   std::vector<Tiling> tilings;
   tilings.reserve(products.size());
   for (const Product& p : products) {
-    const int64_t spans = DivideUp(p.input->Tokens(), kTileFloats / kRowTile);
-    const int tokens = DivideUp(p.input->Tokens(), spans);
-    const int64_t steps = std::min<int64_t>(DivideUp(task_bytes, kRowTile * RowBytes(p)),
+    const int64_t spans = CeilDiv(p.input->Tokens(), kTileFloats / kRowTile);
+    const int tokens = CeilDiv(p.input->Tokens(), spans);
+    const int64_t steps = std::min<int64_t>(CeilDiv(task_bytes, kRowTile * RowBytes(p)),
                                             kTileFloats / kRowTile / tokens);
     const int rows = steps * kRowTile;
-    tilings.push_back({rows, tokens, DivideUp(p.weights.rows, rows), tasks});
+    tilings.push_back({rows, tokens, CeilDiv(p.weights.rows, rows), tasks});
     tasks += tilings.back().row_tiles * spans;
   }
   const auto run = [&](int64_t task) {

@@ -33,7 +33,7 @@ Recurrence::Recurrence(const DeltaParams& params, int64_t index, const StateLog*
 
 bool Recurrence::RunSlice() {
   if (request_.length == 0 && request_.slot >= 0) states_.Carry();
-  const int slice = std::max<int>(kShortestSlice, DivideUp(request_.length, kMostSlices));
+  const int slice = std::max<int>(kShortestSlice, CeilDiv(request_.length, kMostSlices));
   for (const int start = position_; position_ < request_.length && position_ - start < slice;) {
     RunChunk(std::min(chunk_, request_.length - position_));
   }

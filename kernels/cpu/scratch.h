@@ -9,9 +9,7 @@
 
 namespace ortgdn::cpu {
 
-inline int64_t DivideUp(int64_t value, int64_t step) { return (value + step - 1) / step; }
-
-inline int64_t RoundUp(int64_t value, int64_t step) { return DivideUp(value, step) * step; }
+inline int64_t RoundUp(int64_t value, int64_t step) { return CeilDiv(value, step) * step; }
 
 inline void Zero(Target to, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {

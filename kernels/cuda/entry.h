@@ -48,10 +48,4 @@ const char* Problem();
 void Zero(void* data, size_t bytes, void* stream);
 void Copy(void* to, const void* from, size_t bytes, void* stream);
 
-void Run(const ConvParams& params, const Queue& queue);
-void Run(const DeltaParams& params, const Queue& queue);
-void Run(const NormParams& params, const Queue& queue);
-void Run(const MixerParams& params, const Queue& queue);
-void Run(const CommitParams& params, const Queue& queue);
-
 }  // namespace ortgdn::cuda

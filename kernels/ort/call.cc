@@ -174,9 +174,4 @@ void Call::AddSlots(Batch& batch, const Tensor& slots, int64_t pool_rows) const 
           " must not give two requests the same slot");
 }
 
-Capture MakeCapture(int64_t capacity, const Tensor& counts, const Batch& batch) {
-  counts.RequireShape({batch.requests}, "[B]");
-  return {static_cast<int>(capacity), counts.As<int32_t>()};
-}
-
 }  // namespace ortgdn

@@ -68,6 +68,4 @@ class Call {
   abi::OrtKernelContext* context_;
 };
 
-Capture MakeCapture(int64_t capacity, const Tensor& counts, const Batch& batch);
-
 }  // namespace ortgdn

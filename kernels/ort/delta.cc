@@ -120,6 +120,11 @@ Heads MakeHeads(int64_t key_heads, int64_t value_heads, int64_t key_size, int64_
           static_cast<int>(value_size)};
 }
 
+Capture MakeCapture(int64_t capacity, const Tensor& counts, const Batch& batch) {
+  counts.RequireShape({batch.requests}, "[B]");
+  return {static_cast<int>(capacity), counts.As<int32_t>()};
+}
+
 Shape StateShape(const Heads& heads, int64_t rows, bool key_major) {
   if (key_major) return {rows, heads.value_heads, heads.key_size, heads.value_size};
   return {rows, heads.value_heads, heads.value_size, heads.key_size};

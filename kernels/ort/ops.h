@@ -4,6 +4,7 @@
 
 #include "op_table.h"
 #include "ort/call.h"
+#include "params/delta.h"
 
 namespace ortgdn {
 
@@ -13,6 +14,7 @@ ConvParams ConvFilter(const Tensor& weight, const Tensor& bias, int64_t channels
 void SetStateLength(ConvParams& conv, int64_t length, const char* name);
 
 Heads MakeHeads(int64_t key_heads, int64_t value_heads, int64_t key_size, int64_t value_size);
+Capture MakeCapture(int64_t capacity, const Tensor& counts, const Batch& batch);
 Shape StateShape(const Heads& heads, int64_t rows, bool key_major);
 float OutputScale(float attribute, const Heads& heads);
 

@@ -1,8 +1,7 @@
 // GatedAttention, as its kernels get it.
 #pragma once
 
-#include "cpu/cpu.h"
-#include "cuda/entry.h"
+#include "params.h"
 
 namespace ortgdn {
 

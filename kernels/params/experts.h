@@ -1,4 +1,4 @@
-// What the mixture-of-experts kernels are given. kernels/ort has validated every shape.
+// What the mixture-of-experts kernels are given.
 #pragma once
 
 #include "params/projection.h"
@@ -18,7 +18,8 @@ struct FeedForward {
 //   residual + sum of p[e] * Expert(e)(x) over its `active` likeliest experts
 //            + sigmoid(shared_gate x) * shared(x).
 // Of equal logits, the lower expert wins. NaN logits may choose any experts that exist.
-struct ExpertsParams {
+// The routers' input is never rounded to FP8.
+struct ExpertsParams : ProductOptions {
   DType type;  // of the activations: input, residual and output
   int tokens;  // at least 1
   int hidden;
@@ -37,15 +38,6 @@ struct ExpertsParams {
   // Without a shared expert, these have no rows. Each may be dense or quantised.
   FeedForward shared;
   WeightMatrix shared_gate;  // [1, hidden]
-
-  // Whether the input of a quantised matrix may be rounded to 8 bits (accuracy_level 4).
-  bool int8_activations;
-  // Whether that of a dense bfloat16 matrix may be rounded to bfloat16 (accuracy_level 3).
-  bool bfloat16_activations;
-  // Whether that of an expert's FP8 matrix may be rounded to FP8.
-  bool fp8_activations;
-  // Whether the gain and the matrices are constants, which no earlier kernel writes.
-  bool constant_weights;
 
   ORTGDN_ANYWHERE int Width() const { return routed.down.columns; }
   ORTGDN_ANYWHERE FeedForward Expert(int64_t e) const {

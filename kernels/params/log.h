@@ -1,7 +1,7 @@
 // What the kernels of LoggedDeltaMixer are given. Its schema explains the log and the ring.
 #pragma once
 
-#include "params.h"
+#include "params/delta.h"
 
 namespace ortgdn {
 
@@ -67,12 +67,10 @@ struct LoggedParams {
 };
 
 namespace cpu {
-class Pool;
 void Run(const LoggedParams& params, const Pool& pool);
 }  // namespace cpu
 
 namespace cuda {
-struct Queue;
 void Run(const LoggedParams& params, const Queue& queue);
 }  // namespace cuda
 

@@ -1,4 +1,4 @@
-// What the kernels of the n-gram block are given. kernels/ort has validated every shape.
+// What the kernels of the n-gram block are given.
 #pragma once
 
 #include <cmath>
@@ -130,14 +130,12 @@ struct HistoryCommitParams {
 };
 
 namespace cpu {
-class Pool;
 void Run(const NGramEmbeddingParams& params, const Pool& pool);
 void Run(const NGramMixerParams& params, const Pool& pool);
 void Run(const HistoryCommitParams& params, const Pool& pool);
 }  // namespace cpu
 
 namespace cuda {
-struct Queue;
 void Run(const NGramEmbeddingParams& params, const Queue& queue);
 void Run(const NGramMixerParams& params, const Queue& queue);
 void Run(const HistoryCommitParams& params, const Queue& queue);

@@ -1,4 +1,4 @@
-// What the projection kernels are given. kernels/ort has validated every shape.
+// What the projection kernels are given.
 #pragma once
 
 #include "params.h"
@@ -14,7 +14,7 @@ inline constexpr int kFp8Tile = 128;
 // row. Two 4-bit codes or zero points share a byte, the earlier one in its low half.
 //
 // Or in FP8, where a weight is code * scale. That has 8 `bits` too, so a reader of integers must
-// ask IsFp8 first. Its scales are floats, and `tile_rows` rows share each row of them.
+// ask IsInteger. Its scales are floats, and `tile_rows` rows share each row of them.
 struct WeightMatrix {
   int rows = 0, columns = 0;
   // How many stored rows lie from one of these rows to the next: 2 where gate and up alternate.
@@ -32,6 +32,7 @@ struct WeightMatrix {
   int tile_offset = 0;  // the rows of the first tile that a slice has left out
 
   ORTGDN_ANYWHERE bool IsFp8() const { return fp8 != Fp8Scales::kNone; }
+  ORTGDN_ANYWHERE bool IsInteger() const { return bits && !IsFp8(); }
   ORTGDN_ANYWHERE int Blocks() const { return bits ? columns / block_size : 0; }
   // The sizes of one stored row.
   ORTGDN_ANYWHERE int64_t DataBytes() const {
@@ -75,10 +76,22 @@ struct InputNorm {
   float epsilon = 0;
 };
 
+// The liberties that an op's products may take.
+struct ProductOptions {
+  // Whether the input of a quantised matrix may be rounded to 8 bits (accuracy_level 4).
+  bool int8_activations;
+  // Whether that of a dense bfloat16 matrix may be rounded to bfloat16 (accuracy_level 3).
+  bool bfloat16_activations;
+  // Whether that of an FP8 matrix may be rounded to FP8.
+  bool fp8_activations;
+  // Whether the gain and the matrices are constants, which no earlier kernel writes.
+  bool constant_weights;
+};
+
 inline constexpr int kMaxMatrices = 4;
 
 // Sums are kept in float. What lies between the stages may be rounded to `type`, or not.
-struct ProjectionParams {
+struct ProjectionParams : ProductOptions {
   DType type;  // of the activations: input, residual and outputs
   int tokens;  // at least 1
   int columns;
@@ -94,24 +107,13 @@ struct ProjectionParams {
   // outputs[0] is SiLU(product 0) * product 1, of two matrices of one size and form.
   bool swiglu;
   const void* residual;  // added to outputs[0], with one matrix; or null
-
-  // Whether the input of a quantised matrix may be rounded to 8 bits (accuracy_level 4).
-  bool int8_activations;
-  // Whether that of a dense bfloat16 matrix may be rounded to bfloat16 (accuracy_level 3).
-  bool bfloat16_activations;
-  // Whether that of an FP8 matrix may be rounded to FP8.
-  bool fp8_activations;
-  // Whether the gain and the matrices are constants, which no earlier kernel writes.
-  bool constant_weights;
 };
 
 namespace cpu {
-class Pool;
 void Run(const ProjectionParams& params, const Pool& pool);
 }  // namespace cpu
 
 namespace cuda {
-struct Queue;
 void Run(const ProjectionParams& params, const Queue& queue);
 }  // namespace cuda
 

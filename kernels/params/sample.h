@@ -3,8 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/cpu.h"
-#include "cuda/entry.h"
+#include "params.h"
 
 namespace ortgdn {
 

@@ -1,4 +1,4 @@
-// What the stream mix's kernels are given. kernels/ort has validated every shape.
+// What the stream mix's kernels are given.
 #pragma once
 
 #include "params/projection.h"
@@ -8,7 +8,7 @@ namespace ortgdn {
 inline constexpr int kMaxStreams = 8;
 
 // See schemas/stream_mix.toml. No output overlaps an input.
-struct StreamMixParams {
+struct StreamMixParams : ProductOptions {
   DType type;       // of all but the matrices
   int tokens;       // at least 1
   int count, size;  // of the streams, and of each
@@ -25,7 +25,6 @@ struct StreamMixParams {
   void* post_gate;    // [tokens, count], or null
 
   float epsilon, silu_alpha, reduction_scale, gate_div, gate_mul;
-  bool int8_activations, bfloat16_activations, constant_weights;  // as in ProjectionParams
 
   ORTGDN_ANYWHERE int Width() const { return count * size; }
 
@@ -33,10 +32,9 @@ struct StreamMixParams {
   ProjectionParams Projection(const WeightMatrix& matrix, DType as, int rows, const void* from,
                               void* to) const {
     ProjectionParams p{};
+    static_cast<ProductOptions&>(p) = *this;
     p.type = as, p.tokens = rows, p.columns = matrix.columns, p.input = from;
     p.count = 1, p.matrices[0] = matrix, p.outputs[0] = to;
-    p.int8_activations = int8_activations, p.bfloat16_activations = bfloat16_activations;
-    p.constant_weights = constant_weights;
     return p;
   }
 };

@@ -1,6 +1,7 @@
 // The kernels that route.cu chooses among for GatedAttention.
 #pragma once
 
+#include "cuda/entry.h"
 #include "params/attention.h"
 
 namespace ortgdn::cuda {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/elements.cuh"
+#include "params/delta.h"
 
 namespace ortgdn::cuda {
 

@@ -7,8 +7,6 @@ namespace ortgdn::cuda {
 
 inline constexpr unsigned kWholeWarp = 0xffffffffu;
 
-ORTGDN_ANYWHERE int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 ORTGDN_DEVICE unsigned Lane() { return threadIdx.x % 32; }
 
 // Tells the compiler that a value is the same in all lanes.

@@ -3,6 +3,7 @@
 
 #include "cuda/common/launch.cuh"
 #include "cuda/common/threads.cuh"
+#include "params/delta.h"
 
 namespace ortgdn::cuda {
 namespace {

@@ -1,6 +1,7 @@
 // The kernels that route.cu runs for BlockIndexer.
 #pragma once
 
+#include "cuda/entry.h"
 #include "params/indexer.h"
 
 namespace ortgdn::cuda {
