@@ -58,7 +58,7 @@ add_custom_command(
     "${root}/schemas/step.py")
 
 add_subdirectory(cpu)
-file(GLOB sources CONFIGURE_DEPENDS ort/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS ort/*.cc quantize/*.cc)
 add_library(ortgdn SHARED op_table.h ${sources})
 target_include_directories(ortgdn PRIVATE "${PROJECT_BINARY_DIR}")
 target_link_libraries(ortgdn PRIVATE ortgdn_cpu ${CMAKE_DL_LIBS})

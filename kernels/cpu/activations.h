@@ -13,6 +13,11 @@ namespace ortgdn::cpu {
 struct Rounding {
   bool int8;      // for quantised weights
   bool bfloat16;  // for dense bfloat16 weights
+
+  // Those of an op whose activations have this type.
+  static Rounding Of(const ProductOptions& options, DType type) {
+    return {options.int8_activations, options.bfloat16_activations || type == DType::kBFloat16};
+  }
 };
 
 class Activations {

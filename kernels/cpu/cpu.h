@@ -1,7 +1,8 @@
-// The CPU kernels. They throw std::exception subclasses, and only from the calling thread.
+// What callers of the CPU kernels need. These throw std::exception subclasses, and only from the
+// calling thread.
 #pragma once
 
-#include "params.h"
+#include <cstddef>
 
 namespace ortgdn::cpu {
 

@@ -145,8 +145,7 @@ class Round {
   const Pool& pool_;
   const int first_token_, tokens_;
   const Source input_ = Source{p_.input, p_.type, p_.hidden}.At(first_token_, 0);
-  const Rounding rounding_{p_.int8_activations,
-                           p_.bfloat16_activations || p_.type == DType::kBFloat16};
+  const Rounding rounding_ = Rounding::Of(p_, p_.type);
   std::vector<Assignment> assignments_;
   std::vector<Activations> middles_;
 };

@@ -1,26 +1,11 @@
 #include "cpu/head_log.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "cpu/replay.h"
+#include "cpu/sum.h"
 
 namespace ortgdn::cpu {
-namespace {
-
-// In partial sums, which the compiler may keep in vectors.
-float Dot(const float* a, const float* b, int size) {
-  constexpr int kParts = 16;
-  float sums[kParts] = {};
-  const int whole = size - size % kParts;
-  for (int first = 0; first < whole; first += kParts) {
-    for (int i = 0; i < kParts; ++i) sums[i] += a[first + i] * b[first + i];
-  }
-  return std::inner_product(a + whole, a + size, b + whole,
-                            std::accumulate(sums, sums + kParts, 0.f));
-}
-
-}  // namespace
 
 HeadLog::HeadLog(const StateLog& log, const DeltaParams& params, int64_t request, int head)
     : keys_(params.heads.key_size), values_(params.heads.value_size) {
@@ -44,8 +29,9 @@ void HeadLog::FoldIfDue() {
 
 void HeadLog::Recall(const float* probe, float factor, float* sums) const {
   for (int s = 0; s < turn_.count; ++s) {
-    const float weight = factor * onward_[s + 1] * Dot(Entry(s), probe, keys_);
-    const float* delta = Entry(s) + keys_;
+    const float *key = Entry(s), *delta = key + keys_;
+    const float overlap = Sum(keys_, [=](int i) { return key[i] * probe[i]; });
+    const float weight = factor * onward_[s + 1] * overlap;
     for (int i = 0; i < values_; ++i) sums[i] += weight * delta[i];
   }
 }

@@ -1,11 +1,10 @@
 // BlockIndexer: appending raw keys, pooling the blocks that they complete, scoring and choosing.
-#include "params/indexer.h"
+#include "cpu/indexer.h"
 
 #include <algorithm>
 #include <numeric>
 #include <vector>
 
-#include "cpu/attention.h"
 #include "cpu/parallel.h"
 #include "cpu/primitives.h"
 #include "cpu/scratch.h"

@@ -1,13 +1,12 @@
 // SparseAttentionIndexer, a request at a time. Like the stock kernels, every call pools all keys.
 #include <algorithm>
-#include <numeric>
 #include <vector>
 
-#include "cpu/attention.h"
+#include "cpu/indexer.h"
 #include "cpu/parallel.h"
 #include "cpu/primitives.h"
+#include "cpu/ranking.h"
 #include "cpu/scratch.h"
-#include "params/indexer.h"
 
 namespace ortgdn::cpu {
 namespace {
@@ -43,20 +42,13 @@ class Row {
 
   void Choose(int t) const {
     const auto end = std::upper_bound(shown_.begin(), shown_.end(), p_.past + t);
-    std::vector<int> order((end - shown_.begin()) / p_.ratio);
-    const std::vector<float> scores = Scores(t, order.size());
-    const auto cut = order.begin() + std::min<size_t>(p_.most, order.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::partial_sort(order.begin(), cut, order.end(), [&](int a, int b) {
-      return scores[a] > scores[b] || (scores[a] == scores[b] && a < b);
-    });
+    const int whole = (end - shown_.begin()) / p_.ratio;
     int32_t* const first = p_.selection + (request_ * p_.tokens + t) * p_.capacity;
     int32_t* to = first;
-    for (auto block = order.begin(); block != cut; ++block) {
-      to = std::copy_n(&shown_[*block * p_.ratio], p_.ratio, to);
+    for (const int block : Ranking(Scores(t, whole), p_.most)) {
+      to = std::copy_n(&shown_[block * p_.ratio], p_.ratio, to);
     }
-    std::fill(std::copy(shown_.begin() + order.size() * p_.ratio, end, to), first + p_.capacity,
-              -1);
+    std::fill(std::copy(shown_.begin() + whole * p_.ratio, end, to), first + p_.capacity, -1);
   }
 
  private:

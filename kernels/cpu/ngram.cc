@@ -4,6 +4,7 @@
 #include "cpu/parallel.h"
 #include "cpu/primitives.h"
 #include "cpu/scratch.h"
+#include "cpu/sum.h"
 #include "host_table.h"
 
 namespace ortgdn::cpu {
@@ -70,20 +71,6 @@ void RememberIds(const NGramEmbeddingParams& p, int64_t i) {
     const int from = row + request.length;
     present[row] = from < length ? past[from] : p.Remembered(request.start + from - length);
   }
-}
-
-// In several partial sums, which the compiler may keep in one vector.
-template <typename Term>
-float Sum(int count, Term term) {
-  constexpr int kLanes = 16;
-  float sums[kLanes] = {}, total = 0;
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += term(i + lane);
-  }
-  for (; i < count; ++i) total += term(i);
-  for (const float sum : sums) total += sum;
-  return total;
 }
 
 void MixStream(const NGramMixerParams& p, int64_t i, int stream) {

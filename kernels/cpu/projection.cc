@@ -57,7 +57,7 @@ void MultiplyRows(const WeightMatrix& weights, int first, int count, const Opera
     copy.resize(size + kOverrun);
     return static_cast<const uint8_t*>(std::memcpy(copy.data(), rows, size));
   };
-  if (part.bits && !part.IsFp8()) {
+  if (part.IsInteger()) {
     if (part.columns % kOverrun) part.data = padded(part.data, part.DataBytes(), copies[0]);
     part.scales = padded(part.scales, part.ScaleBytes(), copies[1]);
     part.zero_points = padded(part.zero_points, part.ZeroPointBytes(), copies[2]);
@@ -101,7 +101,7 @@ void Multiply(const std::vector<Product>& products, const Pool& pool) {
 }
 
 void Run(const ProjectionParams& p, const Pool& pool) {
-  const Rounding rounding{p.int8_activations, p.bfloat16_activations || p.type == DType::kBFloat16};
+  const Rounding rounding = Rounding::Of(p, p.type);
   for (int first = 0; first < p.tokens; first += kRoundTokens) {
     Activations input(Source{p.input, p.type, p.columns}.At(first, 0), nullptr,
                       std::min(kRoundTokens, p.tokens - first), p.columns, p.norm, rounding);

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <vector>
 
 #include "cpu/parallel.h"
 #include "cpu/primitives.h"
+#include "cpu/ranking.h"
 
 namespace ortgdn::cpu {
 namespace {
@@ -18,11 +18,9 @@ float WriteAlternatives(const SampleParams& p, int row, const Logits& x, float h
   double total = 0;
   for (const float logit : x) total += std::exp(logit - highest);
   const float divisor = highest + std::log(total);
-  const int wanted = p.options[row].alternatives, count = std::min(wanted, p.vocabulary);
-  std::vector<int> order(x.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::partial_sort(order.begin(), order.begin() + count, order.end(),
-                    [&](int a, int b) { return x[a] > x[b] || (x[a] == x[b] && a < b); });
+  const int wanted = p.options[row].alternatives;
+  const std::vector<int> order = Ranking(x, wanted);
+  const int count = order.size();
   for (int i = 0; i < wanted; ++i) {
     p.alternatives[row * kMostAlternatives + i] = i < count ? order[i] : -1;
     p.logprobs[row * (1 + kMostAlternatives) + 1 + i] =

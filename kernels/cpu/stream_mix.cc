@@ -7,6 +7,7 @@
 #include "cpu/primitives.h"
 #include "cpu/products.h"
 #include "cpu/scratch.h"
+#include "cpu/sum.h"
 
 namespace ortgdn::cpu {
 namespace {
@@ -28,18 +29,6 @@ class DenseRows {
   std::unique_ptr<float[]> data_;
 };
 
-// Separate sums let the compiler use vectors.
-float MeanSquare(const float* x, int size) {
-  float sums[kWidest] = {}, total = 0;
-  int i = 0;
-  for (; i + kWidest <= size; i += kWidest) {
-    for (int lane = 0; lane < kWidest; ++lane) sums[lane] += x[i + lane] * x[i + lane];
-  }
-  for (; i < size; ++i) total += x[i] * x[i];
-  for (const float sum : sums) total += sum;
-  return total / size;
-}
-
 void WriteAndNormalize(const StreamMixParams& p, int64_t token, const float* gain, float* normed) {
   const Scratch block(2, p.size);
   float* const sum = block.Row(1);
@@ -53,7 +42,8 @@ void WriteAndNormalize(const StreamMixParams& p, int64_t token, const float* gai
     const Target written = Target{p.streams_out, p.type, p.Width()}.At(token, c * p.size);
     SimdProducts().scale_and_add(gates[c], {block.Row(0), 0}, stream, block.At(1), 1, p.size);
     Simd().copy(block.At(1), written, 1, p.size);
-    const float inverse = 1 / std::sqrt(MeanSquare(sum, p.size) + p.epsilon);
+    const float squares = Sum(p.size, [sum](int i) { return sum[i] * sum[i]; });
+    const float inverse = 1 / std::sqrt(squares / p.size + p.epsilon);
     for (int i = 0; i < p.size; ++i) normed[i] = sum[i] * inverse * gain[i];
   }
 }

@@ -33,6 +33,31 @@ HeadRows ReadHeads(const Tensor& tensor, const Shape& tokens, int64_t column, in
   return {tensor.Columns(column, width), static_cast<int>(stride)};
 }
 
+AttentionParams ReadStockHeads(const Tensor& query, const Tensor& key, const Tensor& value,
+                               const Tensor& keys, const Tensor& values, int64_t heads,
+                               int64_t kv_heads) {
+  query.RequireRank(3, 3, "[B, S, Hq * D]");
+  value.RequireIf(static_cast<bool>(key), "key is");
+  AttentionParams p = ReadSizes(query, keys, values, heads);
+  keys.RequireShape({p.blocks, kv_heads, p.block_size, p.size}, "[B, Hkv, length, D]");
+  const Shape tokens{query.shape[0], query.shape[1]};
+  const auto read = [&](const Tensor& own, int64_t first, int64_t count) {
+    const int64_t all = key ? count : heads + 2 * kv_heads;
+    const Tensor& from = key ? own : query;
+    from.RequireShape(Extend(tokens, {all * p.size}), "[B, S, heads * D]");
+    return ReadHeads(from, tokens, key ? 0 : first * p.size, p.size, count, p.size);
+  };
+  p.query = read(query, 0, heads), p.key = read(key, heads, kv_heads);
+  p.value = read(value, heads + kv_heads, kv_heads);
+  return p;
+}
+
+Tensor Gain(const Call& call, size_t index, int size) {
+  const Tensor gain = call.Input(index);
+  gain.RequireShape({size}, "[D]");
+  return gain;
+}
+
 namespace {
 
 using Op = schema::GatedAttention;
@@ -157,15 +182,13 @@ void ReadWanted(AttentionParams& p, const Call& call, const Tensor& wanted) {
 
 }  // namespace
 
-void LaunchAttention(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& keys,
-                     const Tensor& values) {
-  Extent(p.batch.tokens * (p.heads + int64_t{2} * p.kv_heads), "tokens times heads");
+void BindCaches(AttentionParams& p, const Call& call, const Tensor& keys, const Tensor& values) {
   const Shape shape{p.blocks, p.kv_heads, p.block_size, p.size};
   const Tensor new_keys = call.StateOutput(Op::kPresentKey, shape, keys);
-  const Tensor new_values = call.StateOutput(Op::kPresentValue, shape, values);
-  Require(new_keys && new_values, "present_key and present_value are required");
+  const Tensor new_values = values ? call.StateOutput(Op::kPresentValue, shape, values) : Tensor{};
+  Require(new_keys && (new_values || !values), "present_key and present_value are required");
   p.keys = new_keys.data, p.values = new_values.data;
-  const bool shared = keys.Count() && (p.keys == keys.data || p.values == values.data);
+  const bool shared = keys.Count() && (p.keys == keys.data || (values && p.values == values.data));
   Require(!shared || shape == keys.shape, keys.name, " cannot grow in its own buffer");
   p.fresh = p.last_rows && !shared && new_keys.Count();
   if (p.fresh) {
@@ -174,8 +197,14 @@ void LaunchAttention(AttentionParams& p, const Call& call, const Shape& tokens, 
     call.Carry(keys, new_keys);
     call.Carry(values, new_values);
   }
+}
+
+void LaunchAttention(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& keys,
+                     const Tensor& values) {
+  Extent(p.batch.tokens * (p.heads + int64_t{2} * p.kv_heads), "tokens times heads");
+  BindCaches(p, call, keys, values);
   p.output = call.Output(Op::kOutput, Extend(tokens, {int64_t{p.heads} * p.size})).data;
-  if (p.fresh || (p.batch.requests && p.batch.tokens)) call.Run(p);
+  if (HasWork(p)) call.Run(p);
 }
 
 void ReadPlaces(AttentionParams& p, const Call& call, const Shape& tokens, const Places& places) {
@@ -212,10 +241,8 @@ void Compute(const Op& op, const Call& call) {
   p.gate = ReadHeads(call.Input(op.kGate), tokens, op.gate_column, stride, p.heads, p.size);
   p.key = ReadHeads(key, tokens, op.key_column, p.size, p.kv_heads, p.size);
   p.value = ReadHeads(call.Input(op.kValue), tokens, op.value_column, p.size, p.kv_heads, p.size);
-  const Tensor query_gain = call.Input(op.kQueryGain), key_gain = call.Input(op.kKeyGain);
-  query_gain.RequireShape({p.size}, "[D]");
-  key_gain.RequireShape({p.size}, "[D]");
-  p.query_gain = query_gain.As<float>(), p.key_gain = key_gain.As<float>();
+  p.query_gain = Gain(call, op.kQueryGain, p.size).As<float>();
+  p.key_gain = Gain(call, op.kKeyGain, p.size).As<float>();
 
   Require(!call.Input(op.kSeqlensK) || (op.causal && !op.window),
           "causal and window need cu_seqlens");
@@ -232,15 +259,9 @@ void Compute(const schema::GroupQueryAttention& op, const Call& call) {
   const Tensor query = call.Input(op.kQuery), key = call.Input(op.kKey);
   const Tensor value = call.Input(op.kValue), cos = call.Input(op.kCosCache);
   const Tensor keys = call.Input(op.kPastKey), values = call.Input(op.kPastValue);
-  query.RequireRank(3, 3, "[B, S, Hq * D]");
-  AttentionParams p = ReadSizes(key, keys, values, op.num_heads);
-  keys.RequireShape({p.blocks, op.kv_num_heads, p.block_size, p.size}, "[B, Hkv, length, D]");
+  AttentionParams p =
+      ReadStockHeads(query, key, value, keys, values, op.num_heads, op.kv_num_heads);
   const Shape tokens{query.shape[0], query.shape[1]};
-  const auto read = [&](const Tensor& part, int64_t heads) {
-    part.RequireShape(Extend(tokens, {heads * p.size}), "[B, S, heads * D]");
-    return ReadHeads(part, tokens, 0, p.size, heads, p.size);
-  };
-  p.query = read(query, p.heads), p.key = read(key, p.kv_heads), p.value = read(value, p.kv_heads);
   cos.RequireIf(op.do_rotary, "do_rotary is 1");
   ReadRotary(p, cos, call.Input(op.kSinCache));
   ReadPadded(p, call, tokens, call.Input(op.kSeqlensK), call.Input(op.kTotalSequenceLength));

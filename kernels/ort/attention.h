@@ -11,6 +11,13 @@ AttentionParams ReadSizes(const Tensor& key, const Tensor& keys, const Tensor& v
                           int64_t heads);
 HeadRows ReadHeads(const Tensor& tensor, const Shape& tokens, int64_t column, int64_t stride,
                    int64_t heads, int64_t size);
+// Both of those for the stock ops' inputs, [B, S, heads * D]. Without `key` and `value`, they
+// follow in each row of `query`.
+AttentionParams ReadStockHeads(const Tensor& query, const Tensor& key, const Tensor& value,
+                               const Tensor& keys, const Tensor& values, int64_t heads,
+                               int64_t kv_heads);
+// The input that is the gain of a head's norm.
+Tensor Gain(const Call& call, size_t index, int size);
 
 // The inputs that tell where each token is.
 struct Places {
@@ -37,6 +44,13 @@ struct Places {
 };
 
 void ReadPlaces(AttentionParams& p, const Call& call, const Shape& tokens, const Places& places);
+
+// Makes the outputs of the caches, which lie where GatedAttention's do. An indexer has no `values`.
+void BindCaches(AttentionParams& p, const Call& call, const Tensor& keys, const Tensor& values);
+
+inline bool HasWork(const AttentionParams& p) {
+  return p.fresh || (p.batch.requests && p.batch.tokens);
+}
 
 // For any op whose first outputs are those of GatedAttention.
 void LaunchAttention(AttentionParams& p, const Call& call, const Shape& tokens, const Tensor& keys,

@@ -42,8 +42,8 @@ int64_t Product(const Shape& shape, size_t first, size_t last) {
   return product;
 }
 
-Shape Extend(Shape shape, std::initializer_list<int64_t> more) {
-  shape.insert(shape.end(), more);
+Shape Extend(Shape shape, const Shape& more) {
+  shape.insert(shape.end(), more.begin(), more.end());
   return shape;
 }
 
@@ -97,7 +97,11 @@ Tensor Call::Output(size_t index, const Shape& shape) const {
   if (index < OutputCount() && named_outputs_[index]) {
     Check(ort.KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
   }
-  return Describe(PortName(schema_.outputs, index), value);
+  const std::vector<Port>& ports = schema_.outputs;
+  Tensor output = Describe(PortName(ports, index), value);
+  Require(output || ports[std::min(index, ports.size() - 1)].arity == abi::kOptional, output.name,
+          " must have a name");
+  return output;
 }
 
 Tensor Call::StateOutput(size_t index, const Shape& shape, const Tensor& past) const {
@@ -172,6 +176,34 @@ void Call::AddSlots(Batch& batch, const Tensor& slots, int64_t pool_rows) const 
   std::sort(used.begin(), used.end());
   Require(std::adjacent_find(used.begin(), used.end()) == used.end(), slots.name,
           " must not give two requests the same slot");
+}
+
+Batch Call::PooledBatch(const Shape& tokens, const BatchInputs& inputs, const Tensor& state) const {
+  const auto& [offsets, lengths, slots, frozen, longest] = inputs;
+  offsets.RequireIf(tokens.size() == 1, "there is one token axis");
+  Require(!offsets || !lengths, "lengths must not be given with cu_seqlens");
+  Require(!frozen || slots, "frozen needs state_slots");
+  Require(!longest || offsets, "max_length needs cu_seqlens");
+  Batch batch =
+      offsets ? RaggedBatch(offsets, tokens[0], longest) : UniformBatch(tokens[0], tokens[1]);
+  AddLengths(batch, lengths);
+  if (slots) AddSlots(batch, slots, state.shape[0]);
+  frozen.RequireShape({batch.requests}, "[B]");
+  batch.frozen = frozen.As<int32_t>();
+  return batch;
+}
+
+Batch Call::CommitBatch(const Tensor& accepted, int capacity, const Tensor& slots,
+                        int64_t pool_rows) const {
+  accepted.RequireRank(1, 1, "[B]");
+  Batch batch = UniformBatch(accepted.shape[0], 0);
+  AddSlots(batch, slots, pool_rows);
+  for (int64_t i = 0; OnHost() && i < batch.requests; ++i) {
+    const int count = accepted.As<int32_t>()[i];
+    Require(0 <= count && count <= capacity, "accepted must be from 0 to the capacity, ", capacity,
+            ", not ", count);
+  }
+  return batch;
 }
 
 }  // namespace ortgdn

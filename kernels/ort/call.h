@@ -32,9 +32,14 @@ struct Tensor {
 };
 
 int64_t Product(const Shape& shape, size_t first = 0, size_t last = SIZE_MAX);
-Shape Extend(Shape shape, std::initializer_list<int64_t> more);
+Shape Extend(Shape shape, const Shape& more);
 // An extent that kernels hold in an int, with room to round it up.
 int Extent(int64_t value, const char* what);
+
+// The inputs that divide tokens among requests. Any may be absent.
+struct BatchInputs {
+  Tensor offsets, lengths, slots, frozen, longest;
+};
 
 class Call {
  public:
@@ -45,6 +50,7 @@ class Call {
   size_t InputCount() const;
   size_t OutputCount() const { return named_outputs_.size(); }
   Tensor Input(size_t index) const;
+  // Absent only if it is optional.
   Tensor Output(size_t index, const Shape& shape) const;
   // An output that may be the very buffer of `past`, but no other part of it.
   Tensor StateOutput(size_t index, const Shape& shape, const Tensor& past) const;
@@ -58,10 +64,16 @@ class Call {
   // These divide tokens among requests. They check the arrays' contents only on the host.
   Batch UniformBatch(int64_t requests, int64_t rows) const;
   Batch RaggedBatch(const Tensor& offsets, int64_t tokens, const Tensor& longest = {}) const;
-  void AddLengths(Batch& batch, const Tensor& lengths) const;
   void AddSlots(Batch& batch, const Tensor& slots, int64_t pool_rows) const;
+  // Of the token axes [B, S] or [T], for an op whose `state` may be a pool.
+  Batch PooledBatch(const Shape& tokens, const BatchInputs& inputs, const Tensor& state) const;
+  // Of a commit, whose requests each accept up to `capacity` tokens.
+  Batch CommitBatch(const Tensor& accepted, int capacity, const Tensor& slots,
+                    int64_t pool_rows) const;
 
  private:
+  void AddLengths(Batch& batch, const Tensor& lengths) const;
+
   const Schema& schema_;
   const std::vector<bool>& named_outputs_;
   const Provider& provider_;

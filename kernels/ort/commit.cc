@@ -74,21 +74,14 @@ void Compute(const Op& op, const Call& call) {
 
   CommitParams p = ReadGeometry(op, inputs[0]);
   const Tensor accepted = call.Input(op.kAccepted), slots = call.Input(op.kStateSlots);
-  accepted.RequireRank(1, 1, "[B]");
   p.accepted = accepted.As<int32_t>();
-  p.batch = call.UniformBatch(accepted.shape[0], 0);
-  call.AddSlots(p.batch, slots, inputs[0].conv.shape[0]);
-  for (int64_t i = 0; call.OnHost() && i < p.batch.requests; ++i) {
-    Require(0 <= p.accepted[i] && p.accepted[i] <= p.capacity,
-            "accepted must be from 0 to the capacity, ", p.capacity, ", not ", p.accepted[i]);
-  }
+  p.batch = call.CommitBatch(accepted, p.capacity, slots, inputs[0].conv.shape[0]);
   for (const LayerInputs& layer : inputs) RequireLayer(p, layer);
 
   std::vector<CommitLayer> layers;
   for (const LayerInputs& in : inputs) {
     const Tensor conv = call.StateOutput(2 * layers.size(), in.conv.shape, in.conv);
     const Tensor state = call.StateOutput(2 * layers.size() + 1, in.recurrent.shape, in.recurrent);
-    Require(conv && state, conv.name, " and ", state.name, " must have names");
     if (slots) {
       call.Carry(in.conv, conv);
       call.Carry(in.recurrent, state);

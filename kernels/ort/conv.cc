@@ -26,9 +26,15 @@ Shape ChannelAxes(const Uniform& op, const Tensor& input) {
   return {channels};
 }
 
-Shape WithChannels(Shape leading, const Shape& channel_axes) {
-  leading.insert(leading.end(), channel_axes.begin(), channel_axes.end());
-  return leading;
+// Both ops give their output, state and update in this order.
+void Launch(ConvParams& p, const Call& call, const Shape& output, const Shape& state,
+            const Tensor& past) {
+  p.output = call.Output(Uniform::kOutput, output).data;
+  p.present = call.StateOutput(Uniform::kPresentState, state, past).data;
+  const Tensor update =
+      call.Output(Uniform::kStateUpdate, {p.batch.requests, p.capture.capacity, p.channels});
+  if (update.Count()) p.update = update.data;
+  if (p.batch.requests && p.channels) call.Run(p);
 }
 
 }  // namespace
@@ -77,20 +83,15 @@ void Compute(const Uniform& op, const Call& call) {
   p.window = static_cast<int>(op.state_window);
   p.capture.capacity = static_cast<int>(op.state_update_capacity);
 
-  Shape state = p.state_channels_last ? WithChannels({requests, p.state_length}, channel_axes)
+  Shape state = p.state_channels_last ? Extend({requests, p.state_length}, channel_axes)
                                       : Shape{requests, p.channels, p.state_length};
   const int64_t slot_size = Product(state);
   if (p.window) state.insert(state.begin(), p.window);
   past.RequireShape(state, p.state_channels_last ? "[(W,) B, L, C...]" : "[(W,) B, C, L]");
   p.past = past.Columns(p.window ? (p.window - 1) * slot_size : 0, 0).data;
 
-  const Shape output =
-      op.channels_last ? WithChannels({requests, rows}, channel_axes) : input.shape;
-  p.output = call.Output(op.kOutput, output).data;
-  p.present = call.StateOutput(op.kPresentState, state, past).data;
-  const Tensor update = call.Output(op.kStateUpdate, {requests, p.capture.capacity, p.channels});
-  if (update.Count()) p.update = update.data;
-  if (requests && p.channels) call.Run(p);
+  const Shape output = op.channels_last ? Extend({requests, rows}, channel_axes) : input.shape;
+  Launch(p, call, output, state, past);
 }
 
 void Compute(const schema::VarlenCausalConvWithState& op, const Call& call) {
@@ -106,15 +107,10 @@ void Compute(const schema::VarlenCausalConvWithState& op, const Call& call) {
   p.input = input.Columns(0, p.channels);
   p.capture = MakeCapture(op.state_update_capacity, counts, p.batch);
 
-  const int64_t requests = p.batch.requests;
-  const Shape state{requests, p.channels, p.state_length};
+  const Shape state{p.batch.requests, p.channels, p.state_length};
   past.RequireShape(state, "[B, C, L]");
   p.past = past.data;
-  p.output = call.Output(op.kOutput, input.shape).data;
-  p.present = call.StateOutput(op.kFinalState, state, past).data;
-  const Tensor update = call.Output(op.kStateUpdate, {requests, p.capture.capacity, p.channels});
-  if (update.Count()) p.update = update.data;
-  if (requests && p.channels) call.Run(p);
+  Launch(p, call, input.shape, state, past);
 }
 
 }  // namespace ortgdn

@@ -37,7 +37,7 @@ void ReadShared(const Call& call, Fp8Scales fp8, ExpertsParams& p) {
 
 void Compute(const Op& op, const Call& call) {
   const Tensor input = call.Input(op.kInput), residual = call.Input(op.kResidual);
-  auto p = ReadActivations<ExpertsParams>(op, call, input);
+  auto p = ReadActivations<ExpertsParams>(op, call, input, op.kRouter);
   p.hidden = ColumnCount(input);
   residual.RequireShape(input.shape, "the shape of input");
   p.residual = residual.data;

@@ -22,23 +22,15 @@ void Compute(const schema::BlockIndexer& op, const Call& call) {
   p.heads = op.num_heads, p.epsilon = op.epsilon;
   p.query = ReadHeads(x, tokens, 0, p.size, p.heads, p.size);
   p.key = ReadHeads(x, tokens, p.heads * p.size, p.size, 1, p.size);
-  const Tensor query_gain = call.Input(op.kQueryGain), key_gain = call.Input(op.kKeyGain);
-  query_gain.RequireShape({p.size}, "[D]");
-  key_gain.RequireShape({p.size}, "[D]");
-  p.query_gain = query_gain.As<float>(), p.key_gain = key_gain.As<float>();
+  p.query_gain = Gain(call, op.kQueryGain, p.size).As<float>();
+  p.key_gain = Gain(call, op.kKeyGain, p.size).As<float>();
   ReadPlaces(p, call, tokens, places);
   p.skips_padding = false;  // its stock form is the same on every provider
   Extent(p.batch.tokens * (p.heads + 1), "tokens times heads");
 
-  const Shape shape{p.blocks, p.kv_heads, p.block_size, p.size};
-  const Tensor present = call.StateOutput(op.kPresentKey, shape, past);
-  const bool shared = past.Count() && present.data == past.data;
-  Require(!shared || shape == past.shape, past.name, " cannot grow in its own buffer");
-  p.keys = present.data, p.old_keys = past.data;
-  p.fresh = p.last_rows && !shared && present.Count();
-  if (!p.fresh) call.Carry(past, present);
+  BindCaches(p, call, past, {});
   p.output = call.Output(op.kSelection, Extend(tokens, {p.Capacity()})).data;
-  if (p.fresh || (p.batch.requests && p.batch.tokens)) call.Run(p);
+  if (HasWork(p)) call.Run(p);
 }
 
 }  // namespace ortgdn

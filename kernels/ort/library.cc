@@ -1,34 +1,10 @@
-// The library's exported functions: registration with ONNX Runtime, and its description of itself.
-#include <algorithm>
+// Registration with ONNX Runtime.
 #include <deque>
 #include <map>
 
-#include "cpu/cpu.h"
+#include "ort/accelerators.h"
 #include "ort/ops.h"
 #include "platform.h"
-#ifdef ORTGDN_CUDA
-#include "cuda/entry.h"
-#include "cuda/staging.h"
-#endif
-
-ORTGDN_EXPORT const char* OrtgdnCpuPath() {
-  try {
-    return ortgdn::cpu::PathName();
-  } catch (const std::exception&) {
-    return "none (ORTGDN_CPU_PATH names no path that this machine can run)";
-  }
-}
-
-#ifdef ORTGDN_CUDA
-ORTGDN_EXPORT const char* OrtgdnCudaArchitectures() { return ORTGDN_CUDA; }
-ORTGDN_EXPORT const char* OrtgdnCudaProblem() { return ortgdn::cuda::Problem(); }
-ORTGDN_EXPORT bool OrtgdnIsReplayable(void (*host_function)(void*)) {
-  return host_function == ortgdn::cuda::GatherOnHost;
-}
-#else
-ORTGDN_EXPORT const char* OrtgdnCudaArchitectures() { return ""; }
-ORTGDN_EXPORT const char* OrtgdnCudaProblem() { return ortgdn::platform::kWithoutCuda; }
-#endif
 
 namespace ortgdn {
 namespace {
@@ -141,52 +117,6 @@ class Registry {
   std::deque<Registration> registrations_;  // ORT keeps their addresses
   std::map<std::string, abi::OrtCustomOpDomain*> domains_;
 };
-
-// GetAvailableProviders lists only the providers that are compiled into the runtime.
-bool HasPluginProvider(bool unless_replaced) {
-  abi::OrtEnv* shared;  // the process has one, which counts its owners
-  Check(ort.CreateEnv(abi::kWarnings, "ortgdn", &shared));
-  const std::unique_ptr<abi::OrtEnv, decltype(ort.ReleaseEnv)> env(shared, ort.ReleaseEnv);
-  const abi::OrtEpDevice* const* devices;
-  size_t count;
-  Check(ort.GetEpDevices(env.get(), &devices, &count));
-  return std::any_of(devices, devices + count, [&](const abi::OrtEpDevice* device) {
-    const std::string name = ort.EpDevice_EpName(device);
-    return name != "CPUExecutionProvider" &&
-           (!unless_replaced || name != "CUDAExecutionProvider" || *OrtgdnCudaProblem());
-  });
-}
-
-bool Promises(const abi::OrtSessionOptions* options, const char* entry) {
-  int given;
-  Check(ort.HasSessionConfigEntry(options, entry, &given));
-  return given;
-}
-
-bool IsAvailable(const std::string& provider) {
-  int count;
-  char** names;
-  Check(ort.GetAvailableProviders(&names, &count));
-  const bool found = std::find(names, names + count, provider) != names + count;
-  Check(ort.ReleaseAvailableProviders(names, count));
-  return found;
-}
-
-bool CouldUseCuda() { return IsAvailable("CUDAExecutionProvider") && platform::HasCudaDriver(); }
-
-// Registering an op removes the stock kernels of every provider. Where a session could use one
-// that this build cannot replace, its nodes would fall to the CPU.
-bool WouldDisplaceAccelerator(const abi::OrtSessionOptions* options) {
-  if (Promises(options, "ortgdn.cpu_only") || Promises(options, "ortgdn.cuda_only")) return false;
-  return IsAvailable("WebGpuExecutionProvider") || (CouldUseCuda() && *OrtgdnCudaProblem()) ||
-         HasPluginProvider(true);
-}
-
-// For a session in which the library displaces nothing.
-bool HasCpuAlone(const abi::OrtSessionOptions* options) {
-  if (Promises(options, "ortgdn.cpu_only")) return true;
-  return !Promises(options, "ortgdn.cuda_only") && !CouldUseCuda() && !HasPluginProvider(false);
-}
 
 }  // namespace
 

@@ -9,24 +9,13 @@ using Logged = schema::LoggedDeltaMixer;
 
 Batch ReadBatch(const Call& call, const Shape& tokens, const Tensor& past_conv,
                 const Tensor& past_recurrent) {
-  const Tensor offsets = call.Input(Op::kCuSeqlens), lengths = call.Input(Op::kLengths);
-  const Tensor slots = call.Input(Op::kStateSlots);
-  const Tensor frozen = call.Input(Op::kFrozen), longest = call.Input(Op::kMaxLength);
-  offsets.RequireIf(tokens.size() == 1, "projection has one token axis");
-  Require(!offsets || !lengths, "lengths must not be given with cu_seqlens");
-  Require(!slots || (past_conv && past_recurrent),
+  const BatchInputs inputs{call.Input(Op::kCuSeqlens), call.Input(Op::kLengths),
+                           call.Input(Op::kStateSlots), call.Input(Op::kFrozen),
+                           call.Input(Op::kMaxLength)};
+  Require(!inputs.slots || (past_conv && past_recurrent),
           "state_slots needs past_conv and past_recurrent");
-  Require(!frozen || slots, "frozen needs state_slots");
-  Require(!longest || offsets, "max_length needs cu_seqlens");
   past_conv.RequireRank(3, 3, "[N, C, L]");
-
-  Batch batch = offsets ? call.RaggedBatch(offsets, tokens[0], longest)
-                        : call.UniformBatch(tokens[0], tokens[1]);
-  call.AddLengths(batch, lengths);
-  if (slots) call.AddSlots(batch, slots, past_conv.shape[0]);
-  frozen.RequireShape({batch.requests}, "[B]");
-  batch.frozen = frozen.As<int32_t>();
-  return batch;
+  return call.PooledBatch(tokens, inputs, past_conv);
 }
 
 // Finds qkv, z, b and a, in the projection or in inputs of their own.
@@ -103,7 +92,6 @@ Tensor UpdatedPool(const Call& call, const Tensor& past, size_t output, const Sh
                    const char* layout) {
   past.RequireShape(shape, layout);
   const Tensor present = call.StateOutput(output, shape, past);
-  Require(static_cast<bool>(present), present.name, " must have a name");
   call.Carry(past, present);
   return present;
 }

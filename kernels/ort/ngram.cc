@@ -8,26 +8,20 @@ namespace {
 // `tokens` is [B, S] or [T].
 template <typename Op>
 Batch ReadBatch(const Call& call, const Shape& tokens, const Tensor& past) {
-  const Tensor offsets = call.Input(Op::kCuSeqlens), lengths = call.Input(Op::kLengths);
-  const Tensor slots = call.Input(Op::kStateSlots), frozen = call.Input(Op::kFrozen);
-  offsets.RequireIf(tokens.size() == 1, "there is one token axis");
-  Require(!offsets || !lengths, "lengths must not be given with cu_seqlens");
-  Require(slots || !frozen, "frozen needs state_slots");
+  const BatchInputs inputs{call.Input(Op::kCuSeqlens),
+                           call.Input(Op::kLengths),
+                           call.Input(Op::kStateSlots),
+                           call.Input(Op::kFrozen),
+                           {}};
   past.RequireRank(3, 3, "of rank 3");
-  Batch batch =
-      offsets ? call.RaggedBatch(offsets, tokens[0]) : call.UniformBatch(tokens[0], tokens[1]);
+  const Batch batch = call.PooledBatch(tokens, inputs, past);
   Require(batch.requests || !batch.tokens, "cu_seqlens must hold a request for the tokens");
-  call.AddLengths(batch, lengths);
-  call.AddSlots(batch, slots, past.shape[0]);
-  frozen.RequireShape({batch.requests}, "[B]");
-  batch.frozen = frozen.As<int32_t>();
   return batch;
 }
 
 // With the output `index` as its successor, but no update.
 History ReadHistory(const Call& call, const Batch& batch, const Tensor& past, size_t index) {
   const Tensor present = call.StateOutput(index, past.shape, past);
-  Require(static_cast<bool>(present), present.name, " must have a name");
   if (batch.slots) call.Carry(past, present);
   History history{};
   history.type = past.Type();
@@ -151,7 +145,6 @@ void Compute(const schema::HistoryCommit& op, const Call& call) {
           "layers must be two tensors for each of the ", call.OutputCount(), " states, not ",
           tensors);
   const Tensor accepted = call.Input(op.kAccepted), slots = call.Input(op.kStateSlots);
-  accepted.RequireRank(1, 1, "[B]");
   std::vector<HistoryCommitParams> layers;
   for (size_t i = 0; i < tensors / 2; ++i) {
     const Tensor past = call.Input(op.kLayers + 2 * i), update = call.Input(op.kLayers + 2 * i + 1);
@@ -160,15 +153,10 @@ void Compute(const schema::HistoryCommit& op, const Call& call) {
             " must be an update [B, capacity, C] of its state's type");
     HistoryCommitParams p{};
     p.accepted = accepted.As<int32_t>();
-    p.batch = call.UniformBatch(accepted.shape[0], 0);
-    call.AddSlots(p.batch, slots, past.shape[0]);
-    past.RequireShape({p.batch.state_rows, past.shape[1], past.shape[2]}, "a state [N, L, C]");
     const int capacity = Extent(update.shape[1], "the capacity");
+    p.batch = call.CommitBatch(accepted, capacity, slots, past.shape[0]);
+    past.RequireShape({p.batch.state_rows, past.shape[1], past.shape[2]}, "a state [N, L, C]");
     update.RequireShape({p.batch.requests, capacity, past.shape[2]}, "[B, capacity, C]");
-    for (int64_t r = 0; call.OnHost() && r < p.batch.requests; ++r) {
-      Require(0 <= p.accepted[r] && p.accepted[r] <= capacity,
-              "accepted must be from 0 to the capacity, ", capacity, ", not ", p.accepted[r]);
-    }
     p.history = ReadHistory(call, p.batch, past, i);
     p.history.capacity = capacity;
     p.history.update = update.data;

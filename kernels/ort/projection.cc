@@ -34,7 +34,7 @@ void ReadMatrices(const Call& call, Fp8Scales fp8, ProjectionParams& p) {
 
 void Compute(const Op& op, const Call& call) {
   const Tensor input = call.Input(op.kInput), residual = call.Input(op.kResidual);
-  auto p = ReadActivations<ProjectionParams>(op, call, input);
+  auto p = ReadActivations<ProjectionParams>(op, call, input, op.kWeight0);
   p.columns = ColumnCount(input);
   p.swiglu = op.activation == "swiglu";
   ReadMatrices(call, Fp8ScalesOf(op.fp8_scales), p);

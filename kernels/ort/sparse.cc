@@ -17,10 +17,10 @@ void Refuse(const Call& call, std::initializer_list<size_t> inputs, size_t outpu
   Require(!unwritten, unwritten.name, " is not supported on the CPU");
 }
 
-std::vector<float> Widened(const Tensor& gain, int size) {
-  gain.RequireShape({size}, "[D]");
+std::vector<float> Widened(const Tensor& gain) {
   std::vector<float> wide(gain.Count());
-  if (gain) cpu::Simd().copy({gain.data, gain.Type(), 0}, cpu::View(wide.data(), 0), 1, size);
+  if (gain)
+    cpu::Simd().copy({gain.data, gain.Type(), 0}, cpu::View(wide.data(), 0), 1, wide.size());
   return wide;
 }
 
@@ -80,11 +80,8 @@ void Compute(const schema::SparseAttentionIndexer& op, const Call& call) {
   mask.RequireShape({p.requests, total}, "[B, past + S]");
   p.mask = mask.As<int64_t>();
 
-  const Tensor query_gain = call.Input(op.kQueryNormWeight),
-               key_gain = call.Input(op.kKeyNormWeight);
-  query_gain.RequireShape({size}, "[D]");
-  key_gain.RequireShape({size}, "[D]");
-  p.query_gain = query_gain.data, p.key_gain = key_gain.data;
+  p.query_gain = Gain(call, op.kQueryNormWeight, p.size).data;
+  p.key_gain = Gain(call, op.kKeyNormWeight, p.size).data;
   const Tensor cos = call.Input(op.kCosCache), sin = call.Input(op.kSinCache);
   cos.RequireRank(2, 3, "[positions, 2 * R], perhaps after B");
   sin.RequireShape(cos.shape, "the shape of cos_cache");
@@ -114,24 +111,14 @@ void Compute(const schema::DynamicSparseAttention& op, const Call& call) {
                value = call.Input(op.kValue);
   const Tensor keys = call.Input(op.kPastKey), values = call.Input(op.kPastValue);
   Require(keys && values, "past_key and past_value are required on the CPU");
-  query.RequireRank(3, 3, "[B, S, Hq * D]");
-  value.RequireIf(static_cast<bool>(key), "key is");
-  AttentionParams p = ReadSizes(query, keys, values, op.num_heads);
-  keys.RequireShape({p.blocks, op.kv_num_heads, p.block_size, p.size}, "[B, Hkv, length, D]");
+  AttentionParams p =
+      ReadStockHeads(query, key, value, keys, values, op.num_heads, op.kv_num_heads);
   if (op.scale) p.scale = op.scale;
   p.epsilon = op.qk_norm_epsilon;
 
   const Shape tokens{query.shape[0], query.shape[1]};
-  const auto read = [&](const Tensor& own, int64_t first, int64_t heads) {
-    const int64_t all = key ? heads : p.heads + int64_t{2} * p.kv_heads;
-    const Tensor& from = key ? own : query;
-    from.RequireShape(Extend(tokens, {all * p.size}), "[B, S, heads * D]");
-    return ReadHeads(from, tokens, key ? 0 : first * p.size, p.size, heads, p.size);
-  };
-  p.query = read(query, 0, p.heads), p.key = read(key, p.heads, p.kv_heads);
-  p.value = read(value, int64_t{p.heads} + p.kv_heads, p.kv_heads);
-  const std::vector<float> query_gain = Widened(call.Input(op.kQNormWeight), p.size);
-  const std::vector<float> key_gain = Widened(call.Input(op.kKNormWeight), p.size);
+  const std::vector<float> query_gain = Widened(Gain(call, op.kQNormWeight, p.size));
+  const std::vector<float> key_gain = Widened(Gain(call, op.kKNormWeight, p.size));
   if (!query_gain.empty()) p.query_gain = query_gain.data();
   if (!key_gain.empty()) p.key_gain = key_gain.data();
 

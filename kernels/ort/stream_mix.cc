@@ -18,13 +18,6 @@ void ReadMatrices(const Call& call, StreamMixParams& p) {
   }
 }
 
-bool HasConstantWeights(const Op& op, const Call& call) {
-  for (size_t i = Op::kDown; i < call.InputCount(); ++i) {
-    if (!op.constant_inputs[i] && call.Input(i)) return false;
-  }
-  return op.constant_inputs[Op::kGain];
-}
-
 }  // namespace
 
 void Compute(const Op& op, const Call& call) {
@@ -53,15 +46,12 @@ void Compute(const Op& op, const Call& call) {
   const Tensor output = call.Output(op.kOutput, rows_of(p.size));
   const Tensor streams_out = call.Output(op.kStreamsOut, streams.shape);
   const Tensor post_gate = call.Output(op.kPostGate, rows_of(p.count));
-  Require(output && streams_out, "output and streams_out must have names");
   post_gate.RequireIf(p.inject.rows, "inject is given");
   p.output = output.data, p.streams_out = streams_out.data, p.post_gate = post_gate.data;
 
   p.epsilon = op.epsilon, p.silu_alpha = op.silu_alpha, p.reduction_scale = op.reduction_scale;
   p.gate_div = op.gate_div, p.gate_mul = op.gate_mul;
-  p.int8_activations = op.accuracy_level == kInt8Accuracy;
-  p.bfloat16_activations = op.accuracy_level == kBFloat16Accuracy;
-  p.constant_weights = HasConstantWeights(op, call);
+  ReadOptions(p, op, call, op.kDown);
   if (p.tokens) call.Run(p);
 }
 

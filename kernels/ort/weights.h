@@ -1,4 +1,4 @@
-// The inputs that the projection and experts ops share: activations, norm and matrices.
+// The inputs that the ops with products share: activations, norm and matrices.
 #pragma once
 
 #include "ort/call.h"
@@ -15,21 +15,28 @@ int ColumnCount(const Tensor& input);
 
 InputNorm ReadNorm(const Tensor& gain, float epsilon, const Tensor& input);
 
-// Fills in what the two ops' parameters say alike of their input and its rounding.
+// All but fp8_activations. The inputs from the index `first_matrix` on are those of matrices.
+template <typename Op>
+void ReadOptions(ProductOptions& options, const Op& op, const Call& call, size_t first_matrix) {
+  options.int8_activations = op.accuracy_level == kInt8Accuracy;
+  options.bfloat16_activations = op.accuracy_level == kBFloat16Accuracy;
+  const auto varies = [&](size_t i) { return !op.constant_inputs[i] && call.Input(i); };
+  options.constant_weights = !varies(Op::kGain);
+  for (size_t i = first_matrix, count = call.InputCount(); i < count; ++i) {
+    if (varies(i)) options.constant_weights = false;
+  }
+}
+
+// Fills in what Projection's and Experts' parameters say alike of their input and its rounding.
 template <typename Params, typename Op>
-Params ReadActivations(const Op& op, const Call& call, const Tensor& input) {
+Params ReadActivations(const Op& op, const Call& call, const Tensor& input, size_t first_matrix) {
   Params p{};
   p.type = input.Type();
   p.tokens = TokenCount(input);
   p.input = input.data;
   p.norm = ReadNorm(call.Input(op.kGain), op.epsilon, input);
-  p.int8_activations = op.accuracy_level == kInt8Accuracy;
-  p.bfloat16_activations = op.accuracy_level == kBFloat16Accuracy;
+  ReadOptions(p, op, call, first_matrix);
   p.fp8_activations = op.fp8_activations;
-  p.constant_weights = true;
-  for (size_t i = Op::kGain, count = call.InputCount(); i < count; ++i) {
-    if (i != Op::kResidual && !op.constant_inputs[i] && call.Input(i)) p.constant_weights = false;
-  }
   return p;
 }
 

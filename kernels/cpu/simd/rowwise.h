@@ -1,4 +1,4 @@
-// The stages that work a token at a time: the convolution and the two norms.
+// The stages that pass along one token's row at a time.
 #pragma once
 
 #include "cpu/simd/activations.h"
@@ -70,6 +70,32 @@ inline void Normalize(const Probes& probes, float epsilon, float min_norm) {
       lanes.Store(View(row, 0), 0, j, Load(row + j) * factor);
     });
   }
+}
+
+inline void Gate(const float* x, float factor, Source gate, Target y, int size) {
+  ForEachVector(size, AllFloat(gate, y), [=](int64_t i, auto lanes) {
+    const Vec scaled = Load(x + i) * factor;
+    lanes.Store(y, 0, i, gate.data ? TimesSigmoid(scaled, lanes.Load(gate, 0, i)) : scaled);
+  });
+}
+
+inline int FindBest(Source logits, int count) {
+  Vec highest = Splat(-__builtin_inff());
+  Ints places{}, invalid{};
+  ForEachVector(count, AllFloat(logits), [&](int64_t i, auto lanes) {
+    const Ints at = LaneNumbers() + static_cast<int>(i);
+    const Vec x = at < count ? lanes.Load(logits, 0, i) : highest;
+    invalid = x < __builtin_inff() ? invalid : Ints{} + 1;
+    places = x > highest ? at : places;
+    highest = Max(highest, x);
+  });
+  const float top = Highest(highest);
+  int best = count;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (invalid[lane]) return -1;
+    if (highest[lane] == top) best = Min(best, places[lane]);
+  }
+  return top > -__builtin_inff() ? best : -1;
 }
 
 }  // namespace ortgdn::cpu::ORTGDN_PATH

@@ -1,20 +1,10 @@
-// Attention's running softmax and output gate, and the search for the highest logit.
+// Attention's running softmax.
 #pragma once
 
 #include "cpu/simd/activations.h"
 #include "cpu/simd/convert.h"
 
 namespace ortgdn::cpu::ORTGDN_PATH {
-
-template <int kBlock = 1>
-ORTGDN_INLINE float Highest(Vec v) {
-  if constexpr (kBlock == kLanes) {
-    return v[0];
-  } else {
-    return Highest<2 * kBlock>(
-        Max(Interleave<kBlock, false>(v, v), Interleave<kBlock, true>(v, v)));
-  }
-}
 
 // Turns scores into weights, and returns the factor by which the earlier weights shrink.
 ORTGDN_INLINE float Weigh(float* scores, float scale, int positions, SoftmaxWeight& weight) {
@@ -92,32 +82,6 @@ inline void Attend(FloatRows<float> scores, float scale, Source values, int posi
                       : values.type == DType::kFloat16 ? AttendAs<DType::kFloat16>
                                                        : AttendAs<DType::kBFloat16>;
   attend(scores, scale, values, positions, size, softmaxes);
-}
-
-inline void Gate(const float* x, float factor, Source gate, Target y, int size) {
-  ForEachVector(size, AllFloat(gate, y), [=](int64_t i, auto lanes) {
-    const Vec scaled = Load(x + i) * factor;
-    lanes.Store(y, 0, i, gate.data ? TimesSigmoid(scaled, lanes.Load(gate, 0, i)) : scaled);
-  });
-}
-
-inline int FindBest(Source logits, int count) {
-  Vec highest = Splat(-__builtin_inff());
-  Ints places{}, invalid{};
-  ForEachVector(count, AllFloat(logits), [&](int64_t i, auto lanes) {
-    const Ints at = LaneNumbers() + static_cast<int>(i);
-    const Vec x = at < count ? lanes.Load(logits, 0, i) : highest;
-    invalid = x < __builtin_inff() ? invalid : Ints{} + 1;
-    places = x > highest ? at : places;
-    highest = Max(highest, x);
-  });
-  const float top = Highest(highest);
-  int best = count;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (invalid[lane]) return -1;
-    if (highest[lane] == top) best = Min(best, places[lane]);
-  }
-  return top > -__builtin_inff() ? best : -1;
 }
 
 }  // namespace ortgdn::cpu::ORTGDN_PATH

@@ -137,4 +137,14 @@ ORTGDN_INLINE Vec SumBlocks(Vec v) {
 
 ORTGDN_INLINE float Sum(Vec v) { return SumBlocks<1>(v)[0]; }
 
+template <int kBlock = 1>
+ORTGDN_INLINE float Highest(Vec v) {
+  if constexpr (kBlock == kLanes) {
+    return v[0];
+  } else {
+    return Highest<2 * kBlock>(
+        Max(Interleave<kBlock, false>(v, v), Interleave<kBlock, true>(v, v)));
+  }
+}
+
 }  // namespace ortgdn::cpu::ORTGDN_PATH

@@ -1,4 +1,4 @@
-"""From floats to codes, scales and zero points. The arithmetic is in `kernels/ort/rounding.cc`."""
+"""From floats to codes, scales and zero points. The arithmetic is in `kernels/quantize/`."""
 
 import ctypes
 import functools

@@ -203,7 +203,7 @@ class NextPanel {
     for (int i = 0; i < step_ && left_; ++i, --left_, row_ += w_.row_step) {
       const int64_t start = row_ * w_.DataBytes() + data_at_;
       for (int at = 0; at <= bytes_; at += kCacheLine) Prefetch<2>(w_.data, start + at);
-      if (w_.bits && !w_.IsFp8()) Prefetch<2>(w_.scales, row_ * scale_bytes_ + scales_at_);
+      if (w_.IsInteger()) Prefetch<2>(w_.scales, row_ * scale_bytes_ + scales_at_);
     }
   }
 

@@ -14,7 +14,7 @@ constexpr int kMostStreamed = 16;
 
 void Multiply(const WeightMatrix& w, const Operand& x, FloatRows<float> y) {
   if (x.form == Form::kBFloat16) return MultiplyByPanels<WordPanel<kHasBFloat16>>(w, x, y);
-  const bool integers = w.bits && !w.IsFp8();
+  const bool integers = w.IsInteger();
   if (x.form == Form::kFloat && integers) return MultiplyByPanels<WordPanel<false>>(w, x, y);
   const int most = integers ? kMostStreamed : 2 * kMostStreamed;  // floats gain less from panels
   if (x.form == Form::kInt24 || x.tokens <= most || w.rows <= kLanes) {

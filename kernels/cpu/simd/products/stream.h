@@ -237,7 +237,7 @@ inline void MultiplyStreaming(const WeightMatrix& w, const Operand& x, FloatRows
   const int passes = (x.tokens + step - 1) / step, line_share = (kCacheLine + passes - 1) / passes;
   const int64_t tile_bytes = kLanes * w.DataBytes();
   // The dense and FP8 kernels start four rows at once.
-  const bool integers = w.bits && !w.IsFp8();
+  const bool integers = w.IsInteger();
   const int64_t lead = passes > 1 ? Max<int64_t>(kStreamAhead, tile_bytes)
                                   : kStreamAhead + (integers ? 0 : 2 * w.DataBytes());
   for (int row = 0; row < w.rows; row += kLanes) {

@@ -1,4 +1,4 @@
-// Reading the scales and zero points of quantised weights, a group of blocks at a time.
+// Reading quantised weights: FP8 codes, and the scales and zero points of a group of blocks.
 #pragma once
 
 #include "cpu/simd/products/operand.h"

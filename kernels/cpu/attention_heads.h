@@ -1,7 +1,5 @@
-// What GatedAttention shares with the indexers.
+// Single heads, as GatedAttention and the indexers find, normalise, rotate and multiply them.
 #pragma once
-
-#include <algorithm>
 
 #include "cpu/primitives.h"
 #include "cpu/products.h"
@@ -23,22 +21,6 @@ inline Head Normalised(Source head, int size, const InputNorm& norm) {
       head, size, norm,
       {Form::kFloat, 0, 1, reinterpret_cast<char*>(result.x), simd.piece(Form::kFloat).bytes});
   return result;
-}
-
-// Of row(0), row(1), ...
-template <typename Row>
-Head MeanOf(int count, int size, Row row) {
-  Head mean{}, x;
-  for (int i = 0; i < count; ++i) {
-    Simd().copy(row(i), x.View(), 1, size);
-    SimdProducts().scale_and_add(1.0f / count, {x.x, 0}, mean.View(), mean.View(), 1, size);
-  }
-  return mean;
-}
-
-// A NaN adds nothing, so scores can always be sorted.
-inline void AddRelu(const float* from, float* to, int count) {
-  for (int i = 0; i < count; ++i) to[i] += std::max(0.0f, from[i]);
 }
 
 // Query heads in the form that products take.

@@ -38,6 +38,24 @@ float FloatOf(int32_t bits) {
   return x;
 }
 
+// The nearest whole number of steps from a grid's zero point, within its codes from 0 to `top`.
+Floats Steps(Floats exact, Floats zero, float top) {
+  const Floats whole = Splat(0x1.8p23f);  // a sum this large has no fraction
+  return (Min(Max(exact, -zero), Splat(top) - zero) + whole) - whole;
+}
+
+// A block's range, which takes in zero.
+struct Range {
+  float low = 0, high = 0;
+
+  float Extreme() const { return high > -low ? high : low; }
+  // The lower of the two whole zero points that most nearly centre a grid on it.
+  float LowerZero(float scale, float top) const {
+    const float centred = (top - (high + low) * Inverse(scale)) / 2;
+    return centred > 0 ? static_cast<int>(std::min(centred, top - 1)) : 0;
+  }
+};
+
 constexpr float kLargestFp8 = 448;
 
 // Of a number in range. Ties go to the even code. With no branch, a loop of these is vectorised.
@@ -57,12 +75,11 @@ class Search {
 
   // Rounds on a grid, and fits a scale to the result by least squares.
   void Try(float start, float zero) {
-    const Floats inverse = Splat(Inverse(start)), low = Splat(-zero), high = Splat(top_ - zero);
-    const Floats whole = Splat(0x1.8p23f);  // a sum this large has no fraction
+    const Floats inverse = Splat(Inverse(start));
     Floats overlap{}, squares{};
     for (int i = 0; i < size_; i += kLanes) {
       const Floats x = Load(x_ + i);
-      const Floats steps = (Min(Max(x * inverse, low), high) + whole) - whole;
+      const Floats steps = Steps(x * inverse, Splat(zero), top_);
       overlap += steps * x;
       squares += steps * steps;
     }
@@ -85,23 +102,18 @@ constexpr int kGrids = 16, kLargestBlock = 128;
 struct Grids {
   // A scale keeps `fraction_bits` bits after its first, as its stored type does.
   Grids(const float* x, int size, bool offset, int fraction_bits) {
-    float low = 0, high = 0;
-    for (int i = 0; i < size; ++i) low = std::min(low, x[i]), high = std::max(high, x[i]);
-    const float extreme = high > -low ? high : low;
+    Range r;
+    for (int i = 0; i < size; ++i) r = {std::min(r.low, x[i]), std::max(r.high, x[i])};
     const uint32_t last_bit = 1u << (23 - fraction_bits);
     for (int g = 0; g < kGrids; ++g) {
       if (offset) {
-        scale[g] = (high - low) / (14.4f + 0.3f * static_cast<float>(g / 2));
-        const float centred = (15 - (high + low) * Inverse(scale[g])) / 2;
-        zero[g] = (centred > 0 ? static_cast<int>(std::min(centred, 14.0f)) : 0) + g % 2;
+        scale[g] = (r.high - r.low) / (14.4f + 0.3f * static_cast<float>(g / 2));
+        zero[g] = r.LowerZero(scale[g], 15) + g % 2;
       } else {
-        scale[g] = extreme / -(7 + static_cast<float>(g) / 6);
+        scale[g] = r.Extreme() / -(7 + static_cast<float>(g) / 6);
         zero[g] = 8;
       }
-      uint32_t bits;
-      std::memcpy(&bits, &scale[g], sizeof bits);
-      bits = (bits + last_bit / 2) & ~(last_bit - 1);
-      std::memcpy(&scale[g], &bits, sizeof bits);
+      scale[g] = FloatOf((BitsOf(scale[g]) + last_bit / 2) & ~(last_bit - 1));
       inverse[g] = Inverse(scale[g]);
     }
   }
@@ -125,21 +137,18 @@ ORTGDN_EXPORT void OrtgdnChooseGrids(const float* weights, int64_t count, int si
       const Floats v = Load(x + i);
       lows = Min(lows, v), highs = Max(highs, v), taint += v * Splat(0);
     }
-    const float low = std::min({lows[0], lows[1], lows[2], lows[3]});
-    const float high = std::max({highs[0], highs[1], highs[2], highs[3]});
-    const float extreme = high > -low ? high : low;
+    const Range r{std::min({lows[0], lows[1], lows[2], lows[3]}),
+                  std::max({highs[0], highs[1], highs[2], highs[3]})};
 
     Search best(x, size, top);
     if (!searched) {
-      best.scale = extreme / -middle, best.zero_point = middle;
+      best.scale = r.Extreme() / -middle, best.zero_point = middle;
     } else if (!offset) {
-      for (const float more : kSymmetricStretches) best.Try(extreme / -(middle + more), middle);
+      for (const float more : kSymmetricStretches) best.Try(r.Extreme() / -(middle + more), middle);
     } else {
       for (const float more : kOffsetStretches) {
-        // The two whole zero points that most nearly centre the grid on the block.
-        const float start = (high - low) / (top + more);
-        const float centred = (top - (high + low) * Inverse(start)) / 2;
-        const float below = centred > 0 ? static_cast<int>(std::min(centred, top - 1)) : 0;
+        const float start = (r.high - r.low) / (top + more);
+        const float below = r.LowerZero(start, top);
         best.Try(start, below);
         best.Try(start, below + 1);
       }
@@ -172,7 +181,6 @@ ORTGDN_EXPORT void OrtgdnRoundCompensated(const float* weights, int64_t count, i
                                           const float* costs, float* scales, uint8_t* zero_points,
                                           uint8_t* codes) {
   constexpr int kVectors = kGrids / kLanes;
-  const Floats whole = Splat(0x1.8p23f);
   for (int64_t block = 0; block < count; ++block, weights += size, codes += size) {
     const Grids grids(weights, size, offset, fraction_bits);
     Floats errors[kLargestBlock][kVectors], steps[kLargestBlock][kVectors], total[kVectors] = {};
@@ -186,7 +194,7 @@ ORTGDN_EXPORT void OrtgdnRoundCompensated(const float* weights, int64_t count, i
       for (int v = 0; v < kVectors; ++v) {
         const Floats zero = Load(grids.zero + v * kLanes);
         const Floats exact = moved[v] * Load(grids.inverse + v * kLanes);
-        steps[j][v] = (Min(Max(exact, -zero), Splat(15) - zero) + whole) - whole;
+        steps[j][v] = Steps(exact, zero, 15);
         const Floats rounded = steps[j][v] * Load(grids.scale + v * kLanes);
         errors[j][v] = weight - rounded;
         total[v] += Splat(costs[j]) * (moved[v] - rounded) * (moved[v] - rounded);
