@@ -76,6 +76,11 @@ class Op:
     def names(self) -> list[str]:
         return [self.name, *(f"{self.name}_{number}" for number in range(1, self.variants))]
 
+    def committed_input(self, output: int) -> int:
+        """Of an op that `commits`: the index of the state that an output carries on."""
+        layer, state = divmod(output, self.commits)
+        return len(self.inputs) - 1 + 2 * self.commits * layer + state
+
 
 def _ports(table: Mapping[str, dict[str, Any]]) -> Iterator[Port]:
     """An entry with `matrix = true` stands for three inputs: weights, scales and zero points."""

@@ -17,7 +17,7 @@ _ELEMENTS = {
 _ATTRIBUTE_TYPES = {"int": "int64_t", "float": "float", "string": "std::string"}
 
 
-def type_bindings(op: Op) -> list[dict[str, str]]:
+def _type_bindings(op: Op) -> list[dict[str, str]]:
     """Every way to give each type variable an element type."""
     bindings: list[dict[str, str]] = [{}]
     for variable, allowed in op.types.items():
@@ -40,7 +40,7 @@ def _port(port: Port) -> str:
 
 def _signatures(op: Op) -> Iterator[str]:
     """ORT wants one kernel for each signature, and no type for a mixed port."""
-    for binding in type_bindings(op):
+    for binding in _type_bindings(op):
         elements = (
             "kUndefined" if port.mixed else _ELEMENTS[binding[port.type]]
             for port in op.inputs + op.outputs

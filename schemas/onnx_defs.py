@@ -79,7 +79,7 @@ def _infer(op: schemas.Op, context: InferenceContext) -> None:
                 shapes[port.name] = [_dim(dim) for dim in given.tensor_type.shape.dim]
         elif i < context.get_num_inputs() and context.has_input(i):
             unknown.add(port.type)
-    attributes = {attribute.name: _value(context, attribute) for attribute in op.attributes}
+    attributes = {a.name: x for a in op.attributes if (x := _value(context, a)) is not None}
     try:
         outputs = onnx_shapes.RULES[op.name](shapes, attributes)
     except (LookupError, ValueError, ZeroDivisionError):
@@ -97,8 +97,7 @@ def _infer(op: schemas.Op, context: InferenceContext) -> None:
 
 def _infer_commit(op: schemas.Op, context: InferenceContext) -> None:
     for i in range(context.get_num_outputs()):
-        layer, state = divmod(i, op.commits)
-        if given := _input_type(context, 2 + 2 * op.commits * layer + state):
+        if given := _input_type(context, op.committed_input(i)):
             context.set_output_type(i, given)
 
 

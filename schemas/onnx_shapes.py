@@ -9,6 +9,7 @@ Shape = list[Dim]
 Inputs = Mapping[str, Shape]
 """The shapes that are known, by input name."""
 Attributes = Mapping[str, Any]
+"""Those that are given or have a default."""
 Outputs = Mapping[str, Shape]
 
 
@@ -16,8 +17,8 @@ def _formula(function: Callable[..., int], *dims: Dim) -> Dim:
     return function(*dims) if all(isinstance(dim, int) for dim in dims) else None
 
 
-def _requests(offsets: Shape) -> Dim:
-    return _formula(lambda n: n - 1, offsets[0])
+def _requests(inputs: Inputs, tokens: Shape) -> Dim:
+    return tokens[0] if len(tokens) == 2 else _formula(lambda n: n - 1, inputs["cu_seqlens"][0])
 
 
 def _capsule(capacity: int, decays: Dim, *heads: Dim) -> Dim:
@@ -65,7 +66,7 @@ def _delta(inputs: Inputs, attributes: Attributes) -> Outputs:
         (*tokens, width), (_, hv, dv, dk) = inputs["query"], inputs["initial_state"]
         hk = _formula(lambda width, hv, dv, dk: (width - hv * dv) // (2 * dk), width, hv, dv, dk)
     if state is None:
-        state = [tokens[0] if len(tokens) == 2 else _requests(inputs["cu_seqlens"]), hv, dv, dk]
+        state = [_requests(inputs, tokens), hv, dv, dk]
     decays = hv
     if "gated" in attributes["update_rule"]:
         if "decay" not in inputs:
@@ -84,7 +85,7 @@ def _mixer(inputs: Inputs, attributes: Attributes) -> Outputs:
     hk, hv = attributes["num_key_heads"], attributes["num_value_heads"]
     dk, dv = attributes["key_head_size"], attributes["value_head_size"]
     tokens, (channels, _, width) = inputs["projection"][:-1], inputs["conv_weight"]
-    batch = tokens[0] if len(tokens) == 2 else _requests(inputs["cu_seqlens"])
+    batch = _requests(inputs, tokens)
     rows = None if "state_slots" in inputs else batch
     length = attributes["conv_state_length"] or _formula(lambda k: k - 1, width)
     head = [dv, dk] if attributes["state_layout"] == "vk" else [dk, dv]
@@ -125,48 +126,48 @@ def _stream_mix(inputs: Inputs, attributes: Attributes) -> Outputs:
     }
 
 
-def _attention(inputs: Inputs, attributes: Attributes) -> Outputs:
-    width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
+def _cache(inputs: Inputs) -> Shape:
+    """A padded one may grow."""
     blocks, heads, rows, size = inputs["past_key"]
-    cache = [blocks, heads, rows if "cu_seqlens" in inputs else None, size]
+    return [blocks, heads, rows if "cu_seqlens" in inputs else None, size]
+
+
+def _attention(inputs: Inputs, attributes: Attributes, tokens_of: str = "key") -> Outputs:
+    cache = _cache(inputs)
+    width = _formula(lambda size: attributes["num_heads"] * size, cache[-1])
     return {
-        "output": [*inputs["key"][:-1], width if "query" in inputs else None],
+        "output": [*inputs[tokens_of][:-1], width if "query" in inputs else None],
         "present_key": cache,
         "present_value": cache,
     }
 
 
 def _sparse_attention(inputs: Inputs, attributes: Attributes) -> Outputs:
-    width = _formula(lambda size: attributes["num_heads"] * size, inputs["past_key"][-1])
-    return {**_padded_attention(inputs, attributes), "output": [*inputs["query"][:-1], width]}
-
-
-def _masked_indexer(inputs: Inputs, attributes: Attributes) -> Outputs:
-    capacity = attributes["token_budget"] + attributes["compress_ratio"] - 1
-    batch, _, size = inputs["past_key"]
-    selection = [*inputs["query"][:-1], capacity]
-    return {"selected_indices": selection, "present_key": [batch, None, size]}
+    return _attention(inputs, attributes, "query")
 
 
 def _padded_attention(inputs: Inputs, attributes: Attributes) -> Outputs:
-    batch, heads, _, size = inputs["past_key"]
-    cache = [batch, heads, None, size]
-    return {"output": inputs["query"], "present_key": cache, "present_value": cache}
+    return {**_sparse_attention(inputs, attributes), "output": inputs["query"]}
+
+
+def _selection(x: Shape, attributes: Attributes) -> Shape:
+    return [*x[:-1], attributes["token_budget"] + attributes["compress_ratio"] - 1]
+
+
+def _masked_indexer(inputs: Inputs, attributes: Attributes) -> Outputs:
+    batch, _, size = inputs["past_key"]
+    selection = _selection(inputs["query"], attributes)
+    return {"selected_indices": selection, "present_key": [batch, None, size]}
 
 
 def _indexer(inputs: Inputs, attributes: Attributes) -> Outputs:
-    capacity = attributes["token_budget"] + attributes["compress_ratio"] - 1
-    blocks, planes, rows, size = inputs["past_key"]
-    return {
-        "selection": [*inputs["projection"][:-1], capacity],
-        "present_key": [blocks, planes, rows if "cu_seqlens" in inputs else None, size],
-    }
+    selection = _selection(inputs["projection"], attributes)
+    return {"selection": selection, "present_key": _cache(inputs)}
 
 
 def _history(inputs: Inputs, attributes: Attributes, tokens: Shape, state: Shape) -> Shape:
     """The update of a state that is a request's last rows."""
-    batch = tokens[0] if len(tokens) == 2 else _requests(inputs["cu_seqlens"])
-    return [batch, attributes["state_update_capacity"], state[2]]
+    return [_requests(inputs, tokens), attributes["state_update_capacity"], state[2]]
 
 
 def _ngram_embedding(inputs: Inputs, attributes: Attributes) -> Outputs:
@@ -214,4 +215,4 @@ RULES: Mapping[str, Callable[[Inputs, Attributes], Outputs]] = {
     "StreamMix": _stream_mix,
     "VarlenCausalConvWithState": _varlen_conv,
 }
-"""Each raises `LookupError` or `ValueError` when a shape that it needs is unknown or malformed."""
+"""Each raises `LookupError` or `ValueError` when what it needs is unknown or malformed."""

@@ -12,7 +12,7 @@ from ortgdn.fusions.base import DeclinedError, require_plain
 from ortgdn.graph.builder import typed
 from ortgdn.graph.dtypes import FLOAT, FLOAT_TYPES
 from ortgdn.graph.matching import behind, literal, made_by, operand
-from ortgdn.reference.attention import mrope_axes
+from ortgdn.reference.rotary import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 _MOST_CHOICES = 8

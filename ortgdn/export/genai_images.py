@@ -27,7 +27,7 @@ from ortgdn.graph.builder import Builder, dims_of, dtype_of, typed
 from ortgdn.graph.dtypes import FLOAT, INT64
 from ortgdn.graph.editing import insert, redirect, sweep
 from ortgdn.graph.matching import input_at, operand
-from ortgdn.reference.attention import mrope_axes
+from ortgdn.reference.rotary import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 _LOOKUP = ("Gather", "GatherBlockQuantized", "Transpose", "Cast", "Reshape")

@@ -1,84 +1,13 @@
 """Softmax attention with head norms, rotation and an output gate, on padded or packed tokens."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ortgdn.reference.batch import request_spans
+from ortgdn.reference.cache import Requests
 from ortgdn.reference.elementwise import Array, Float64, sigmoid, widen
-
-
-def mrope_axes(pairs: int, mrope_layout: str, mrope_height: int, mrope_width: int) -> Array:
-    """The axis that each column of the rotary tables follows: 0 for time, 1 height, 2 width."""
-    columns = np.arange(pairs)
-    if mrope_layout == "sectioned":
-        of_width = columns >= pairs - mrope_width
-        of_height = columns >= pairs - mrope_width - mrope_height
-    else:
-        of_width = (columns % 3 == 2) & (columns < 3 * mrope_width)
-        of_height = (columns % 3 == 1) & (columns < 3 * mrope_height)
-    return np.select([of_width, of_height], [2, 1])
-
-
-def angles(cos: Array, sin: Array, ids: Array, sections: tuple[str, int, int]) -> Float64:
-    """`[n, 2 * R]`: the cosines and then the sines, at the positions `[n]` or `[3, n]`."""
-    pairs = cos.shape[1]
-    positions = np.broadcast_to(ids, (3, ids.shape[-1]))[mrope_axes(pairs, *sections)].T
-    return np.hstack([widen(table[positions, np.arange(pairs)]) for table in (cos, sin)])
-
-
-def rotate(x: Float64, turns: Float64) -> Float64:
-    """`[n, heads, D]`, by its `angles`."""
-    (c, s), channels = np.split(turns[:, None], 2, axis=-1), turns.shape[1]
-    first, second, rest = np.split(x, [channels // 2, channels], axis=-1)
-    return np.concatenate([first * c - second * s, second * c + first * s, rest], axis=-1)
-
-
-def rms_norm(x: Float64, gain: Array, epsilon: float) -> Float64:
-    return widen(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain)
-
-
-@dataclass(frozen=True)
-class Requests:
-    """Where tokens lie in a paged cache. A padded row is a request whose cache is one block."""
-
-    cu_seqlens: Array
-    past_lengths: Array
-    block_table: Array
-    table_starts: Array
-    ends: Array
-    grows_to: int | None = None
-
-    @classmethod
-    def read(
-        cls, tokens: Sequence[int], padded: Sequence[Array | None], packed: Sequence[Array | None]
-    ) -> "Requests":
-        """From `seqlens_k` and `total_sequence_length`, or else the first four fields."""
-        seqlens_k, total = padded
-        if seqlens_k is not None and total is not None:
-            (batch, width), ends = tokens, seqlens_k.ravel() + 1
-            offsets, own = np.arange(batch + 1) * width, np.arange(batch)
-            return cls(offsets, np.maximum(ends - width, 0), own, own, ends, total.item())
-        offsets, pasts, table, starts = (x for x in packed if x is not None)
-        return cls(offsets, pasts, table, starts, pasts + np.diff(offsets))
-
-    def cache(self, past: Array) -> Float64:
-        """Before the new tokens are written."""
-        cache = widen(past)
-        return cache if self.grows_to is None else _grown(cache, self.past_lengths, self.grows_to)
-
-    def each(self, block_size: int) -> Iterator[tuple[slice, Array, int, Array, Array]]:
-        """Its tokens, their cache rows, its end, and the block and the place in it of every row."""
-        spans = request_spans(self.cu_seqlens[-1], len(self.ends), self.cu_seqlens)
-        for span, past, start, end in zip(
-            spans, self.past_lengths, self.table_starts, self.ends, strict=True
-        ):
-            if start >= 0 and span.start < span.stop:
-                held = np.arange(past + span.stop - span.start)
-                blocks = self.block_table[start + held // block_size]
-                yield span, held[past:], end, blocks, held % block_size
+from ortgdn.reference.norm import rms_norm
+from ortgdn.reference.rotary import angles, rotate
 
 
 def gated_attention(
@@ -136,7 +65,7 @@ def gated_attention(
         return widen(x).reshape(tokens, x.shape[-1])[:, columns]
 
     def rotated(x: Float64, gain: Array | None, span: slice, cache_rows: Array) -> Float64:
-        x = x[span] if gain is None else rms_norm(x[span], gain, epsilon)
+        x = rms_norm(x[span], gain, epsilon)
         if cos is None or sin is None:
             return x
         ids = cache_rows if position_ids is None else position_ids.reshape(-1, tokens)[:, span]
@@ -187,10 +116,3 @@ def group_query_attention(
     inputs |= {"cos": cos_cache, "sin": sin_cache, "past_key": past_key, "past_value": past_value}
     inputs |= {"seqlens_k": seqlens_k, "total_sequence_length": total_sequence_length}
     return gated_attention(query, key, value, **inputs, num_heads=num_heads)
-
-
-def _grown(cache: Float64, pasts: Array, length: int) -> Float64:
-    """Each row's past, and then zeros up to `length` at least."""
-    held = np.arange(cache.shape[2])[:, None] < pasts.reshape(-1, 1, 1, 1)
-    growth = max(length - cache.shape[2], 0)
-    return np.pad(np.where(held, cache, 0), [(0, 0), (0, 0), (0, growth), (0, 0)])

@@ -12,6 +12,11 @@ def request_spans(tokens: int, batch: int, offsets: Array | None) -> list[slice]
     return [slice(i * tokens // batch, (i + 1) * tokens // batch) for i in range(batch)]
 
 
+def unpadded(span: slice, lengths: Array | None, request: int) -> slice:
+    """Those of a request's rows that hold real tokens."""
+    return span if lengths is None else slice(span.start, span.start + int(lengths[request]))
+
+
 def captured(length: int, capacity: int, capture_count: Array | None, request: int) -> int:
     """How many leading tokens of a request go into its state update."""
     wanted = capacity if capture_count is None else int(capture_count[request])

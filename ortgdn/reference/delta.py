@@ -77,7 +77,7 @@ def gated_delta_net(
 
     state = np.zeros((batch, value_heads, value_size, key_size))
     if initial_state is not None:
-        state = widen(initial_state).copy()
+        state = widen(initial_state)
     output, u = np.zeros_like(v), v.copy()
     spans = request_spans(tokens, batch, cu_seqlens)
     queries, keys = _share(q, value_heads), _share(k, value_heads)
@@ -134,7 +134,7 @@ def replay_capsule(
     state: Array, capsule: Array, count: int, *, capacity: int, per_key_decay: bool = False
 ) -> Float64:
     """One request's `[Hv, Dv, Dk]` state after the first `count` entries of its capsule."""
-    result = widen(state).copy()
+    result = widen(state)
     if count:
         decays, keys, deltas = split_capsule(
             widen(capsule), capacity, state.shape, per_key_decay=per_key_decay

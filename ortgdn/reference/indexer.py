@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from ortgdn.reference.attention import Requests, angles, rms_norm, rotate
+from ortgdn.reference.cache import Requests
 from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.reference.norm import rms_norm
+from ortgdn.reference.rotary import angles, rotate
 
 
 def best_blocks(heads: Float64, keys: Float64, most: int) -> Array:

@@ -10,7 +10,7 @@ from ortgdn.reference.elementwise import Array, Float64, widen
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.schemas import MOST_CAPTURED
 
-LOG_HEADER, LOG_CAPACITY = 32, 8
+LOG_HEADER, LOG_CAPACITY = 32, MOST_CAPTURED
 STARTS = 2**16
 """A log's start counts modulo this."""
 

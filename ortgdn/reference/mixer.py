@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ortgdn.reference.batch import captured, request_spans, state_row
+from ortgdn.reference.batch import captured, request_spans, state_row, unpadded
 from ortgdn.reference.conv import causal_conv_with_state
 from ortgdn.reference.delta import gated_delta_net, split_qkv
 from ortgdn.reference.elementwise import Array, Float64, l2_normalize, widen
@@ -74,7 +74,7 @@ def gated_delta_mixer(
         row = state_row(state_slots, i, len(conv))
         if row is None:
             continue
-        real = span if lengths is None else slice(span.start, span.start + int(lengths[i]))
+        real = unpadded(span, lengths, i)
         count = captured(real.stop - real.start, capacity, capture_count, i)
         conv_update[i, :count] = qkv[real][:count]
         mixed, (new_conv,), _ = causal_conv_with_state(

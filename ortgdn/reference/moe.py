@@ -3,7 +3,8 @@
 import numpy as np
 
 from ortgdn.reference.elementwise import Array, Float64, sigmoid, widen
-from ortgdn.reference.product import matrices_of, rms_norm, swiglu
+from ortgdn.reference.matrices import matrices_of, swiglu
+from ortgdn.reference.norm import rms_norm
 
 
 def experts(

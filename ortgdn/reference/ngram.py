@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ortgdn.reference.batch import request_spans, state_row
+from ortgdn.reference.batch import request_spans, state_row, unpadded
 from ortgdn.reference.elementwise import Array, Float64, activate, sigmoid, widen
+from ortgdn.reference.norm import rms_norm
 
 
 def ngram_embedding(
@@ -66,21 +67,17 @@ def ngram_mixer(
     state_update_capacity: int = 0,
 ) -> tuple[Float64, Float64, Float64]:
     """Returns `output`, `present_conv` and `conv_update`."""
-
-    def normed(x: Float64, gain: Array) -> Float64:
-        result: Float64 = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + epsilon) * widen(gain)
-        return result
-
     (streams, hidden), width = key_gain.shape, key_gain.size
     x, k = (widen(each).reshape(-1, streams, hidden) for each in (input, key))
-    score = np.sum(normed(k, key_gain) * normed(x, query_gain), -1, keepdims=True) / hidden**0.5
+    overlap = rms_norm(k, key_gain, epsilon) * rms_norm(x, query_gain, epsilon)
+    score = np.sum(overlap, -1, keepdims=True) / hidden**0.5
     gate = sigmoid(np.sign(score) * np.sqrt(np.maximum(np.abs(score), 1e-6)))
     gated = gate * widen(value).reshape(-1, 1, hidden)
 
     output = np.zeros((len(x), width))
     histories = _Histories(past_conv, input.shape[:-1], cu_seqlens, state_update_capacity)
     for span, joined in histories.advance(
-        normed(gated, conv_gain).reshape(-1, width), lengths, state_slots, frozen
+        rms_norm(gated, conv_gain, epsilon).reshape(-1, width), lengths, state_slots, frozen
     ):
         local = np.zeros_like(output[span])
         for tap, weight in enumerate(widen(conv_weight[:, 0]).T):
@@ -118,7 +115,7 @@ class _Histories:
         for i, span in enumerate(self._spans):
             if (slot := state_row(slots, i, len(self.present))) is None:
                 continue
-            real = span if lengths is None else slice(span.start, span.start + int(lengths[i]))
+            real = unpadded(span, lengths, i)
             new, capacity = rows[real], self.update.shape[1]
             joined = np.concatenate([self.present[slot], new])
             self.update[i, : len(new)] = new[:capacity]

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ortgdn.reference.attention import gated_attention, rms_norm
+from ortgdn.reference.attention import gated_attention
 from ortgdn.reference.elementwise import Array, Float64, widen
 from ortgdn.reference.indexer import best_blocks
+from ortgdn.reference.norm import rms_norm
 
 
 def sparse_attention_indexer(
@@ -43,7 +44,7 @@ def sparse_attention_indexer(
     cos, sin = (np.broadcast_to(widen(x), (batch, *x.shape[-2:])) for x in (cos_cache, sin_cache))
 
     def turned(x: Float64, gain: Array, request: int, rows: Array | int) -> Float64:
-        x, width = rms_norm(x, widen(gain), epsilon), cos.shape[-1]
+        x, width = rms_norm(x, gain, epsilon), cos.shape[-1]
         swapped = np.hstack([-x[:, width // 2 : width], x[:, : width // 2]])
         x[:, :width] = x[:, :width] * cos[request, rows] + swapped * sin[request, rows]
         return x

@@ -3,7 +3,8 @@
 import numpy as np
 
 from ortgdn.reference.elementwise import Array, Float64, activate, widen
-from ortgdn.reference.product import matrices_of, rms_norm
+from ortgdn.reference.matrices import matrices_of
+from ortgdn.reference.norm import rms_norm
 
 
 def stream_mix(

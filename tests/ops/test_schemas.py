@@ -108,6 +108,12 @@ def test_inference_keeps_symbols():
     assert inferred(case, shapes) == types(case, expected)
 
 
+def test_inference_gives_types_without_a_required_attribute():
+    case = mixer_case(F32, (2, 5))
+    shapes = {name: x.shape for name, x in case.inputs.items()}
+    assert inferred(case.with_attributes(num_value_heads=None), shapes) == types(case, {})
+
+
 def test_the_checker_knows_the_attributes():
     model = mixer_case(F32, (1, 1)).with_attributes(num_key_heads=None).model()
     context = onnx.checker.C.CheckerContext()

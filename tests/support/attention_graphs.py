@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.graph.builder import Builder, typed
-from ortgdn.reference.attention import mrope_axes
+from ortgdn.reference.rotary import mrope_axes
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64

@@ -8,9 +8,11 @@ import numpy as np
 from onnx import numpy_helper
 
 from ortgdn import schemas
-from ortgdn.reference.product import matrices_of, rms_norm
+from ortgdn.reference.matrices import matrices_of
+from ortgdn.reference.norm import rms_norm
 from support.op_case import Case
 
+SWIGLU = {"norm": True, "activation": "swiglu"}
 # Every count that a decode or verify kernel takes, and those where prefill's tiles begin and end.
 ROW_COUNTS = [*range(34), 64, 100, 400]
 # Rounding may swap two experts whose logits are closer than this.
