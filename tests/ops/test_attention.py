@@ -188,11 +188,7 @@ WILD = {
 def test_wild_indices_are_refused_or_stay_in_bounds(runner, name):
     case = attention_case(F16, [(70, 1), (3, 3)], (2, 1, 128))
     wild = case.with_inputs(**{name: WILD[name][0]})
-    if runner.device == "cuda":
-        runner.run(wild, in_place=True, shapes=case.shapes)  # checks the guard bands
-        return
-    with pytest.raises(REFUSAL, match=WILD[name][1]):
-        runner.launch_unbound(wild)
+    runner.check_wild(wild, WILD[name][1], in_place=True, shapes=case.shapes)
 
 
 @pytest.mark.parametrize(

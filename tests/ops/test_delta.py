@@ -6,26 +6,20 @@ import pytest
 from ortgdn import reference
 from support.op_case import BF16, DTYPES, F16, F32, TOLERANCE, assert_close, assert_same_bits
 from support.op_inputs import (
-    BORDERS,
     LENGTHS,
     MIXED,
     ODD,
+    ROUTES,
     SMALL,
     TUNED,
     TUNED_RATIOS,
     Heads,
     delta_case,
     ints,
+    on_each_route,
     qwen_case,
     subsets,
 )
-
-# One length for each kind of kernel: decode, verify and prefill.
-ROUTES = [1, 7, 70]
-
-
-def on_each_route(build, dtype, **options):
-    return [build(dtype, (2, n), heads, **options) for heads in (SMALL, TUNED) for n in ROUTES]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -45,21 +39,6 @@ def test_head_sizes(runner, dtype):
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_all_the_heads_of_a_real_layer(each_path, dtype):
     each_path.check_all(qwen_case(dtype, (1, steps), Heads(16, 48, 128, 128)) for steps in (1, 66))
-
-
-@pytest.mark.parametrize("ratio", [5, 9])
-def test_large_head_groups(each_path, ratio):
-    cases = (qwen_case(BF16, (2, n), Heads(1, ratio, 128, 128)) for n in (1, 8, 100))
-    each_path.check_all(cases, in_place=True)
-
-
-@pytest.mark.parametrize("batch", [1, 6])
-def test_borders_between_kernels(each_path, batch):
-    each_path.check_all((qwen_case(F16, (batch, n), TUNED) for n in BORDERS), in_place=True)
-
-
-def test_long_sequence(each_path):
-    each_path.check(qwen_case(BF16, (1, 2500), Heads(1, 3, 128, 128)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -4,12 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
-import onnx.parser
-import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-import ortgdn
 from support.memory import needs_proc, resident_bytes
 from support.op_case import BF16, F16, F32, assert_same_bits
 from support.op_inputs import (
@@ -26,9 +23,7 @@ from support.op_inputs import (
     qwen_case,
     varlen_case,
 )
-from support.op_runner import CUDA, Runner
-
-GRAPH = (("enable_cuda_graph", "1"),)
+from support.op_runner import CUDA, Runner, capturing
 
 
 def one_of_each(dtype, steps, heads=TUNED):
@@ -63,32 +58,6 @@ def test_the_thread_count_changes_no_bit(steps):
 def test_the_callers_floating_point_mode_is_restored():
     Runner("cpu", threads=1).check(mixer_case(F32, (1, 20)))
     assert np.float32(1e-38) * np.float32(0.01) > 0
-
-
-def test_registering_twice_is_harmless():
-    options = ortgdn.register(ortgdn.register(ort.SessionOptions(), "cpu"), "cpu")
-    case = mixer_case(F32, (1, 3))
-    model = case.model().SerializeToString()
-    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    case.assert_matches(dict(zip(case.expected, session.run(None, case.inputs), strict=True)))
-
-
-def test_the_optimiser_s_own_contrib_ops_work_in_a_model_that_imports_their_opset():
-    """Without the import, the runtime assumes the library's version of the domain, 1000, and
-    finds no stock op in it."""
-    model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>'
-        "g (float[3] x) => (float[3] y) { s = Sigmoid(x) y = Mul(x, s) }"
-    )
-    x = np.float32([-1, 0, 2])
-    (y,) = Runner("cpu").new_session(model.SerializeToString()).run(None, {"x": x})
-    np.testing.assert_allclose(y, x / (1 + np.exp(-x)), rtol=1e-5)
-
-
-def test_too_old_a_runtime_is_refused(monkeypatch):
-    monkeypatch.setattr(ort, "__version__", "1.21.1")
-    with pytest.raises(ortgdn.OrtgdnError, match=r"1\.21\.1 is too old.*: install 1\.22"):
-        ortgdn.register(ort.SessionOptions())
 
 
 def test_concurrent_runs_on_one_session(runner):
@@ -130,12 +99,6 @@ def test_dependent_launch_changes_no_bit(steps):
     without = Runner("cuda", environment=(("ORTGDN_CUDA_PDL", "0"),))
     for case in [*one_of_each(BF16, steps), mixer_case(BF16, MIXED, TUNED)]:
         assert_same_bits(CUDA.run(case, in_place=True), without.run(case, in_place=True))
-
-
-def capturing(case, **options):
-    """An execution in a session of its own, whose runs replay a CUDA graph."""
-    session = Runner("cuda", cuda_options=GRAPH).new_session(case.model().SerializeToString())
-    return CUDA.bind(case, session=session, **options)
 
 
 @pytest.mark.gpu

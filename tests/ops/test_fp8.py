@@ -12,6 +12,7 @@ from support.op_products import (
     FP8_TENSOR,
     FP8_TILE,
     INT8,
+    SWIGLU,
     check_token_counts,
     experts_case,
     projection_case,
@@ -19,7 +20,6 @@ from support.op_products import (
 )
 from support.op_runner import CUDA, REFUSAL
 
-SWIGLU = {"norm": True, "activation": "swiglu"}
 COUNTS = [1, 2, 3, 4, 5, 9, 17, 33, 70, 129, 400]
 
 

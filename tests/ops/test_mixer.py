@@ -5,7 +5,6 @@ import pytest
 
 from support.op_case import BF16, DTYPES, F16, F32, assert_close
 from support.op_inputs import (
-    BORDERS,
     LENGTHS,
     MIXED,
     ODD,
@@ -15,15 +14,9 @@ from support.op_inputs import (
     Heads,
     ints,
     mixer_case,
+    on_each_route,
     subsets,
 )
-
-
-def on_each_route(dtype, **options):
-    """Decode, verify and prefill, on the generic and on the tuned kernels."""
-    return [
-        mixer_case(dtype, (2, n), heads, **options) for heads in (SMALL, TUNED) for n in (1, 7, 70)
-    ]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -38,21 +31,6 @@ def test_all_the_heads_of_a_real_layer(each_path):
     each_path.check_all(cases, in_place=True)
 
 
-@pytest.mark.parametrize("ratio", [5, 9])
-def test_large_head_groups(each_path, ratio):
-    cases = (mixer_case(BF16, (2, n), Heads(1, ratio, 128, 128)) for n in (1, 8, 100))
-    each_path.check_all(cases, in_place=True)
-
-
-@pytest.mark.parametrize("batch", [1, 6])
-def test_borders_between_kernels(each_path, batch):
-    each_path.check_all((mixer_case(F16, (batch, n), TUNED) for n in BORDERS), in_place=True)
-
-
-def test_long_sequence(each_path):
-    each_path.check(mixer_case(BF16, (1, 2500), Heads(1, 3, 128, 128)), in_place=True)
-
-
 @pytest.mark.parametrize("heads", [Heads(1, 2, 256, 256), Heads(2, 4, 64, 64)])
 def test_other_heads(runner, heads):
     runner.check_all((mixer_case(F16, (2, steps), heads) for steps in (1, 5, 27)), in_place=True)
@@ -62,7 +40,9 @@ def test_other_heads(runner, heads):
 @pytest.mark.parametrize("state_dtype", DTYPES)
 @pytest.mark.parametrize("layout", ["vk", "kv"])
 def test_state_types_and_layouts(each_path, dtype, state_dtype, layout):
-    each_path.check_all(on_each_route(dtype, state_dtype=state_dtype, state_layout=layout))
+    each_path.check_all(
+        on_each_route(mixer_case, dtype, state_dtype=state_dtype, state_layout=layout)
+    )
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -88,12 +68,12 @@ def test_state_types_and_layouts(each_path, dtype, state_dtype, layout):
     ],
 )
 def test_each_option_alone(each_path, dtype, form):
-    each_path.check_all(on_each_route(dtype, **form), in_place=True)
+    each_path.check_all(on_each_route(mixer_case, dtype, **form), in_place=True)
 
 
 @pytest.mark.parametrize("omitted", subsets("conv_bias", "past_conv", "past_recurrent"))
 def test_omitted_inputs(each_path, omitted):
-    cases = [*on_each_route(F16), mixer_case(F16, (2, 0), TUNED)]
+    cases = [*on_each_route(mixer_case, F16), mixer_case(F16, (2, 0), TUNED)]
     each_path.check_all(case.without_inputs(*omitted) for case in cases)
 
 
@@ -101,7 +81,7 @@ def test_omitted_inputs(each_path, omitted):
     "unnamed", subsets("present_conv", "present_recurrent", "conv_update", "recurrent_update")
 )
 def test_unnamed_outputs(runner, unnamed):
-    cases = on_each_route(BF16, state_update_capacity=3)
+    cases = on_each_route(mixer_case, BF16, state_update_capacity=3)
     runner.check_all(case.without_outputs(*unnamed) for case in cases)
 
 

@@ -1,14 +1,12 @@
 """`NGramEmbedding`, `NGramMixer` and `HistoryCommit` against their references."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from support.op_case import BF16, DTYPES, F16, F32, assert_close, assert_same_bits
 from support.op_inputs import MIXED, ints
 from support.op_ngrams import EOS, embedding_case, history_commit_case, ngram_mixer_case
-from support.op_runner import CUDA, REFUSAL
+from support.op_runner import CUDA, REFUSAL, capturing
 
 FORMS = [*DTYPES, (1, None), (1, BF16), (2, F16), (2, F32)]
 POOLED = {"slots": [3, 9, -1, 0, 10, 99, 5, 1, 2], "state_update_capacity": 8}
@@ -103,8 +101,8 @@ def test_262144_tokens(runner):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [(2, 1), (2, 3000)])
 def test_a_replayed_graph_looks_up_the_ids_that_are_on_the_device(rows):
-    case, runner = embedding_case(rows), replace(CUDA, cuda_options=(("enable_cuda_graph", "1"),))
-    execution = runner.bind(case, session=runner.new_session(case.model().SerializeToString()))
+    case = embedding_case(rows)
+    execution = capturing(case)
     for step in range(5):
         ids = case.inputs["input_ids"] + step
         execution.inputs["input_ids"].write(ids)

@@ -49,11 +49,7 @@ def test_float_activations_on_a_half_cache(each_path):
 @pytest.mark.parametrize("ends", [[-1, 2**31 - 1], [-(2**31), 9], [8, 7]])
 def test_wild_lengths_are_refused_or_stay_in_bounds(runner, ends):
     case = padded_case(F16, [8, 3], 2, 6, 8, (2, 1, 128))
-    if runner.device == "cuda":
-        runner.run(case.with_values(seqlens_k=ends), shapes=case.shapes)  # checks the guard bands
-        return
-    with pytest.raises(REFUSAL, match="row 0"):
-        runner.launch_unbound(case.with_values(seqlens_k=ends))
+    runner.check_wild(case.with_values(seqlens_k=ends), "row 0", shapes=case.shapes)
 
 
 def released_case(step, rotates=True):

@@ -10,13 +10,13 @@ from support.op_products import (
     INT8,
     QUANTISED,
     ROW_COUNTS,
+    SWIGLU,
     Form,
     check_token_counts,
     projection_case,
 )
 from support.op_runner import CUDA, REFUSAL, Runner
 
-SWIGLU = {"norm": True, "activation": "swiglu"}
 FEW_COUNTS = [1, 3, 8, 9, 17, 32, 33, 70]
 
 

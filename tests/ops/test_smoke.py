@@ -26,6 +26,7 @@ from support.op_products import (
     FP8_TILE,
     INT4,
     INT8,
+    SWIGLU,
     Form,
     experts_case,
     projection_case,
@@ -33,7 +34,6 @@ from support.op_products import (
 )
 from support.op_sampling import check_sample, logits, sample_case
 
-SWIGLU = {"norm": True, "activation": "swiglu"}
 CAPTURE = {"state_update_capacity": 7}
 
 CASES = {

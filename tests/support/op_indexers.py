@@ -8,6 +8,16 @@ from support.op_inputs import ints
 
 _PLACES = ("cu_seqlens", "past_lengths", "block_table", "table_starts", "max_length")
 
+STEPS = {
+    "decode": [(0, 1), (34, 1), (35, 1), (None, 1), (63, 1), (64, 1), (2500, 1)],
+    "verify": [(60, 8), (5, 3), (None, 5), (301, 8), (9, 0), (30, 8)],
+    "prefill": [(0, 300)],
+    "mixed": [(900, 1), (0, 65), (17, 0), (66, 8), (703, 33), (None, 9)],
+    "many": [(3 * i, 1 + i % 3) for i in range(70)],
+    "nothing": [(None, 2)],
+}
+"""The past and the new tokens of some requests, around the default budget."""
+
 
 def _indexer(attention, past, heads, size, ratio, budget):
     given, rng = attention.inputs, np.random.default_rng(2)

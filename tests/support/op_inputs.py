@@ -13,6 +13,7 @@ from ortgdn import reference
 from support.op_case import F32, Case
 
 LENGTHS = [0, 1, 2, 3, 5, 8, 9, 16, 17, 24, 63, 64, 65, 257]
+ROUTES = [1, 7, 70]  # a length for each kind of kernel: decode, verify and prefill
 # Where one kernel hands over to the next, or a CPU chunk ends.
 BORDERS = [12, 13, 16, 17, 24, 25]
 # Prefill, empty, decode and verify requests in one call.
@@ -50,6 +51,11 @@ TUNED_RATIOS = [Heads(2, 2, 128, 128), Heads(1, 2, 128, 128), TUNED, Heads(1, 4,
 
 def ints(values):
     return np.array(values, np.int32)
+
+
+def on_each_route(build, dtype, **options):
+    """Cases for the generic and for the tuned kernels."""
+    return [build(dtype, (2, n), heads, **options) for heads in (SMALL, TUNED) for n in ROUTES]
 
 
 def subsets(*names):

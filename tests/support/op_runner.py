@@ -151,8 +151,23 @@ class Runner:
             execution.binding.bind_output(name, self.device)
         execution.launch()
 
+    def check_wild(self, case, message, **options):
+        """Indices out of range are refused on the CPU. CUDA must keep off the guard bands."""
+        if self.device == "cuda":
+            self.run(case, **options)
+            return
+        with pytest.raises(REFUSAL, match=message):
+            self.launch_unbound(case)
+
 
 _shared_session = functools.lru_cache(maxsize=4)(Runner.new_session)
 
 CPU, CUDA = Runner("cpu"), Runner("cuda")
 PORTABLE_CUDA = Runner("cuda", environment=(("ORTGDN_CUDA_PATH", "sm80"),))
+
+
+def capturing(case, **options):
+    """An execution in a session of its own, whose runs replay a CUDA graph."""
+    runner = Runner("cuda", cuda_options=(("enable_cuda_graph", "1"),))
+    session = runner.new_session(case.model().SerializeToString())
+    return CUDA.bind(case, session=session, **options)

@@ -1,16 +1,37 @@
-"""Hopper's prefill shares a head among more blocks, the fewer heads a batch has."""
+"""The sizes at which GatedDeltaNet and GatedDeltaMixer, which share their routes, take others.
+
+Hopper's prefill shares a head among more blocks, the fewer heads a batch has.
+"""
 
 import numpy as np
 import pytest
 
 from support.op_case import BF16, F16, assert_same_bits
-from support.op_inputs import TUNED, mixer_case, offsets, qwen_case
+from support.op_inputs import BORDERS, TUNED, Heads, mixer_case, offsets, qwen_case
 from support.op_runner import CUDA
 
 BUILDERS = pytest.mark.parametrize("build", [qwen_case, mixer_case])
 HALF_TYPES = pytest.mark.parametrize("dtype", [F16, BF16])
 STATES = ["initial_state", "past_conv", "past_recurrent"]
 TOKENS = ["query", "decay", "beta", "projection"]
+
+
+@BUILDERS
+@pytest.mark.parametrize("ratio", [5, 9])
+def test_large_head_groups(each_path, build, ratio):
+    cases = (build(BF16, (2, n), Heads(1, ratio, 128, 128)) for n in (1, 8, 100))
+    each_path.check_all(cases, in_place=True)
+
+
+@BUILDERS
+@pytest.mark.parametrize("batch", [1, 6])
+def test_borders_between_kernels(each_path, build, batch):
+    each_path.check_all((build(F16, (batch, n), TUNED) for n in BORDERS), in_place=True)
+
+
+@BUILDERS
+def test_long_sequence(each_path, build):
+    each_path.check(build(BF16, (1, 2500), Heads(1, 3, 128, 128)), in_place=True)
 
 
 def repeated(case, copies):
