@@ -63,9 +63,9 @@ class _ReferenceOp(OpRun):
 
 def output_types(op: schemas.Op, inputs: Sequence[Array | None]) -> list[np.dtype[Any]]:
     """The element type of each output that `op` gives for these inputs."""
-    if op.commits:  # half of the layers' tensors are states
-        states = map(op.committed_input, range((len(inputs) - op.committed_input(0)) // 2))
-        return [x.dtype for i in states if (x := inputs[i]) is not None]
+    if op.commits:
+        states = set(map(op.committed_input, range(len(inputs))))
+        return [x.dtype for i, x in enumerate(inputs) if x is not None and i in states]
     bound = {
         port.type: x.dtype for port, x in zip(op.inputs, inputs, strict=False) if x is not None
     }
