@@ -16,7 +16,7 @@ LAYERS = [
     "chat generator evaluate",
     "serve bench",
     "ortgdn",  # the names at the top of the package
-    "demo cli __main__ serve.load",
+    "demo cli __main__ serve.load.__main__",
 ]
 """From the bottom up. A part may import from its own layer and those below."""
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts.split()}

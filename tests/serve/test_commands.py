@@ -15,7 +15,7 @@ import ortgdn
 from ortgdn.chat.conversation import Conversation
 from ortgdn.chat.defaults import sampling_defaults
 from ortgdn.cli import app
-from ortgdn.serve import load
+from ortgdn.serve.load.measure import measure
 from support.checkpoints import copy_of, edit_json
 from support.serving import HELLO, Server
 from support.systems import needs_posix
@@ -129,7 +129,7 @@ def test_the_load_benchmark_gives_both_the_same_work(folder, monkeypatch):
     engine = ortgdn.Engine(folder, threads=1, kv_tokens=8192)
     requests, submit = [], engine.submit
     engine.submit = lambda request: requests.append(request) or submit(request)
-    rows = list(load.measure(engine, [2], calls=2, prompt_tokens=8, new_tokens=6, runs=1))
+    rows = list(measure(engine, [2], calls=2, prompt_tokens=8, new_tokens=6, runs=1))
     assert [(row.clients, row.through) for row in rows] == [(2, "engine"), (2, "server")]
     bare, served = ([r.tokens for r in requests[start : start + 4]] for start in (8, 12))
     assert sorted(bare) == sorted(served)
