@@ -10,6 +10,7 @@ import ortgdn
 from ortgdn.cli import options
 from ortgdn.cli.output import remark
 from ortgdn.cli.source import model_folder
+from ortgdn.serve.defaults import DRAIN_SECONDS, KEY_VARIABLE, QUEUE, STORE_BYTES
 
 
 def command(
@@ -17,7 +18,7 @@ def command(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any that is free.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="ORTGDN_API_KEY", help="What clients must present.")
+        str | None, typer.Option(envvar=KEY_VARIABLE, help="What clients must present.")
     ] = None,
     model_name: Annotated[
         str | None, typer.Option(help="The name that clients must ask for.", show_default="any")
@@ -38,7 +39,7 @@ def command(
         int | None,
         typer.Option(help="The most requests that run at once.", show_default="by free memory"),
     ] = None,
-    queue: Annotated[int, typer.Option(min=0, help="The most that wait for a lane.")] = 256,
+    queue: Annotated[int, typer.Option(min=0, help="The most that wait for a lane.")] = QUEUE,
     max_body_bytes: Annotated[
         int | None,
         typer.Option(min=1, help="The largest request.", show_default="4 MiB, or 64 with images"),
@@ -56,10 +57,10 @@ def command(
     max_pixels: options.MaxPixels = None,
     store_bytes: Annotated[
         int, typer.Option(min=0, help="Room for the responses that later ones continue.")
-    ] = 256 * 2**20,
+    ] = STORE_BYTES,
     drain_seconds: Annotated[
         int, typer.Option(min=0, help="How long requests may go on after SIGTERM.")
-    ] = 60,
+    ] = DRAIN_SECONDS,
     draft: options.Draft = None,
     draft_tokens: options.DraftTokens = None,
     fixed_drafts: options.FixedDrafts = False,

@@ -1,1 +1,1 @@
-"""The HTTP APIs on the engine. Its modules need the `serve` extra."""
+"""The HTTP APIs on the engine. Most of its modules need the `serve` extra."""

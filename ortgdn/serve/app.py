@@ -27,6 +27,7 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.serve.admission import ApiKey, origins_of
 from ortgdn.serve.answer import Answer
 from ortgdn.serve.bodies import BodyReader
+from ortgdn.serve.defaults import QUEUE, STORE_BYTES
 from ortgdn.serve.dialects import messages, responses, responses_store, tokens
 from ortgdn.serve.dialects.body import Json
 from ortgdn.serve.dialects.chat_completions import ChatCompletions
@@ -34,12 +35,11 @@ from ortgdn.serve.dialects.completions import Completions
 from ortgdn.serve.dialects.dialect import Dialect, Site
 from ortgdn.serve.errors import ApiError, as_api_error
 from ortgdn.serve.metrics import Metrics
-from ortgdn.serve.store import MOST_STORED_BYTES, Store
+from ortgdn.serve.store import Store
 from ortgdn.serve.vocabulary import Vocabulary
 from ortgdn.serve.worker import Worker
 from ortgdn.vision.sources import Access
 
-QUEUE = 256
 _T = TypeVar("_T")
 _log = logging.getLogger("ortgdn.serve")
 _DIALECTS: dict[str, Callable[[Site, bytes], Dialect]] = {
@@ -69,7 +69,7 @@ def create_app(
     api_key: str | None = None,
     queue: int = QUEUE,
     max_body_bytes: int | None = None,
-    store_bytes: int = MOST_STORED_BYTES,
+    store_bytes: int = STORE_BYTES,
     cors_origins: Sequence[str] = (),
     chat_template_kwargs: Mapping[str, Any] | None = None,
     media_dir: str | os.PathLike[str] | None = None,

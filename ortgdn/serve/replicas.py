@@ -13,9 +13,9 @@ from ortgdn import machine
 from ortgdn.engine.engine import Engine
 from ortgdn.folder import ModelFolder
 from ortgdn.runtime import Device
-from ortgdn.serve.app import QUEUE, create_app
+from ortgdn.serve.app import create_app
+from ortgdn.serve.defaults import DRAIN_SECONDS, KEY_VARIABLE, QUEUE, STORE_BYTES
 from ortgdn.serve.server import tune_interpreter
-from ortgdn.serve.store import MOST_STORED_BYTES
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 """Sends all requests with one `x-session-id` header to one replica, whose prefix cache has them."""
@@ -36,17 +36,18 @@ class Arguments(BaseModel):
     model_name: str | None = None
     queue: int = Field(QUEUE, ge=0)
     max_body_bytes: int | None = Field(None, ge=1)
-    store_bytes: int = Field(MOST_STORED_BYTES, ge=0)
+    store_bytes: int = Field(STORE_BYTES, ge=0)
     cors_origins: str | list[str] = Field([])
     chat_template_kwargs: dict[str, Any] | None = None
     media_dir: str | None = None
     media_hosts: str | list[str] = Field([])
-    drain_seconds: int = Field(60, ge=0)
+    drain_seconds: int = Field(DRAIN_SECONDS, ge=0)
     device: Device | None = None
     draft: str | None = None
     draft_tokens: int | None = None
     fixed_drafts: bool = False
     lanes: int = Field(32, ge=1)
+    """Not by free memory: Ray must know how many requests a replica holds before it starts."""
     prefill_chunk: int | None = None
     threads: int | None = Field(None, ge=1)
     """For each replica, which asks Ray for as many CPUs. By default its share, or 1 on a GPU."""
@@ -103,7 +104,7 @@ def build(given: dict[str, Any]) -> serve.Application:
 
 def _key(arguments: Arguments) -> str | None:
     if arguments.api_key is None:
-        return os.environ.get("ORTGDN_API_KEY")
+        return os.environ.get(KEY_VARIABLE)
     return arguments.api_key.get_secret_value()
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from cachetools import LRUCache
 from pydantic_core import to_json
 
-MOST_STORED_BYTES = 256 * 2**20
 _BYTES_AN_ENTRY = 400
 """Beside its JSON."""
 
