@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from support.op_attention import attention_case, check_attention, padded_case, with_positions
 from support.op_case import BF16, F16, F32, assert_same_bits
 from support.op_indexers import (
     STEPS,
     with_selection,
 )
-from support.op_steps import attention_case, check_attention, padded_case, with_positions
 
 
 @pytest.mark.parametrize("step", STEPS)
