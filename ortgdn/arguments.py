@@ -15,6 +15,12 @@ def require_type(name: str, value: object, kind: type | UnionType, expected: str
         raise _refusal(name, value, expected)
 
 
+def require_function(name: str, value: object) -> None:
+    """Or None."""
+    if value is not None and not callable(value):
+        raise _refusal(name, value, "a function")
+
+
 def require_integer(name: str, value: Any, least: int, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise _refusal(name, value, "an integer")
@@ -23,7 +29,7 @@ def require_integer(name: str, value: Any, least: int, most: float = math.inf) -
 
 
 def require_number(name: str, value: Any, least: float, most: float, above: bool = False) -> None:
-    if not isinstance(value, Real) or not math.isfinite(value):
+    if not isinstance(value, Real) or not is_finite(value):
         raise _refusal(name, value, "a finite number")
     if float(value) < least or (above and value == least):
         raise _refusal(name, value, f"above {least:g}" if above else f"at least {least:g}")
@@ -35,6 +41,14 @@ def require_choice(name: str, value: object, literal: object) -> None:
     """One of the strings of a `Literal` type."""
     if value not in get_args(literal):
         raise _refusal(name, value, " or ".join(get_args(literal)))
+
+
+def is_finite(number: Any) -> bool:
+    """As a float, which a long integer cannot become."""
+    try:
+        return math.isfinite(number)
+    except OverflowError:
+        return False
 
 
 def token_ids(name: str, values: Any, vocab_size: float = math.inf) -> list[int]:

@@ -1,9 +1,8 @@
 """Sampling settings, as transformers and onnxruntime-genai read them from a model's files."""
 
-import math
 from typing import Any
 
-from ortgdn.jsonfile import Settings
+from ortgdn.jsonfile import Settings, is_number
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -75,7 +74,7 @@ def notes_on(settings: Settings, *, besides: tuple[str, ...] = ()) -> list[str]:
 def _numbers(settings: Settings, keys: tuple[str, ...]) -> dict[str, Any]:
     numbers = {key: settings.values[key] for key in keys if key in settings}
     for key, value in numbers.items():
-        if type(value) not in (int, float) or not math.isfinite(value):
+        if not is_number(value):
             raise settings.invalid(key, "a number")
         if key == "top_k" and value % 1:
             raise settings.invalid(key, "a whole number")

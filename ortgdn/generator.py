@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from ortgdn.arguments import require_integer, require_type
+from ortgdn.arguments import require_function, require_integer, require_type
 from ortgdn.chat.arguments import whole_arguments
 from ortgdn.chat.assistant import Assistant, Chat
 from ortgdn.chat.parser import Delta
@@ -109,7 +109,7 @@ class Generator:
         device: Device | None = None,
         draft: DraftSource | None = None,
         draft_tokens: int | None = None,
-        lanes: int = 8,
+        lanes: int | None = 8,
         prefill_chunk: int | None = None,
         threads: int | None = None,
         **options: Any,
@@ -125,7 +125,6 @@ class Generator:
             **options,
         )
         self.tokenizer, self.context_length = self.engine.tokenizer, self.engine.context_length
-        self._lanes = lanes
         self._turn = threading.Condition(threading.Lock())
         self._stepping = False
         self._inboxes: dict[Request, list[Update]] = {}
@@ -151,8 +150,7 @@ class Generator:
         of its text as soon as that is known. The other `options` are those of `Engine.add`.
         """
         start = time.perf_counter()
-        if on_text is not None and not callable(on_text):
-            raise OrtgdnError(f"on_text is {on_text!r}, but must be a function")
+        require_function("on_text", on_text)
         options |= {"max_new_tokens": max_new_tokens, "stop_tokens": stop_tokens, "seed": seed}
         options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         # Every prompt reads these, and an iterator would serve only the first.
@@ -194,7 +192,7 @@ class Generator:
         self,
         messages: Messages,
         *,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Iterable[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         schema: dict[str, Any] | None = None,
@@ -211,7 +209,11 @@ class Generator:
         `reasoning`, `content` and `calls`. The other `options` are those of `Engine.add`.
         """
         require_type("messages", messages, list | tuple, "a list of messages")
-        toolbox = Toolbox.chosen([*map(Tool.of, tools)], tool_choice, parallel=parallel_tool_calls)
+        require_type("tools", tools, Iterable | None, "a list of tools")
+        require_type("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a mapping")
+        require_function("on_delta", on_delta)
+        offered = [*map(Tool.of, tools or ())]
+        toolbox = Toolbox.chosen(offered, tool_choice, parallel=parallel_tool_calls)
         chat = Chat(
             messages, toolbox, schema, chat_template_kwargs or {}, reasoning_effort, thinking_budget
         )
@@ -262,7 +264,7 @@ class Generator:
         try:
             if self.engine.drafting.custom:
                 capacity = max(request.limit for request in requests)
-                self.engine.drafting.prepare(min(len(requests), self._lanes), capacity)
+                self.engine.drafting.prepare(min(len(requests), self.engine.lanes), capacity)
             for request in requests:
                 self._inboxes[request] = inbox
                 self.engine.submit(request)

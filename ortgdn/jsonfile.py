@@ -1,11 +1,11 @@
 """Reading the JSON files that come with a model, and typed values from them."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ortgdn.arguments import is_finite
 from ortgdn.errors import OrtgdnError
 
 
@@ -81,7 +81,7 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value: Any = self.values.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if not is_number(value) or value <= 0:
             raise self.invalid(key, "a positive number")
         return float(value)
 
@@ -103,6 +103,11 @@ class Settings:
         if value not in choices:
             raise self.invalid(key, " or ".join(choices))
         return value
+
+
+def is_number(value: object) -> bool:
+    """A finite one, and not true or false."""
+    return type(value) in (int, float) and is_finite(value)
 
 
 def _is_whole(value: object) -> bool:

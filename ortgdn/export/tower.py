@@ -22,10 +22,9 @@ from ortgdn.graph.builder import typed
 from ortgdn.graph.dtypes import FLOAT
 from ortgdn.jsonfile import Settings
 from ortgdn.schemas import CONTRIB_DOMAIN
-from ortgdn.vision.settings import VisionSettings
+from ortgdn.vision.settings import COLOURS, VisionSettings
 
 _PATCHES = "visual.patch_embed.proj"
-_COLOURS = 3
 _EPSILON = 1e-6
 _DEFAULTS = {
     "depth": 27,
@@ -102,7 +101,7 @@ class TowerGraph(Graph):
 
     def build(self) -> None:
         settings, width = self._settings, self._width
-        patch = _COLOURS, settings.temporal_patch_size, settings.patch_size, settings.patch_size
+        patch = COLOURS, settings.temporal_patch_size, settings.patch_size, settings.patch_size
         patches, tokens = ir.SymbolicDim("patches"), ir.SymbolicDim("image_tokens")
         pixels = self.input(TOWER_INPUTS[0], FLOAT, [patches, math.prod(patch)])
         grid = self.input(TOWER_INPUTS[1], ir.DataType.INT64, [1, 3])

@@ -7,9 +7,9 @@ import onnxruntime as ort
 from ortgdn.graph.builder import Builder, typed
 from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, create_session, quiet_options
-from ortgdn.vision.settings import VisionSettings
+from ortgdn.vision.settings import COLOURS, VisionSettings
 
-_BYTES, _VALUES, _COLOURS = "bytes", "values", 3
+_BYTES, _VALUES = "bytes", "values"
 
 
 class Patches:
@@ -32,7 +32,7 @@ class Patches:
         """
         patch, merge = self._settings.patch_size, self._settings.merge_size
         frames, down, across = len(pixels), pixels.shape[1] // patch, pixels.shape[2] // patch
-        cut = frames, down // merge, merge, patch, across // merge, merge, patch, _COLOURS
+        cut = frames, down // merge, merge, patch, across // merge, merge, patch, COLOURS
         binding = self._session.io_binding()
         binding.bind_cpu_input(_BYTES, np.ascontiguousarray(pixels).reshape(cut))
         binding.bind_output(_VALUES, self._device)
@@ -45,9 +45,9 @@ def _model(settings: VisionSettings, dtype: ir.DataType) -> ir.Model:
     given = typed(ir.Value(name=_BYTES), ir.DataType.UINT8, [None] * 8)
     ordered = build.op("Transpose", given, perm=[1, 4, 2, 5, 7, 0, 3, 6])
     x = build.op("Cast", build.op("Flatten", ordered, axis=4), to=int(wide))
-    x = build.reshape(x, [0, _COLOURS, -1, settings.patch_size**2])
+    x = build.reshape(x, [0, COLOURS, -1, settings.patch_size**2])
     mean, std = (
-        build.constant(np.reshape(each, (_COLOURS, 1, 1)) / settings.rescale_factor, wide)
+        build.constant(np.reshape(each, (COLOURS, 1, 1)) / settings.rescale_factor, wide)
         for each in (settings.image_mean, settings.image_std)
     )
     x = build.op("Div", build.op("Sub", x, mean), std)

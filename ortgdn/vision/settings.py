@@ -1,13 +1,12 @@
 """How a model wants its pixels, as transformers', onnxruntime-genai's or our own files say."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ortgdn.folder import GENAI_CONFIG, MANIFEST, TOWER_SETTINGS, ModelFolder, file_named
-from ortgdn.jsonfile import Settings
+from ortgdn.jsonfile import Settings, is_number
 
 IMAGE_TOKEN, VIDEO_TOKEN = "<|image_pad|>", "<|video_pad|>"
 START_TOKEN, END_TOKEN = "<|vision_start|>", "<|vision_end|>"
@@ -19,6 +18,7 @@ PROCESSOR_FILES = (
 """A checkpoint's. The first may hold both others."""
 DEFAULT_PIXEL_CAP = 2**21
 """2,048 tokens, which keep a 1920x1080 screen at its size."""
+COLOURS = 3
 _LARGEST_AREA = 2**40
 _BICUBIC = 3
 
@@ -95,9 +95,9 @@ class VisionSettings:
         values: dict[str, Any] = {}
         for name, default in vars(cls()).items():
             if name == "resample":
-                values[name] = given.values.get(name, default)
-                if values[name] not in range(6):
+                if (resample := given.values.get(name, default)) not in range(6):
                     raise given.invalid(name, "one of Pillow's filters, from 0 to 5")
+                values[name] = int(resample)
             elif isinstance(default, int):
                 values[name] = given.integer(name, default, most=_LARGEST_AREA)
             elif isinstance(default, float):
@@ -111,7 +111,7 @@ class VisionSettings:
 
 def _for_each_colour(given: Settings, name: str, default: Sequence[float]) -> tuple[float, ...]:
     value = given.values.get(name, default)
-    numbers = value if isinstance(value, list | tuple) else [value] * 3
-    if [type(n) in (int, float) and math.isfinite(n) for n in numbers] != [True] * 3:
+    numbers = value if isinstance(value, list | tuple) else [value] * COLOURS
+    if len(numbers) != COLOURS or not all(map(is_number, numbers)):
         raise given.invalid(name, "a number for each of three colours")
     return tuple(map(float, numbers))

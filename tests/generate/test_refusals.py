@@ -1,5 +1,7 @@
 """What the generator refuses, and how."""
 
+from types import SimpleNamespace
+
 import onnxruntime as ort
 import pytest
 
@@ -69,6 +71,7 @@ def test_config_that_disagrees_with_the_model(small, tmp_path, key, value, messa
         ({"max_new_tokens": 0}, "max_new_tokens is 0"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": 10**400}, "a finite number"),
         ({"top_p": 0}, "top_p"),
         ({"top_k": -1}, "top_k"),
         ({"seed": -1}, "seed"),
@@ -98,6 +101,19 @@ def test_config_that_disagrees_with_the_model(small, tmp_path, key, value, messa
 def test_bad_arguments(small, arguments, message):
     with pytest.raises(ortgdn.OrtgdnError, match=message):
         ortgdn.Generator(small / "target").generate(**{"prompts": "a", **arguments})
+
+
+@pytest.mark.parametrize("name", ["tools", "chat_template_kwargs", "on_delta"])
+def test_bad_arguments_of_a_chat(small, name):
+    with pytest.raises(ortgdn.OrtgdnError, match=f"{name} is 5"):
+        ortgdn.Generator(small / "target").chat([{"role": "user", "content": "a"}], **{name: 5})
+
+
+def test_a_drafter_that_returns_nothing(small):
+    drafter = SimpleNamespace(prepare=lambda *_: None, propose=lambda *_: None)
+    generator = ortgdn.Generator(small / "target", draft=drafter, lanes=None)
+    with pytest.raises(ortgdn.OrtgdnError, match="proposes is None"):
+        generator.generate("a", stop_tokens=())
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_generator_takes_every_kind_of_source(model, plain, host, tmp_path):
     expected, options = answered(plain, [user(PNG, "?")]), {"max_new_tokens": 8, "stop_tokens": ()}
     parts = [{"type": "image", "path": str(file)}, {"image": PNG}, shown(f"http://{host.name}/a")]
     for image in (file, noise(0), shown(URL), *parts):
-        answer = generator.chat([user(image, "?")], temperature=0, **options)
+        answer = generator.chat([user(image, "?")], tools=None, temperature=0, **options)
         assert answer.tokens == expected.new_tokens
     prompt = generator.tokenizer.render([user(PNG, "?")])
     [result] = generator.generate(prompt, images=[file], **options).results

@@ -122,6 +122,12 @@ def test_settings_come_from_whichever_file_transformers_wrote(tmp_path):
     assert read() == (1024, 9999, 25165824, 3)
 
 
+def test_a_filter_may_be_written_as_a_float(tmp_path):
+    write_json(tmp_path / "preprocessor_config.json", {"resample": 3.0})
+    [pixels] = Still(noise(0), Reader(), VisionSettings.of_checkpoint([tmp_path]), 2**21).decode()
+    assert pixels.shape == (1, 224, 320, 3)
+
+
 def test_the_published_settings_are_the_defaults(test_data):
     for folder in filter(
         lambda f: "0.8B" not in f.name, (test_data / "vision/published").glob("*/")

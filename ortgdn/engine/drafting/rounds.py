@@ -85,6 +85,8 @@ class Drafting:
         }
         counts = {lane: min(self.length, r.remaining - 1) for lane, r in requests.items()}
         given = self._drafter.propose(requests, counts) if requests else {}
+        if self.custom:
+            require_type("what a drafter proposes", given, Mapping, "a mapping from lane to Draft")
         drafts = {
             request: _without_placeholders(self._checked(given[lane], counts[lane]), request)
             for lane, request in requests.items()
