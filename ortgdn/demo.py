@@ -60,10 +60,6 @@ def run_demo(device: Device, keep: Path | None = None) -> DemoReport:
     options = ExportOptions(device=device, dtype="fp16" if device == "cuda" else "fp32")
     with temporary_folder() as scratch:
         source = write_random_checkpoint(scratch / "checkpoint", mtp=False, **_SMALL)
-
-        def load(folder: Path, library: bool) -> PlainDecoder:
-            return open_decoder(folder, device, library=library)
-
         plain = scratch / "unfused"
         before = export_unfused(source, plain, options)
         if keep:
@@ -71,7 +67,8 @@ def run_demo(device: Device, keep: Path | None = None) -> DemoReport:
         model = ortgdn.fuse(modelfile.load(plain), device=device)
         modelfile.save(model, copy := shutil.copytree(plain, scratch / "fused"))
         after = count_operations(model)
-        unfused, fused = load(plain, library=False), load(copy, library=True)
+        unfused = open_decoder(plain, device, library=False)
+        fused = open_decoder(copy, device, library=True)
 
         prompt = (
             np.random.default_rng(0).integers(_SMALL["vocab_size"], size=_PROMPT_TOKENS).tolist()

@@ -21,7 +21,9 @@ from ortgdn.chat.tools import Tool, Toolbox
 from ortgdn.engine.drafting.rounds import DraftSource
 from ortgdn.engine.engine import Engine
 from ortgdn.engine.request import FinishReason, Logprob, Request, Update
+from ortgdn.engine.request_options import NEW_TOKENS
 from ortgdn.errors import OrtgdnError
+from ortgdn.generate.sampling import Sampling
 from ortgdn.runtime import Device
 from ortgdn.tokenizer.template import Messages
 
@@ -135,10 +137,10 @@ class Generator:
         self,
         prompts: Prompt | Sequence[Prompt],
         *,
-        max_new_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        max_new_tokens: int = NEW_TOKENS,
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
         seed: int | None = None,
         stop_tokens: Iterable[int] | None = None,
         on_text: Callable[[int, str], None] | None = None,

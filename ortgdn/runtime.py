@@ -64,6 +64,20 @@ def quiet_options(threads: int | None = None) -> ort.SessionOptions:
     return options
 
 
+def options_for_turns(threads: int | None) -> ort.SessionOptions:
+    """For sessions that take turns: one's idle threads must not spin on the next one's cores."""
+    options = quiet_options(threads)
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def spare_memory(options: ort.SessionOptions, device: Device) -> None:
+    """For a session that lives long beside others, and sees many shapes."""
+    options.enable_mem_pattern = False  # it would keep a plan for each
+    if device == "cuda":  # the arena grows by doubling, and could take all that the weights leave
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+
+
 def create_session(
     model: str | os.PathLike[str] | bytes,
     device: Device = "cpu",

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ortgdn.bench.timing import Step, median_seconds
-from ortgdn.engine.execution.session import options_for_turns
 from ortgdn.errors import OrtgdnError
 from ortgdn.fusing.folders import find_decoder
 from ortgdn.plain.decoder import PlainDecoder
-from ortgdn.runtime import Device
+from ortgdn.runtime import Device, options_for_turns
 
 PREFILLS: dict[Device, tuple[int, ...]] = {"cuda": (2048, 8192), "cpu": (512,)}
 

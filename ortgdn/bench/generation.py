@@ -10,7 +10,6 @@ import numpy as np
 
 from ortgdn.bench.decoders import open_decoder
 from ortgdn.folder import ModelFolder
-from ortgdn.generate.sampling import draw
 from ortgdn.generator import Generator
 from ortgdn.runtime import Device
 from ortgdn.tokenizer import Tokenizer
@@ -101,7 +100,7 @@ def time_stock(
             logits = decoder.step([tokens[-1:] or tokenizer.encode(prompt)])[0, -1]
             top = np.argpartition(logits, -_TOP_K)[-_TOP_K:]
             weights = np.exp((logits[top] - logits[top].max()) / _TEMPERATURE)
-            tokens.append(int(top[draw(weights, random)]))
+            tokens.append(int(random.choice(top, p=weights / weights.sum())))
         return tokens
 
     reply(PROMPTS[0], 2)  # to warm up

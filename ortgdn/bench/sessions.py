@@ -14,8 +14,7 @@ from ortgdn.bench.timing import Step
 from ortgdn.bench.workloads import Tensor, Workload
 from ortgdn.engine.execution.device import Memory as DeviceMemory
 from ortgdn.engine.execution.device import open_device
-from ortgdn.engine.execution.session import options_for_turns
-from ortgdn.runtime import Device, create_session
+from ortgdn.runtime import Device, create_session, options_for_turns
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 

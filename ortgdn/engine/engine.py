@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ortgdn.arguments import require_integer, require_type
-from ortgdn.engine import loading
+from ortgdn.engine import loading, sizing
 from ortgdn.engine.drafting.model_drafter import ModelDrafter, require_same_tokens
 from ortgdn.engine.drafting.rounds import Drafting, DraftSource, Round
 from ortgdn.engine.execution.device import open_device
@@ -23,7 +23,6 @@ from ortgdn.engine.seeing.sight import CACHE_BYTES, Sight
 from ortgdn.folder import ModelFolder
 from ortgdn.fusions.packing.spec import BLOCK_SIZE
 from ortgdn.generate.drafters import Drafter, NgramDrafter
-from ortgdn.generate.sampling import NOT_FINITE
 from ortgdn.library import require_runtime_for_model
 from ortgdn.runtime import Device
 from ortgdn.tokenizer import Tokenizer
@@ -114,13 +113,13 @@ class Engine:
             block_size=block_size,
         )
         lookahead = model.head.lookahead if model.head else 0
-        lanes = lanes or loading.lanes_that_fit(model.spec, memory)
+        lanes = lanes or sizing.lanes_that_fit(model.spec, memory)
         if draft is not None:
             sizes = {"lanes": lanes, "prefill_chunk": prefill_chunk, "kv_tokens": kv_tokens}
             options = {"threads": threads, "block_size": block_size, "overlap": overlap}
             self.drafting.use(model.head or self._open_drafter(draft, **sizes, **options))
         context = self.folder.context_length
-        blocks, slots = loading.pool_sizes(
+        blocks, slots = sizing.pool_sizes(
             model.spec,
             memory,
             lanes=lanes,
@@ -144,9 +143,9 @@ class Engine:
         self.lanes = lanes
         width, kept = model.spec.embedding_size, CACHE_BYTES if prefix_cache else 0
         self.sight = Sight(self.folder, self.tokenizer, width, max_pixels, kept)
-        self.encoder = Encoder(self.sight, memory, threads, width or 0)
+        self.encoder = Encoder(self.sight, memory, threads)
         self.make_request = RequestMaker(
-            self.folder, self.tokenizer, self.context_length, width, self.sight
+            self.folder, self.tokenizer, self.context_length, self.sight
         )
         self.runner = ModelRunner(
             model.session, model.spec, memory, model.head, blocks=blocks, slots=slots + 1
@@ -326,5 +325,6 @@ class Engine:
 
 
 def _why_no_token(request: Request) -> str:
+    cause = "the model's logits are not finite: export it with another --dtype"
     restricted = request.token_mask or request.sampling.logit_bias
-    return f"no token is allowed, or {NOT_FINITE}" if restricted else NOT_FINITE
+    return f"no token is allowed, or {cause}" if restricted else cause

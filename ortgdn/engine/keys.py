@@ -12,8 +12,9 @@ from ortgdn.reference.elementwise import Array
 from ortgdn.vision.pictures import Picture
 
 Key = bytes
-"""A word for each token: its id, or a negative digest if the id alone does not say what was fed."""
-WORD = 8
+"""An entry for each token: its id, or a negative digest if that does not say what was fed."""
+ENTRY = 8
+"""Its bytes."""
 _SECRET = secrets.token_bytes(16)
 """Keeps one client from making a digest that equals another's."""
 
@@ -36,42 +37,43 @@ def key_of(tokens: Sequence[int]) -> Key:
 
 
 def digest(*parts: bytes | Array) -> bytes:
-    """A word that is no token's id."""
-    summary = hashlib.blake2b(digest_size=WORD, key=_SECRET)
+    """An entry that is no token's id."""
+    summary = hashlib.blake2b(digest_size=ENTRY, key=_SECRET)
     for part in parts:
         summary.update(bytes(part))
     return key_of([int.from_bytes(summary.digest(), signed=True) | -(2**63)])
 
 
-def key_with_digests(key: Key, embeddings: Mapping[int, Array], positions: Array | None) -> Key:
-    """Mark the tokens that have rows of their own, or positions that do not just count on."""
-    words = bytearray(key)
+def key_with_digests(
+    key: Key,
+    embeddings: Mapping[int, Array],
+    pictures: Mapping[int, Picture],
+    positions: Array | None,
+) -> Key:
+    """Mark the tokens that have rows of their own, or positions that do not just count on.
 
-    def mix(token: int, more: Array) -> None:
-        place = slice(token * WORD, (token + 1) * WORD)
-        words[place] = digest(bytes(words[place]), more)
+    Of a picture, the first token is enough: its other rows and all later positions follow from it.
+    """
+    entries = bytearray(key)
+
+    def mix(token: int, more: bytes | Array) -> None:
+        place = slice(token * ENTRY, (token + 1) * ENTRY)
+        entries[place] = digest(bytes(entries[place]), more)
 
     for start, rows in embeddings.items():
         for token, row in enumerate(rows, start):
             mix(token, row)
+    for start, picture in pictures.items():
+        mix(start, picture.digest)
     if positions is not None:
         counted = np.append(0, np.maximum.accumulate(positions.max(axis=0))[:-1] + 1)
         for token in np.flatnonzero((positions != counted).any(axis=0)).tolist():
             mix(token, positions[:, token])
-    return bytes(words)
-
-
-def key_with_pictures(key: Key, pictures: Mapping[int, Picture]) -> Key:
-    """Mark each picture's first token. Its other rows, and all later positions, follow from it."""
-    words = bytearray(key)
-    for start, picture in pictures.items():
-        place = slice(start * WORD, (start + 1) * WORD)
-        words[place] = digest(bytes(words[place]), picture.digest)
-    return bytes(words)
+    return bytes(entries)
 
 
 def shared_length(first: Key | memoryview, second: Key | memoryview) -> int:
     """How many leading tokens two keys have in common."""
-    count = min(len(first), len(second)) // WORD
+    count = min(len(first), len(second)) // ENTRY
     differ = np.frombuffer(first, np.int64, count) != np.frombuffer(second, np.int64, count)
     return int(differ.argmax()) if differ.any() else count

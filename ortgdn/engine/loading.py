@@ -1,4 +1,4 @@
-"""From a folder to a session of its step graph, and pools that fit the device."""
+"""From a folder to a session of its step graph."""
 
 import dataclasses
 import re
@@ -19,16 +19,9 @@ from ortgdn.fusions.packing.spec import StepSpec
 from ortgdn.fusions.packing.step import PackingPass, PackingResult
 from ortgdn.runtime import Device, require_cuda
 
-_SHARE_OF_FREE_MEMORY = 0.5
-"""The rest is for activations, a drafting model and other programs."""
-_CHECKPOINTS = {"cpu": 32, "cuda": 128}
-"""State slots beyond one for each lane. A turn of a chat leaves two checkpoints."""
 LOGS = {"cpu": False, "cuda": True}
 """Whether recurrent states keep a log even without a drafter. A CPU writes a state nearly for free
 as it reads it, so there a log gains only by sparing the commit."""
-_MOST_CHOSEN_LANES = {"cpu": 32, "cuda": 256}
-"""By then arithmetic sets the pace, so more would only slow each request."""
-_TOKENS_A_LANE = 2048
 
 
 def choose_device(folder: ModelFolder, wanted: Device | None) -> Device:
@@ -97,38 +90,3 @@ def pack(model: ir.Model, folder: ModelFolder, **options: Any) -> StepSpec:
         f"{folder.model} has {found}, and disagrees with its {GENAI_CONFIG}, which gives {stated}: "
         "export it again"
     )
-
-
-def lanes_that_fit(spec: StepSpec, device: Cpu) -> int:
-    """As many as can have a state and `_TOKENS_A_LANE` of the KV cache from `pool_sizes`. A third
-    of the states is left for checkpoints."""
-    room, slot_bytes, block_bytes = _room(spec, device)
-    slots, tokens = room // 2 // slot_bytes, room // 2 // block_bytes * spec.block_size
-    fit = min(slots - slots // 3, tokens // _TOKENS_A_LANE)
-    return min(max(fit, 1), _MOST_CHOSEN_LANES[device.name])
-
-
-def pool_sizes(
-    spec: StepSpec,
-    device: Cpu,
-    *,
-    lanes: int,
-    context: int,
-    prefix_cache: bool,
-    kv_tokens: int | None,
-    state_slots: int | None,
-) -> tuple[int, int]:
-    """The numbers of blocks and of slots. Call it when the weights are loaded."""
-    room, slot_bytes, block_bytes = _room(spec, device)
-    wanted = lanes + (max(_CHECKPOINTS[device.name], 2 * lanes) if prefix_cache else 0)
-    slots = state_slots or max(min(wanted, room // 2 // slot_bytes), 1)
-    if kv_tokens:
-        return -(-kv_tokens // spec.block_size), slots
-    useful = min(slots * -(-context // spec.block_size), 2**22 // spec.block_size)
-    return max(min(useful, (room - slots * slot_bytes) // block_bytes), 1), slots
-
-
-def _room(spec: StepSpec, device: Cpu) -> tuple[int, int, int]:
-    """The bytes for all pools, of a slot and of a block."""
-    slot_bytes, block_bytes = (max(spec.row_bytes(kind), 1) for kind in ("slots", "blocks"))
-    return int(device.free_bytes() * _SHARE_OF_FREE_MEMORY), slot_bytes, block_bytes

@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from ortgdn.engine.keys import WORD, Key, PromptKey, key_of
-from ortgdn.engine.reply import Reply
+from ortgdn.engine.keys import ENTRY, Key, PromptKey, key_of
+from ortgdn.engine.reply_text import ReplyText
 from ortgdn.generate.sampling import Sampling
 from ortgdn.reference.elementwise import Array
 from ortgdn.vision.pictures import Picture
@@ -70,7 +70,7 @@ class Request:
     """`[3, prompt_length]`: rotary positions. Later tokens count on from the highest."""
     prompt_alternatives: int | None = None
     """For each of `prompt_logprobs`. None if those are not wanted."""
-    reply: Reply | None = None
+    reply: ReplyText | None = None
     """None where nobody reads the text."""
 
     finish_reason: FinishReason | None = None
@@ -135,7 +135,7 @@ class Request:
     def key(self, length: int) -> Key:
         """Of the state after so many of its tokens."""
         prompt = self.prompt_key.key
-        return prompt[: length * WORD] + key_of(self.tokens[len(prompt) // WORD : length])
+        return prompt[: length * ENTRY] + key_of(self.tokens[len(prompt) // ENTRY : length])
 
     def extend(self, tokens: Sequence[int]) -> int:
         """Append `tokens` until the request finishes. Returns how many it took."""

@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from ortgdn.arguments import require_integer, require_type, token_ids
-from ortgdn.engine.keys import PromptKey, digest, key_of, key_with_digests, key_with_pictures
-from ortgdn.engine.reply import Reply
+from ortgdn.engine.keys import PromptKey, digest, key_of, key_with_digests
+from ortgdn.engine.reply_text import ReplyText
 from ortgdn.engine.request import FixedMask, Request, TokenMask
 from ortgdn.engine.scheduling.landmarks import Landmarks
 from ortgdn.engine.seeing.sight import Sight
@@ -23,6 +23,8 @@ from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
 from ortgdn.vision.layout import Layout, rotary_positions
 from ortgdn.vision.pictures import Picture
 
+NEW_TOKENS = 256
+"""A reply's limit unless the caller sets one."""
 _SAMPLING_OPTIONS = frozenset(field.name for field in dataclasses.fields(Sampling))
 
 
@@ -30,22 +32,16 @@ class RequestMaker:
     """It does all the work that grows with a prompt, so that the caller's thread bears it."""
 
     def __init__(
-        self,
-        folder: ModelFolder,
-        tokenizer: Tokenizer,
-        context: int,
-        embedding_size: int | None,
-        sight: Sight,
+        self, folder: ModelFolder, tokenizer: Tokenizer, context: int, sight: Sight
     ) -> None:
-        self._sight = sight
+        self._sight, self._landmarks = sight, Landmarks.of(tokenizer)
         self._folder, self._tokenizer, self._context = folder, tokenizer, context
-        self._embedding_size, self._landmarks = embedding_size, Landmarks.of(tokenizer)
 
     def __call__(
         self,
         prompt: str | Sequence[int],
         *,
-        max_new_tokens: int = 256,
+        max_new_tokens: int = NEW_TOKENS,
         min_new_tokens: int = 0,
         stop: str | Iterable[str] | None = None,
         stop_tokens: Iterable[int] | None = None,
@@ -113,7 +109,7 @@ class RequestMaker:
             pictures=pictures,
             positions=rotary_positions(len(tokens), pictures) if pictures else places,
             prompt_alternatives=prompt_logprobs,
-            reply=Reply(self._tokenizer, stop_strings(stop)),
+            reply=ReplyText(self._tokenizer, stop_strings(stop)),
         )
 
     def _prompt_tokens(self, prompt: str | Sequence[int]) -> list[int]:
@@ -134,15 +130,15 @@ class RequestMaker:
 
     def _embeddings(self, given: Any, length: int) -> dict[int, Array]:
         require_type("embeddings", given, Mapping | None, "a mapping from a token's index to rows")
-        if given and self._embedding_size is None:
+        if given and not self._sight.row_size:
             raise OrtgdnError(f"{self._folder.model} has no embedding that rows could replace")
         for start in given or ():
             require_integer("an index in embeddings", start, 0)
         found, end = {}, 0
         for start in sorted(given or ()):
             rows = _array("embeddings", given[start], "iufV").astype(np.float32, order="C")
-            if rows.shape[1:] != (self._embedding_size,):
-                shape = f"[n, {self._embedding_size}]"
+            if rows.shape[1:] != (self._sight.row_size,):
+                shape = f"[n, {self._sight.row_size}]"
                 raise OrtgdnError(f"embeddings must be {shape}, not {list(rows.shape)}")
             if start < end or start + len(rows) > length:
                 raise OrtgdnError(f"the embeddings at {start} overlap others or the prompt's end")
@@ -159,9 +155,7 @@ class RequestMaker:
     ) -> PromptKey:
         key, marks = key_of(tokens), self._landmarks
         return PromptKey(
-            key_with_pictures(key, pictures)
-            if pictures
-            else key_with_digests(key, rows, positions),
+            key_with_digests(key, rows, pictures, positions),
             salt,
             marks.system_end(key),
             marks.question_end(key),

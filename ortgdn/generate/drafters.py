@@ -7,6 +7,8 @@ import numpy as np
 
 from ortgdn.generate.sampling import Draft, Sampling
 
+_SHORTEST_NGRAM, _LONGEST_NGRAM = 2, 4
+
 
 class DraftedRequest(Protocol):
     """What a drafter may read of a request."""
@@ -37,9 +39,6 @@ class Drafter(Protocol):
 class NgramDrafter:
     """Finds where the last few tokens occurred before, and guesses that the same follows."""
 
-    def __init__(self, shortest: int = 2, longest: int = 4) -> None:
-        self._shortest, self._longest = shortest, longest
-
     def prepare(self, lanes: int, capacity: int) -> None:
         """There is nothing to allocate."""
 
@@ -51,9 +50,9 @@ class NgramDrafter:
     def _look_up(self, history: list[int], count: int) -> Draft:
         tokens = np.array(history)
         ends, follows = np.arange(len(tokens) - 1), None
-        for back in range(min(self._longest, len(tokens) - 1)):
+        for back in range(min(_LONGEST_NGRAM, len(tokens) - 1)):
             ends = ends[(ends >= back) & (tokens[ends - back] == tokens[-1 - back])]
-            if len(ends) and back + 1 >= self._shortest:
+            if len(ends) and back + 1 >= _SHORTEST_NGRAM:
                 follows = ends[-1] + 1
         # Where the copy reaches the end, the text is in a loop: go round again.
         return Draft() if follows is None else Draft(np.resize(tokens[follows:], count).tolist())

@@ -4,14 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from ortgdn.arguments import require_integer, require_number, require_type
-from ortgdn.errors import OrtgdnError
 from ortgdn.reference.elementwise import Array
-from ortgdn.reference.sampling import MOST_ALTERNATIVES, distribution
+from ortgdn.reference.sampling import MOST_ALTERNATIVES
 
-NOT_FINITE = "the model's logits are not finite: export it with another --dtype"
 _LARGEST = 1e30
 """Leaves float32 room."""
 
@@ -72,15 +68,3 @@ class Sampling:
     @property
     def penalises(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
-
-    def distribution(self, logits: Array) -> Array:
-        """The probability of each token by temperature and filters, for a drafter to draw from."""
-        if not np.isfinite(logits.max()):
-            raise OrtgdnError(NOT_FINITE)
-        return distribution(logits, self.temperature, self.top_k, self.top_p, self.min_p)
-
-
-def draw(weights: Array, random: np.random.Generator) -> int:
-    """A token, with probability in proportion to its weight."""
-    candidates = np.flatnonzero(weights > 0)
-    return int(random.choice(candidates, p=weights[candidates] / weights[candidates].sum()))

@@ -26,6 +26,13 @@ def add_weight(graph: ir.Graph, weight: ir.Value) -> None:
     graph.register_initializer(weight)
 
 
+def weight_to_input(graph: ir.Graph, name: str) -> None:
+    """Whoever runs the graph must then give it."""
+    value = graph.initializers.pop(name)
+    value.const_value = None
+    graph.inputs.append(value)
+
+
 def redirect(old: ir.Value, new: ir.Value) -> None:
     """Give `new` the users of `old`, and its name, type and shape if it is a graph's output."""
     if old.is_graph_output():

@@ -55,9 +55,8 @@ class PlainDecoder:
             self.context_length, self._head_sizes = folder.context_length, [folder.head_size]
         self.reset()
 
-    def reset(self, batch: int = 1, cache: int = 0) -> None:
-        """Start afresh. The attention cache grows, unless `cache` gives it a size."""
-        self._batch, self._cache, self._past = self.interface.fixed_batch or batch, cache, 0
+    def reset(self, batch: int = 1) -> None:
+        self._batch, self._past = self.interface.fixed_batch or batch, 0
         self._states: dict[str, ort.OrtValue] = {}
         self._mask = np.zeros((self._batch, 0), np.int64)
 
@@ -122,7 +121,7 @@ class PlainDecoder:
 
     def _sizes(self, length: int, given: Mapping[str, Array]) -> StepSizes:
         length = self.interface.fixed_length or length
-        sizes = StepSizes(self._batch, length, self._past, self._head_sizes[0], self._cache)
+        sizes = StepSizes(self._batch, length, self._past, self._head_sizes[0])
         for name in given.keys() & set(TOKEN_INPUTS):
             batch, length = (*given[name].shape, 1)[:2]
             sizes = dataclasses.replace(sizes, batch=batch, length=length)

@@ -23,10 +23,3 @@ def to_array(value: ort.OrtValue) -> Array:
     if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array
-
-
-def run(session: ort.InferenceSession, feed: Feed) -> Feed:
-    """`session.run` for every output."""
-    inputs = {name: to_value(array) for name, array in feed.items()}
-    names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, map(to_array, session.run_with_ort_values(names, inputs)), strict=True))

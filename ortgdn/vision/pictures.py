@@ -28,7 +28,7 @@ class Picture:
 class Visual(ABC):
     """An image or a video of which only the header has been read."""
 
-    name = "an image"
+    name: str
     """For messages."""
     tokens: int
     """Of each of its pictures."""

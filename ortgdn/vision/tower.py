@@ -13,7 +13,7 @@ from ortgdn.graph.builder import dtype_of
 from ortgdn.modelfile.in_use import WeightsInUse
 from ortgdn.plain.values import to_array, to_value
 from ortgdn.reference.elementwise import Array
-from ortgdn.runtime import Device, create_session, failing_as, quiet_options
+from ortgdn.runtime import Device, create_session, failing_as, quiet_options, spare_memory
 from ortgdn.vision.patches import Patches
 from ortgdn.vision.settings import VisionSettings
 
@@ -34,11 +34,9 @@ class Tower:
             )
         pixel_type, self._grid_type = (dtype_of(inputs[name]) for name in TOWER_INPUTS)
         options = quiet_options(threads)
-        options.enable_mem_pattern = False  # it would keep a plan for every size of picture
+        spare_memory(options, device)
         # The engine's steps run beside it.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if device == "cuda":  # the arena grows by doubling
-            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         self._weights = WeightsInUse()
         with (
             self._weights.loading(model, mapped=device == "cpu"),

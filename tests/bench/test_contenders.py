@@ -11,10 +11,10 @@ from ortgdn import reference
 from ortgdn.bench import ops, peers
 from ortgdn.bench.sessions import Memory, layered_model
 from ortgdn.bench.workloads import CONV_WIDTH, HEAD_SIZE, KEY_HEADS, Size, Tensor
-from ortgdn.plain.values import run
 from ortgdn.reference.elementwise import l2_normalize, sigmoid, softplus
 from ortgdn.runtime import create_session
 from ortgdn.verify.outputs import relative_error
+from support.decoders import run
 
 SHAPES = [(2, 1, 0), (2, 8, 7), (2, 200, 0)]
 

@@ -1,1 +1,1 @@
-from support.generation import small, trained  # noqa: F401
+from support.generation import small  # noqa: F401

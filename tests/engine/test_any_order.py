@@ -20,7 +20,7 @@ from ortgdn.engine import loading
 from ortgdn.generate.sampling import Draft
 from support.checkpoints import random_checkpoint
 from support.drafters import add_random_mtp, random_dflash
-from support.engines import alone, assert_no_leak, finish
+from support.engines import alone, assert_no_leak, finish, has_recorded
 
 SETTINGS = [
     {},
@@ -138,7 +138,7 @@ def test_any_order(folders, device, draft, monkeypatch):
     )
     assert seen["cached"] > 200
     assert engine.statistics().preemptions > 3
-    assert (engine.runner.replays > 0) == (device == "cuda")
+    assert has_recorded(engine) == (device == "cuda")
 
 
 @pytest.mark.parametrize("draft", [None, "mtp"])

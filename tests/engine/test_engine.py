@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import ortgdn
-from ortgdn.engine import loading
+from ortgdn.engine import sizing
 from ortgdn.engine.execution.device import Cpu
 from support.checkpoints import random_checkpoint
 from support.decoders import BareDecoder
@@ -195,7 +195,7 @@ def test_memory_is_flat_over_ten_thousand_requests(small):
 @pytest.mark.parametrize(("states", "lanes"), [(0, 1), (12, 8), (10**6, 32)])
 def test_lanes_are_chosen_by_memory(small, monkeypatch, states, lanes):
     slot_bytes = ortgdn.Engine(small / "target", threads=1).runner._spec.row_bytes("slots")
-    monkeypatch.setattr(loading, "_TOKENS_A_LANE", 1)
+    monkeypatch.setattr(sizing, "_TOKENS_A_LANE", 1)
     monkeypatch.setattr(Cpu, "free_bytes", lambda self: 4 * states * slot_bytes)
     chosen = ortgdn.Engine(small / "target", lanes=None, threads=1)
     assert chosen.lanes == lanes <= chosen.statistics().slots

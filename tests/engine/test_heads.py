@@ -15,7 +15,7 @@ from support.checkpoints import (
     transformers_model,
 )
 from support.drafters import add_random_mtp, add_tensors, drafts_of, random_dflash
-from support.engines import alone
+from support.engines import alone, has_recorded
 
 
 @pytest.fixture(scope="module", params=["mtp", "dflash", "dflash2"])
@@ -67,7 +67,7 @@ def test_other_exports_still_draft_well(trained_head, test_data, device, tmp_pat
         engine, [case["prompt"] for case in greedy_cases(test_data)], max_new_tokens=64
     )
     assert sum(len(drafts) for _, drafts in runs) < 0.7 * 3 * 64
-    assert (engine.runner.replays > 0) == (device == "cuda")
+    assert has_recorded(engine) == (device == "cuda")
 
 
 def test_sampling_gives_the_text_of_the_target_alone(trained_head, test_data, tmp_path):

@@ -15,7 +15,7 @@ from ortgdn.generate.sampling import Draft
 from ortgdn.modelfile.in_use import QueuedReads
 from support.checkpoints import copy_of, random_ids
 from support.decoders import BareDecoder
-from support.engines import finish
+from support.engines import finish, has_recorded
 from support.ngrams import ngram_checkpoint
 from support.op_ngrams import EOS
 from support.op_runner import needs_stock_ops
@@ -72,7 +72,7 @@ def test_overlapped_steps_hash_the_token_that_the_host_has_not_seen(folder, stoc
     requests = [engine.add(TEXT[:length], **REPLY) for length in (1, 2, 3, 30)]
     finish(engine)
     assert_right(stock, *requests)
-    assert (engine.runner.replays > 0) == (device == "cuda")
+    assert has_recorded(engine) == (device == "cuda")
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -15,7 +15,7 @@ from ortgdn.folder import ModelFolder
 from ortgdn.graph.builder import END, Builder
 from support.checkpoints import copy_of, random_checkpoint, random_ids
 from support.decoders import BareDecoder
-from support.engines import finish, forcing
+from support.engines import finish, forcing, has_recorded
 
 
 def assert_logprobs(folder, ids, logits, tolerance, **options):
@@ -56,7 +56,7 @@ def test_our_exports(device, tmp_path, choices):
         1e-4 if device == "cpu" and "dtype" not in choices else 3e-2 if "dtype" in choices else 3e-3
     )
     engine = assert_logprobs(tmp_path / "model", ids, logits, tolerance)
-    assert (engine.runner.replays > 0) == (device == "cuda")
+    assert has_recorded(engine) == (device == "cuda")
 
 
 @pytest.mark.parametrize(

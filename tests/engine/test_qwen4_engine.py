@@ -9,10 +9,9 @@ import ortgdn
 from ortgdn.bench.model import time_rounds
 from ortgdn.bench.traffic import Traffic
 from ortgdn.folder import LAYER_OUTPUT, ROTARY_TABLES, ModelFolder
-from ortgdn.plain.values import run
 from ortgdn.runtime import create_session
 from support.checkpoints import random_ids
-from support.decoders import BareDecoder
+from support.decoders import BareDecoder, run
 from support.drafters import drafts_of, random_dflash
 from support.engines import alone, assert_no_leak, finish
 from support.op_runner import needs_stock_ops

@@ -14,9 +14,9 @@ import ortgdn
 from ortgdn import compare, modelfile
 from ortgdn.fusing.report import fuse_in_place
 from ortgdn.passes import Options
-from ortgdn.plain.values import run
 from ortgdn.runtime import CUDA_PROVIDER, create_session
 from support.checkpoints import random_checkpoint
+from support.decoders import run
 from support.folders import contents
 from support.fusing import (
     assert_close,

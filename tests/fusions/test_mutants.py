@@ -14,9 +14,9 @@ import onnx_ir as ir
 import pytest
 
 from ortgdn.plain.interface import Interface, StepSizes
-from ortgdn.plain.values import run
 from ortgdn.runtime import create_session
 from ortgdn.verify.outputs import relative_error
+from support.decoders import run
 from support.fusing import fused, statuses
 from support.mutants import Mutant
 from support.source_graphs import Source

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ortgdn
-from ortgdn.generate.sampling import Draft, Sampling, draw
+from ortgdn.generate.sampling import Draft
+from ortgdn.reference.sampling import distribution
 from support.decoders import BareDecoder
 from support.statistics import assert_distributed_as
 
@@ -23,7 +24,7 @@ from support.statistics import assert_distributed_as
     ],
 )
 def test_distribution(settings, expected):
-    actual = Sampling(**settings).distribution(np.log([0.1, 0.4, 0.2, 0.3]))
+    actual = distribution(np.log([0.1, 0.4, 0.2, 0.3]), **settings)
     np.testing.assert_allclose(actual, expected, atol=1e-12)
 
 
@@ -50,13 +51,13 @@ class Biased(AlwaysGreedy):
         drafts = super().propose(requests, counts)
         for lane, draft in drafts.items():
             odds = 0.8 * np.eye(264)[draft.tokens[0]] + 0.2 * np.eye(264)[263]
-            drafts[lane] = Draft([draw(odds, requests[lane].random)], [odds])
+            drafts[lane] = Draft([int(requests[lane].random.choice(264, p=odds))], [odds])
         return drafts
 
 
 @pytest.mark.parametrize("draft", [None, "fixed", "sampled", "drafter"])
 def test_sequences_follow_the_target(small, draft):
-    sampling, prompt, length = Sampling(temperature=0.1, top_k=2), "abab", 4
+    sampling, prompt, length = {"temperature": 0.1, "top_k": 2}, "abab", 4
     decoder = BareDecoder(small / "target", library=False)
     drafter = {
         "fixed": AlwaysGreedy(decoder),
@@ -72,11 +73,11 @@ def test_sequences_follow_the_target(small, draft):
             (*path, token): probability * p
             for path, probability in paths.items()
             for logits in decoder.in_pieces([[*generator.tokenizer.encode(prompt), *path]], [])[0]
-            for token, p in enumerate(sampling.distribution(logits))
+            for token, p in enumerate(distribution(logits, **sampling))
             if p
         }
     generation = generator.generate(
-        [prompt] * 1000, max_new_tokens=length, temperature=0.1, top_k=2, seed=1, stop_tokens=()
+        [prompt] * 1000, max_new_tokens=length, seed=1, stop_tokens=(), **sampling
     )
     assert_distributed_as([tuple(result.tokens) for result in generation.results], paths)
     assert draft is None or 1.2 < generation.mean_accepted_length < 2.9

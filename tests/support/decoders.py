@@ -1,8 +1,11 @@
 """Running an exported decoder as a user would, in a bare `InferenceSession`."""
 
+import dataclasses
+
 import numpy as np
 
 from ortgdn.plain.decoder import PlainDecoder
+from ortgdn.plain.values import to_array, to_value
 
 
 class BareDecoder(PlainDecoder):
@@ -12,8 +15,13 @@ class BareDecoder(PlainDecoder):
         super().__init__(folder / "model.onnx", device, library=library)
 
     def reset(self, batch=1, cache=0):
-        super().reset(batch, cache)
+        """The attention cache grows, unless `cache` gives it a size."""
+        super().reset(batch)
+        self._cache = cache
         return self
+
+    def _sizes(self, length, given):
+        return dataclasses.replace(super()._sizes(length, given), cache=self._cache)
 
     def __call__(self, ids, new_mask=None, *, whole_mask=None):
         given = self.token_inputs(ids, new_mask)
@@ -37,3 +45,10 @@ class BareDecoder(PlainDecoder):
         while len(tokens) < count:
             tokens.append(int(self([tokens[-1:]])[0, -1].argmax()))
         return tokens
+
+
+def run(session, feed):
+    """`session.run` for every output, which also takes bfloat16."""
+    inputs = {name: to_value(array) for name, array in feed.items()}
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, map(to_array, session.run_with_ort_values(names, inputs)), strict=True))

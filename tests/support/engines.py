@@ -45,3 +45,8 @@ def alone(folder, **options):
         return request.new_tokens
 
     return tokens
+
+
+def has_recorded(engine):
+    """Whether steps of any shape now run as a CUDA graph."""
+    return any(plan.replay for plan in engine.runner._plans.values())

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from ortgdn.fusing.report import fuse_in_place
 from ortgdn.passes import Options
-from ortgdn.plain.values import run
 from ortgdn.runtime import create_session
 from ortgdn.verify.feeds import read_feeds
 from ortgdn.verify.outputs import relative_error
+from support.decoders import run
 
 
 def fused(proto, **options):

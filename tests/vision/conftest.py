@@ -1,6 +1,9 @@
+import collections
+
 import pytest
 
 import ortgdn
+from ortgdn.engine.seeing.encoder import Encoder
 from support.drafters import random_dflash
 from support.vision import recorded_cases, seeing_checkpoint
 
@@ -40,3 +43,17 @@ def recorded(test_data, device, tmp_path_factory):
     source, cases = recorded_cases(test_data)
     out = tmp_path_factory.mktemp("recorded")
     return ortgdn.export(source, out, device=device, dtype="fp32").folder, cases
+
+
+@pytest.fixture
+def tower_runs(monkeypatch):
+    """Gives the number of pictures for which an engine's tower has made rows in this test."""
+    counts, encode = collections.Counter(), Encoder._encode
+
+    def counting(encoder, *given):
+        rows = encode(encoder, *given)
+        counts[encoder] += 1
+        return rows
+
+    monkeypatch.setattr(Encoder, "_encode", counting)
+    return lambda engine: counts[engine.encoder]

@@ -114,7 +114,7 @@ def test_generate_shows_images_and_videos(model, plain, tmp_path):
     assert json.loads(result.stdout)["results"][0]["tokens"] == expected.new_tokens
 
 
-def test_chat_keeps_its_images_in_the_history(model, tmp_path, monkeypatch):
+def test_chat_keeps_its_images_in_the_history(model, tmp_path, monkeypatch, tower_runs):
     scripted = Server(engine_on(model), "")
     monkeypatch.setattr(ortgdn, "Engine", lambda *_, **__: scripted.engine)
     (file := tmp_path / "my photo.png").write_bytes(PNG)
@@ -124,11 +124,11 @@ def test_chat_keeps_its_images_in_the_history(model, tmp_path, monkeypatch):
     assert CliRunner().invoke(app, line, typed, catch_exceptions=False).exit_code == 0
     assert [picture.grid for picture in scripted.last.pictures.values()] == [(2, 2), (2, 3)]
     assert "<|vision_end|>Two" in scripted.last_prompt()
-    assert scripted.engine.encoder.runs == 2
+    assert tower_runs(scripted.engine) == 2
     assert "cannot read" in str(CliRunner().invoke(app, line, "/image gone.png\n").exception)
 
 
-def test_each_api_shows_images_in_user_and_tool_messages(server, plain):
+def test_each_api_shows_images_in_user_and_tool_messages(server, plain, tower_runs):
     other = data_url(noise(1))
     calls = [{"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
     chat = [
@@ -156,9 +156,9 @@ def test_each_api_shows_images_in_user_and_tool_messages(server, plain):
     create, options = server.client.responses.create, {"max_output_tokens": 8, **GREEDY}
     response = create(model="m", input=items, **options)
     assert server.last.tokens == expected
-    runs = server.engine.encoder.runs
+    runs = tower_runs(server.engine)
     create(model="m", input="More", previous_response_id=response.id, **options)
-    assert (len(server.last.pictures), server.engine.encoder.runs) == (2, runs)
+    assert (len(server.last.pictures), tower_runs(server.engine)) == (2, runs)
 
     def block(url):
         source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
@@ -277,7 +277,7 @@ def test_by_default_the_server_reads_no_file_and_fetches_no_url(server, host, tm
     assert not host.asked
 
 
-def test_an_operator_may_allow_a_folder_and_hosts(model, host, tmp_path):
+def test_an_operator_may_allow_a_folder_and_hosts(model, host, tmp_path, tower_runs):
     (media := tmp_path / "media").mkdir()
     for file in (media / "a.png", tmp_path / "private.png"):
         file.write_bytes(PNG)
@@ -287,7 +287,7 @@ def test_an_operator_may_allow_a_folder_and_hosts(model, host, tmp_path):
     with serve(model, settings) as server:
         for source in ("a.png", (media / "a.png").as_uri(), f"{base}/a", f"{base}/to/{base}/a"):
             server.chat([user(shown(source))], max_tokens=1)
-        assert server.engine.encoder.runs == 1
+        assert tower_runs(server.engine) == 1
         for source, words in {
             **dict.fromkeys(("../private.png", "../gone.png", "link.png"), "not under"),
             (tmp_path / "private.png").as_uri(): "not under",

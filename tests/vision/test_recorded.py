@@ -55,18 +55,18 @@ def test_alone_whole_and_in_chunks(recorded, tolerance, chunk):
 
 
 @pytest.mark.parametrize("chunk", [None, 7])
-def test_in_one_batch_and_then_from_the_cache(recorded, tolerance, chunk, monkeypatch):
+def test_in_one_batch_and_then_from_the_cache(recorded, tolerance, chunk, monkeypatch, tower_runs):
     """These prompts are too short for a checkpoint to pay, so they get one before their end."""
     monkeypatch.setattr(scheduler, "mark_prompt", lambda seat, *_: seat.marks.add(seat.length - 1))
     folder, cases = recorded
     engine = engine_on(folder, prefill_chunk=chunk, overlap=True, state_slots=99)
     run(engine, cases, tolerance, together=True)
     engine.sight.forget()
-    runs = engine.encoder.runs
+    runs = tower_runs(engine)
     monkeypatch.setattr(scheduler, "mark_prompt", lambda *_: None)
     for request in run(engine, cases, tolerance, together=True).values():
         assert request.cached_tokens == request.prompt_length - 1
-    assert engine.encoder.runs == runs
+    assert tower_runs(engine) == runs
 
 
 def test_through_the_openai_package(recorded):

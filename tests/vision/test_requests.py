@@ -71,7 +71,7 @@ def test_equal_tokens_with_other_pixels_have_other_answers(expected):
     ids=str,
 )
 def test_lanes_chunks_the_cache_and_drafters_change_nothing(
-    folder, expected, tolerance, options, monkeypatch
+    folder, expected, tolerance, options, monkeypatch, tower_runs
 ):
     monkeypatch.setitem(_LONG_PROMPT, "cuda", _LONG_PROMPT["cpu"])
     options = {name: folder if value == "itself" else value for name, value in options.items()}
@@ -83,13 +83,13 @@ def test_lanes_chunks_the_cache_and_drafters_change_nothing(
         for request, alone in zip(requests, expected, strict=True):
             assert_same(request, alone, tolerance)
     assert requests[-1].cached_tokens > len(LONG)
-    assert engine.encoder.runs == 6
+    assert tower_runs(engine) == 6
     assert_no_leak(engine.scheduler)
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_a_preempted_request_resumes_at_its_own_positions(
-    folder, expected, tolerance, prefix_cache
+    folder, expected, tolerance, prefix_cache, tower_runs
 ):
     engine = engine_on(folder, prefill_chunk=16, prefix_cache=prefix_cache)
     requests = [ask(engine, chat, max_new_tokens=24) for chat in CHATS]
@@ -102,27 +102,29 @@ def test_a_preempted_request_resumes_at_its_own_positions(
     finish(engine)
     for request, alone in zip(requests, expected, strict=True):
         assert_same(request, alone, tolerance)
-    assert engine.encoder.runs == 6
+    assert tower_runs(engine) == 6
 
 
-def test_later_turns_reuse_the_state_and_never_run_the_tower_again(folder, plain, tolerance):
+def test_later_turns_reuse_the_state_and_never_run_the_tower_again(
+    folder, plain, tolerance, tower_runs
+):
     engine, chat = engine_on(folder), [user(LONG)]
     spared = answered(engine, chat).prompt_length
     for message, runs in ((user(encoded(noise(0)), "?"), 1), (user("?"), 1), (user(noise(1)), 2)):
         chat += [{"role": "assistant", "content": "Yes."}, message]
         engine.sight.forget()  # as when other images have taken the room of these
         assert_same(request := answered(engine, chat), answered(plain, chat), tolerance)
-        assert (request.cached_tokens, engine.encoder.runs) == (spared, runs)
+        assert (request.cached_tokens, tower_runs(engine)) == (spared, runs)
         spared = request.prompt_length
 
 
-def test_rows_are_shared_by_content_and_within_a_salt(folder):
+def test_rows_are_shared_by_content_and_within_a_salt(folder, tower_runs):
     engine, image = engine_on(folder), noise(0)
     for text, source in enumerate((image, encoded(image), encoded(image, "BMP"), np.array(image))):
         answered(engine, [user(str(text), source)])
-    assert engine.encoder.runs == 1
+    assert tower_runs(engine) == 1
     answered(engine, [user(image)], cache_salt="another user")
-    assert engine.encoder.runs == 2
+    assert tower_runs(engine) == 2
 
 
 def test_no_placeholder_is_drafted(folder):
@@ -175,7 +177,7 @@ def test_no_graph_is_recorded_beside_the_tower(folder, held, monkeypatch):
         engine.step()
 
 
-def test_an_aborted_request_costs_no_more_of_the_tower(folder, held):
+def test_an_aborted_request_costs_no_more_of_the_tower(folder, held, tower_runs):
     engine = engine_on(folder)
     request = ask(engine, [user(VIDEO, noise(7))])
     engine.step()
@@ -183,7 +185,7 @@ def test_an_aborted_request_costs_no_more_of_the_tower(folder, held):
     finish(engine)
     held.set()
     assert answered(engine, [user(noise(8))]).finish_reason == "length"
-    assert (request.finish_reason, engine.encoder.runs) == ("abort", 1)
+    assert (request.finish_reason, tower_runs(engine)) == ("abort", 1)
     assert_no_leak(engine.scheduler)
 
 

@@ -15,6 +15,7 @@ from ortgdn.folder import BLOCK_TOKENS, CACHE_NAME, HEAD_FILES, LAYER_OUTPUT, Mo
 from ortgdn.fusions.packing.spec import Form, PoolSpec
 from ortgdn.fusions.pipeline import product_passes
 from ortgdn.graph.builder import dims_of, dtype_of
+from ortgdn.graph.editing import weight_to_input
 
 _REMEDIES = {
     "mtp": "export a checkpoint that has an MTP head, without --no-mtp",
@@ -68,9 +69,7 @@ class HeadGraphs:
             tensor = graph.initializers[name].const_value
             if isinstance(tensor, ir.ExternalTensor):
                 self._weights[name] = self._weights.get(name) or self._upload(tensor)
-                value = graph.initializers.pop(name)
-                value.const_value = None
-                graph.inputs.append(value)
+                weight_to_input(graph, name)
         session = Session(model, self._device, threads, on_host)
         session.bind(self._weights, keep=self._memory)
         return session

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.engine.execution.device import Cpu, Tensor
+from ortgdn.graph.editing import weight_to_input
 from ortgdn.modelfile.in_use import QueuedReads, open_weights
 
 
@@ -29,8 +30,6 @@ class HostWeights:
                 data = np.memmap(stream, np.uint8, "r", tensor.offset or 0, (tensor.nbytes,))
             maps.append(data)
             self.tensors[name] = Tensor(tensor.dtype, tensor.shape.numpy(), data.ctypes.data)
-            value = graph.initializers.pop(name)
-            value.const_value = None
-            graph.inputs.append(value)
+            weight_to_input(graph, name)
         if maps:  # a step that was never collected may still be reading
             weakref.finalize(self, lambda _: device.wait(), maps)

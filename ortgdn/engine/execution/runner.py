@@ -94,8 +94,6 @@ class ModelRunner:
         """`rows` has the number of blocks and of slots."""
         self._session, self._spec, self._device, self._sequel = session, spec, device, sequel
         self.writer = InputWriter(spec.vocab_size, verifies=spec.verifies, pads=device.queues)
-        self.replays = 0
-        """Steps that ran as a CUDA graph."""
         self._plans: dict[tuple[int, ...], _Plan] = {}
         self._words = WordBuffer(device)
         self._chosen: dict[Seat, int] = {}
@@ -178,7 +176,6 @@ class ModelRunner:
                     self._device.quiet.release()
             else:
                 plan.runs -= 1  # a step does not wait for the vision tower
-        self.replays += plan.replay is not None
         (plan.replay or work)()
 
     def _queue(self, plan: _Plan, max_length: int, short_requests: tuple[int, int]) -> None:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ortgdn.engine.keys import WORD, Key, key_of
+from ortgdn.engine.keys import ENTRY, Key, key_of
 from ortgdn.errors import OrtgdnError
 from ortgdn.tokenizer import Tokenizer
 
@@ -56,5 +56,5 @@ def _borders(tokenizer: Tokenizer, role: str) -> tuple[str, str]:
 
 
 def _end(border: Key, start: int) -> int:
-    found = border and start >= 0 and not start % WORD
-    return (start + len(border)) // WORD if found else 0
+    found = border and start >= 0 and not start % ENTRY
+    return (start + len(border)) // ENTRY if found else 0

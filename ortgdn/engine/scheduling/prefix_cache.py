@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ortgdn.engine.keys import WORD, Key, shared_length
+from ortgdn.engine.keys import ENTRY, Key, shared_length
 from ortgdn.engine.scheduling.pools import Pool
 
 
@@ -33,13 +33,13 @@ class Match(NamedTuple):
 class _Node:
     parent: "_Node | None"
     label: bytes
-    """Its key among its parent's children: its edge's first word, or at a root the salt."""
+    """Its key among its parent's children: its edge's first entry, or at a root the salt."""
     edge: Key = b""
     children: dict[bytes, "_Node"] = field(default_factory=dict)
     state: CachedState | None = None
 
     def adopt(self, child: "_Node", edge: Key) -> "_Node":
-        child.parent, child.label, child.edge = self, edge[:WORD], edge
+        child.parent, child.label, child.edge = self, edge[:ENTRY], edge
         self.children[child.label] = child
         return child
 
@@ -56,7 +56,7 @@ class PrefixCache:
         if not (root := self._roots.get(salt)):
             return Match([], 0)
         node, at, states = _descend(root, key)
-        return Match(states, at // WORD + _shared_with_child(node, key, at))
+        return Match(states, at // ENTRY + _shared_with_child(node, key, at))
 
     def touch(self, state: CachedState) -> None:
         self.states.move_to_end(state)
@@ -64,15 +64,15 @@ class PrefixCache:
     def add(self, salt: bytes, key: Key, slot: int, blocks: Sequence[int]) -> CachedState:
         """`key` must not have a checkpoint yet."""
         node, at, _ = _descend(self._roots.setdefault(salt, _Node(None, salt)), key)
-        if shared := _shared_with_child(node, key, at) * WORD:
-            child = node.children[key[at : at + WORD]]
+        if shared := _shared_with_child(node, key, at) * ENTRY:
+            child = node.children[key[at : at + ENTRY]]
             node, at = node.adopt(_Node(None, b""), child.edge[:shared]), at + shared
             node.adopt(child, child.edge[shared:])
         if at < len(key):
             node = node.adopt(_Node(None, b""), key[at:])
         self._slots.share([slot])
         self._blocks.share(blocks)
-        node.state = state = CachedState(len(key) // WORD, slot, blocks)
+        node.state = state = CachedState(len(key) // ENTRY, slot, blocks)
         self.states[state] = node
         return state
 
@@ -104,7 +104,7 @@ class PrefixCache:
 def _descend(node: _Node, key: Key) -> tuple[_Node, int, list[CachedState]]:
     """The deepest node that `key` starts with, its depth in bytes, and the states on the way."""
     at, states = 0, []
-    while (child := node.children.get(key[at : at + WORD])) and key.startswith(child.edge, at):
+    while (child := node.children.get(key[at : at + ENTRY])) and key.startswith(child.edge, at):
         node, at = child, at + len(child.edge)
         if node.state:
             states.append(node.state)
@@ -112,5 +112,5 @@ def _descend(node: _Node, key: Key) -> tuple[_Node, int, list[CachedState]]:
 
 
 def _shared_with_child(node: _Node, key: Key, at: int) -> int:
-    child = node.children.get(key[at : at + WORD])
+    child = node.children.get(key[at : at + ENTRY])
     return shared_length(memoryview(key)[at:], child.edge) if child else 0

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ortgdn.engine.keys import WORD, Key, shared_length
+from ortgdn.engine.keys import ENTRY, Key, shared_length
 from ortgdn.engine.request import Request
 from ortgdn.engine.scheduling.batch import NO_DRAFT, UNSEEN, Batch, Copy, Piece, Seat
 from ortgdn.engine.scheduling.marks import LEAST_GAIN, mark, mark_prompt
@@ -192,7 +192,7 @@ class Scheduler:
         while states and states[-1].length > usable:
             states.pop()
         cached = states[-1].length if states else 0
-        opening = prompt.key[: (cached + LEAST_GAIN) * WORD]
+        opening = prompt.key[: (cached + LEAST_GAIN) * ENTRY]
         for leader in self._prefilling:
             theirs = leader.request.prompt_key
             if theirs.salt == prompt.salt and theirs.key.startswith(opening):

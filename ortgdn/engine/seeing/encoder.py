@@ -23,11 +23,9 @@ _encoders: "weakref.WeakSet[Encoder]" = weakref.WeakSet()
 class Encoder:
     """It gives pictures their rows, one at a time. The tower loads for the first."""
 
-    def __init__(self, sight: Sight, device: Cpu, threads: int | None, row_size: int) -> None:
+    def __init__(self, sight: Sight, device: Cpu, threads: int | None) -> None:
         self._sight, self._device, self._threads = sight, device, threads
-        self._row_size = row_size
         self.tower: Tower | None = None
-        self.runs = 0
         self._changed = threading.Condition()
         self._wanted: Sequence[Sequence[Picture]] = ()
         self._failures: dict[Picture, str] = {}
@@ -101,8 +99,7 @@ class Encoder:
         with self._device.quiet:
             self.tower = self.tower or self._sight.load_tower(self._device.name, self._threads)
             rows = self.tower(picture.pixels, options)
-        self.runs += 1
-        if rows.shape != (wanted := (picture.tokens, self._row_size)):
+        if rows.shape != (wanted := (picture.tokens, self._sight.row_size)):
             raise OrtgdnError(
                 f"the vision tower gives {list(rows.shape)} values where the model takes "
                 f"{list(wanted)}: use the tower and the settings that came with the model"

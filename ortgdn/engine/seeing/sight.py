@@ -40,12 +40,14 @@ class Sight:
         cache_bytes: int,
     ) -> None:
         self._folder, self._placeholders = folder.absolute(), Placeholders(tokenizer)
-        self._row_size, self._max_pixels = row_size or 0, max_pixels
+        self.row_size = row_size or 0
+        """Of the model's embeddings. 0 if rows cannot replace them."""
+        self._max_pixels = max_pixels
         file = self._folder.tower
         self._version = version_of(file) if file and file.is_file() else None
         self._lock = threading.Lock()
         self._recent: cachetools.LRUCache[tuple[bytes, bytes], Sequence[Picture]]
-        self._recent = cachetools.LRUCache(cache_bytes, functools.partial(_bytes, self._row_size))
+        self._recent = cachetools.LRUCache(cache_bytes, functools.partial(_bytes, self.row_size))
         self._alive: weakref.WeakValueDictionary[tuple[bytes, bytes], Picture]
         self._alive = weakref.WeakValueDictionary()
 
@@ -135,7 +137,7 @@ class Sight:
 
     def _require_tower(self) -> None:
         file = self._folder.tower
-        if file is None or not self._row_size:
+        if file is None or not self.row_size:
             raise OrtgdnError(
                 "the model has no vision tower, and so reads no images or video: export a "
                 "checkpoint that has one, without --no-vision"

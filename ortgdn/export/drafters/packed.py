@@ -14,6 +14,7 @@ from ortgdn.fusions.attention.layer import Attention, Heads, Rotation
 from ortgdn.fusions.indexer.layer import PACKED_PLANES
 from ortgdn.graph.builder import Dim, dims_of, dtype_of, typed
 from ortgdn.graph.dtypes import FLOAT, INT32
+from ortgdn.graph.editing import weight_to_input
 from ortgdn.schemas import DOMAIN
 
 _CACHES = ("past_key", "past_value")
@@ -131,6 +132,4 @@ class PackedGraph(Graph):
         for name in [
             n for n in graph.initializers if any(n in o.model.graph.initializers for o in owners)
         ]:
-            value = graph.initializers.pop(name)
-            value.const_value = None
-            graph.inputs.append(value)
+            weight_to_input(graph, name)

@@ -7,7 +7,7 @@ from ortgdn.tokenizer import Tokenizer
 from ortgdn.tokenizer.stream import TextStream
 
 
-class Reply:
+class ReplyText:
     """Without stop strings, no step depends on the text, so tokens are decoded only by `news`."""
 
     def __init__(self, tokenizer: Tokenizer, stops: list[str]) -> None:
