@@ -8,7 +8,7 @@ class OrtgdnError(Exception):
 class ContextFull(OrtgdnError):
     """A prompt leaves no room for a reply."""
 
-    def __init__(self, tokens: int, context: int, remedy: str) -> None:
+    def __init__(self, tokens: int, context: int, remedy: str = "shorten it") -> None:
         super().__init__(tokens, context, remedy)
         self.tokens, self.context, self.remedy = tokens, context, remedy
 
