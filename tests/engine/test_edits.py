@@ -14,7 +14,7 @@ import ortgdn
 from ortgdn import modelfile, passes
 from support.checkpoints import copy_of, random_checkpoint
 from support.edits import edit
-from support.engines import finish
+from support.engines import finish, log_softmax
 
 PROMPT, NEW = np.random.default_rng(1).integers(250, size=12).tolist(), 14
 
@@ -69,7 +69,7 @@ def verdict(folder):
         if best - second < 1e-3:  # a tie may fall either way
             break
         assert chosen.token == row.argmax(), f"token {step}"
-        assert chosen.logprob == pytest.approx(best - np.logaddexp.reduce(row), abs=1e-2)
+        assert chosen.logprob == pytest.approx(log_softmax(row).max(), abs=1e-2)
     return "agrees"
 
 

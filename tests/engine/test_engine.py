@@ -11,7 +11,7 @@ from ortgdn.engine import sizing
 from ortgdn.engine.execution.device import Cpu
 from support.checkpoints import random_checkpoint
 from support.decoders import BareDecoder
-from support.engines import alone, assert_no_leak, finish, forcing
+from support.engines import alone, assert_no_leak, finish, forcing, log_softmax
 from support.memory import needs_proc, resident_bytes
 
 
@@ -32,7 +32,7 @@ def run(engine, prompt, **options):
 def test_logprobs_are_the_model_s(engine, small):
     request = run(engine, "abc", temperature=0.7, top_k=9, seed=0, logprobs=3, max_new_tokens=12)
     logits = BareDecoder(small / "target").in_pieces([request.tokens], [3, *[1] * 11])[0]
-    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    expected = log_softmax(logits)
     assert [each.token for each in request.logprobs] == request.new_tokens
     for each, row in zip(request.logprobs, expected[-13:], strict=False):
         assert each.logprob == pytest.approx(row[each.token], abs=1e-4)

@@ -7,7 +7,7 @@ import ortgdn
 from ortgdn import modelfile
 from support.checkpoints import random_ids
 from support.decoders import BareDecoder
-from support.engines import assert_no_leak, finish
+from support.engines import assert_alternatives, assert_no_leak, finish
 from support.op_runner import needs_stock_ops
 from support.qwen4 import random_model
 
@@ -29,9 +29,7 @@ def stock(folder, device):
 def assert_as_stock(request, stock, device):
     for n, chosen in enumerate(request.logprobs):
         logits = stock.reset()([request.tokens[: n - len(request.logprobs)]])[0, -1].astype(float)
-        tokens, logprobs = zip(*chosen.alternatives, strict=True)
-        expected = (logits - np.logaddexp.reduce(logits))[list(tokens)]
-        np.testing.assert_allclose(logprobs, expected, atol=ERROR[device])
+        assert_alternatives(chosen, logits, ERROR[device])
 
 
 def add(engine, prompt, count=3):

@@ -14,11 +14,11 @@ import pytest
 
 import ortgdn
 from ortgdn import modelfile, schemas
-from ortgdn.generate.sampling import Draft
 from ortgdn.graph.builder import END, Builder, typed
 from ortgdn.schemas import onnx_shapes
 from support.checkpoints import copy_of, random_ids
 from support.decoders import BareDecoder
+from support.engines import RightUpToAPoint
 
 DOMAIN, FLOAT = schemas.CONTRIB_DOMAIN, ir.DataType.FLOAT
 SCHEMA = f"""
@@ -124,17 +124,6 @@ def declare(tmp_path, monkeypatch):
 
 
 def test_drafts_are_undone_and_prefixes_cached(small, tmp_path, declare):
-    class RightUpToAPoint:
-        def prepare(self, lanes, capacity):
-            pass
-
-        def propose(self, requests, counts):
-            return {lane: self.guess(r, counts[lane]) for lane, r in requests.items()}
-
-        def guess(self, request, count):
-            right, tokens = request.remaining % 5, expected[request.index][-request.remaining :]
-            return Draft([token + (i >= right) & 255 for i, token in enumerate(tokens[:count])])
-
     opening = random_ids(1, 150)[0].tolist()
     prompts = [[*opening, token, token] for token in range(3)]
     decoder = BareDecoder(with_running_sum(small, tmp_path / "stock", as_op=False))
@@ -145,7 +134,8 @@ def test_drafts_are_undone_and_prefixes_cached(small, tmp_path, declare):
     with pytest.raises(ortgdn.OrtgdnError, match=r"RunningSum node .* is not known"):
         ortgdn.Engine(folder)
     declare(SCHEMA)
-    generator = ortgdn.Generator(folder, draft=RightUpToAPoint(), prefill_chunk=64, overlap=True)
+    drafter = RightUpToAPoint(lambda r: expected[r.index], lambda r: r.remaining % 5)
+    generator = ortgdn.Generator(folder, draft=drafter, prefill_chunk=64, overlap=True)
     generation = generator.generate(prompts, max_new_tokens=30, stop_tokens=())
     assert [result.tokens for result in generation.results] == expected
     assert [result.cached_tokens for result in generation.results] == [0, 150, 150]

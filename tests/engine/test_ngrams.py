@@ -11,11 +11,10 @@ import pytest
 import ortgdn
 from ortgdn import modelfile
 from ortgdn.fusions.packing.step import PackingPass
-from ortgdn.generate.sampling import Draft
 from ortgdn.modelfile.in_use import QueuedReads
 from support.checkpoints import copy_of, random_ids
 from support.decoders import BareDecoder
-from support.engines import finish, has_recorded
+from support.engines import RightUpToAPoint, finish, has_recorded, log_softmax
 from support.ngrams import ngram_checkpoint
 from support.op_ngrams import EOS
 from support.op_runner import needs_stock_ops
@@ -44,27 +43,9 @@ def stock(source):
 def assert_right(stock, *requests):
     for request in requests:
         logits = stock.in_pieces([request.tokens[:-1]], [])[0, -len(request.new_tokens) :]
-        best = logits.max(axis=1) - np.logaddexp.reduce(logits, axis=1)
+        best = log_softmax(logits).max(axis=1)
         assert request.new_tokens == logits.argmax(axis=1).tolist()
         np.testing.assert_allclose([each.logprob for each in request.logprobs], best, atol=1e-3)
-
-
-class RightUpToAPoint:
-    """Of seven drafts, it gets 0 to 7 right in turn."""
-
-    def __init__(self, replies):
-        self.replies, self.rounds = replies, 0
-
-    def prepare(self, lanes, capacity):
-        pass
-
-    def propose(self, requests, counts):
-        self.rounds += 1
-        return {lane: self.guess(request, counts[lane]) for lane, request in requests.items()}
-
-    def guess(self, request, count):
-        right = self.replies[request.tokens[0]][-request.remaining :][:count]
-        return Draft([(token + (i >= self.rounds % 8)) % 256 for i, token in enumerate(right)])
 
 
 def test_overlapped_steps_hash_the_token_that_the_host_has_not_seen(folder, stock, device):
@@ -78,7 +59,8 @@ def test_overlapped_steps_hash_the_token_that_the_host_has_not_seen(folder, stoc
 @pytest.mark.parametrize("overlap", [False, True])
 def test_any_number_of_drafts_is_undone_in_prompts_that_started_together(folder, stock, overlap):
     prompts = [TEXT[start : 2 * start + 5] for start in range(4)]
-    drafter = RightUpToAPoint({prompt[0]: stock.greedy(prompt, 50) for prompt in prompts})
+    replies = {prompt[0]: stock.greedy(prompt, 50) for prompt in prompts}
+    drafter = RightUpToAPoint(lambda r: replies[r.tokens[0]], lambda _: drafter.rounds % 8)
     options = {"draft": drafter, "draft_tokens": 7, "fixed_drafts": True, "overlap": overlap}
     engine = ortgdn.Engine(folder, threads=1, **options)
     requests = [engine.add(prompt, **REPLY | {"max_new_tokens": 50}) for prompt in prompts]

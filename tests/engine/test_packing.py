@@ -15,7 +15,7 @@ from ortgdn.folder import ModelFolder
 from ortgdn.graph.builder import END, Builder
 from support.checkpoints import copy_of, random_checkpoint, random_ids
 from support.decoders import BareDecoder
-from support.engines import finish, forcing, has_recorded
+from support.engines import finish, forcing, has_recorded, log_softmax
 
 
 def assert_logprobs(folder, ids, logits, tolerance, **options):
@@ -27,7 +27,7 @@ def assert_logprobs(folder, ids, logits, tolerance, **options):
         forced = {"token_mask": follow, "logprobs": 0, "stop_tokens": (), "max_new_tokens": 30}
         requests.append(engine.add(row[:start], **forced))
     finish(engine)
-    expected = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    expected = log_softmax(logits)
     for row, request in enumerate(requests):
         places = np.arange(30) + request.prompt_length - 1
         wanted = expected[row, places, request.new_tokens]

@@ -13,7 +13,7 @@ from ortgdn.runtime import create_session
 from support.checkpoints import random_ids
 from support.decoders import BareDecoder, run
 from support.drafters import drafts_of, random_dflash
-from support.engines import alone, assert_no_leak, finish
+from support.engines import alone, assert_alternatives, assert_no_leak, finish, log_softmax
 from support.op_runner import needs_stock_ops
 from support.qwen4 import RECORDED, random_model, recorded
 
@@ -41,9 +41,7 @@ def assert_recorded(engine, answers, device):
     finish(engine)
     assert [request.new_tokens for request in requests] == answers["greedy"].tolist()
     for request, logits in zip(requests, last, strict=True):
-        tokens, logprobs = zip(*request.logprobs[0].alternatives, strict=True)
-        expected = (logits - np.logaddexp.reduce(logits))[list(tokens)]
-        np.testing.assert_allclose(logprobs, expected, atol=ERROR[device])
+        assert_alternatives(request.logprobs[0], logits, ERROR[device])
     assert_no_leak(engine.scheduler)
     return requests
 
@@ -56,7 +54,7 @@ def test_recorded_answers_whole_and_in_chunks(exported, device, chunk):
     for ids, logits in zip(answers["ids"], answers["logits"].astype(np.float64), strict=True):
         request = engine.add(ids.tolist(), max_new_tokens=0, prompt_logprobs=0)
         finish(engine)
-        expected = logits[np.arange(len(ids) - 1), ids[1:]] - np.logaddexp.reduce(logits[:-1], 1)
+        expected = log_softmax(logits)[np.arange(len(ids) - 1), ids[1:]]
         scores = [each.logprob for each in request.prompt_logprobs]
         np.testing.assert_allclose(scores, expected, atol=ERROR[device])
 

@@ -9,11 +9,7 @@ import ortgdn
 from ortgdn.engine.scheduling.scheduler import MOST_SCORED
 from support.checkpoints import random_checkpoint, transformers_model
 from support.decoders import BareDecoder
-from support.engines import finish
-
-
-def log_softmax(logits):
-    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+from support.engines import finish, log_softmax
 
 
 def run(engine, prompt, **options):

@@ -8,9 +8,9 @@ import pytest
 import ortgdn
 from ortgdn.engine.scheduling.scheduler import Scheduler
 from ortgdn.generate.drafters import NgramDrafter
-from ortgdn.generate.sampling import Draft
 from support.checkpoints import greedy_cases
 from support.decoders import BareDecoder
+from support.engines import RightUpToAPoint
 
 PROMPTS = ["a", "abcabcabcabc", "The quick brown fox " * 3, "xyz", "0123456789"]
 
@@ -67,20 +67,10 @@ def test_lanes_share_each_step(small):
 @pytest.mark.parametrize("ops", ["mixer", "contrib"])
 @pytest.mark.parametrize("logits", ["last", "all"])
 def test_lanes_accept_different_counts(small, expected, tmp_path, logits, ops):
-    class RightForIndexTokens:
-        def prepare(self, lanes, capacity):
-            pass
-
-        def propose(self, requests, counts):
-            drafts = {}
-            for lane, request in requests.items():
-                tokens = expected[request.index][-request.remaining :][: counts[lane]]
-                drafts[lane] = Draft([t + (i >= request.index) for i, t in enumerate(tokens)])
-            return drafts
-
     choices = {"device": "cpu", "draft_tokens": 4, "logits": logits, "ops": ops}
     ortgdn.export(small / "checkpoint", tmp_path, **choices)
-    generator = ortgdn.Generator(tmp_path, draft=RightForIndexTokens())
+    drafter = RightUpToAPoint(lambda r: expected[r.index], lambda r: r.index)
+    generator = ortgdn.Generator(tmp_path, draft=drafter)
     generation = generator.generate(PROMPTS, max_new_tokens=40, stop_tokens=())
     assert [result.tokens for result in generation.results] == expected
     steps = sum(-(-39 // (index + 1)) for index in range(5))

@@ -5,6 +5,7 @@ import collections
 import numpy as np
 
 import ortgdn
+from ortgdn.generate.sampling import Draft
 
 
 def finish(engine):
@@ -50,3 +51,31 @@ def alone(folder, **options):
 def has_recorded(engine):
     """Whether steps of any shape now run as a CUDA graph."""
     return any(plan.replay for plan in engine.runner._plans.values())
+
+
+def log_softmax(logits):
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+
+
+def assert_alternatives(chosen, logits, tolerance):
+    """Those of a token have the log probabilities that this row of logits gives them."""
+    tokens, found = zip(*chosen.alternatives, strict=True)
+    np.testing.assert_allclose(found, log_softmax(logits)[list(tokens)], atol=tolerance)
+
+
+class RightUpToAPoint:
+    """A drafter that knows each request's `reply`, and gets so many of a round's drafts `right`."""
+
+    def __init__(self, reply, right):
+        self._reply, self._right, self.rounds = reply, right, 0
+
+    def prepare(self, lanes, capacity):
+        pass
+
+    def propose(self, requests, counts):
+        self.rounds += 1
+        return {lane: self._guess(request, counts[lane]) for lane, request in requests.items()}
+
+    def _guess(self, request, count):
+        tokens, right = self._reply(request)[-request.remaining :][:count], self._right(request)
+        return Draft([token ^ (index >= right) for index, token in enumerate(tokens)])

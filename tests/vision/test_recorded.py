@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ortgdn.engine.scheduling import scheduler
-from support.engines import finish
+from support.engines import assert_alternatives, finish
 from support.serving import serve
 from support.vision import ask, engine_on, recorded_cases, tower_inputs
 
@@ -19,9 +19,7 @@ def run(engine, cases, tolerance, *, together):
     for name, request in requests.items():
         case = cases[name]
         assert request.tokens == case["prompt_ids"] + case["tokens"], (name, request.error)
-        tokens, found = zip(*request.logprobs[0].alternatives, strict=True)
-        expected = case["logits"].ravel() - np.logaddexp.reduce(case["logits"].ravel())
-        np.testing.assert_allclose(found, expected[list(tokens)], atol=tolerance, err_msg=name)
+        assert_alternatives(request.logprobs[0], case["logits"].ravel(), tolerance)
     return requests
 
 
