@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgdn import modelfile
+from ortgdn.arguments import require_choice
 from ortgdn.engine.drafting.head_graphs import HeadGraphs
 from ortgdn.engine.drafting.heads import Head
 from ortgdn.engine.execution.device import Cpu
@@ -25,8 +26,8 @@ as it reads it, so there a log gains only by sparing the commit."""
 
 
 def choose_device(folder: ModelFolder, wanted: Device | None) -> Device:
-    if wanted not in (None, "cpu", "cuda"):
-        raise OrtgdnError(f"device is {wanted!r}, but must be cpu or cuda")
+    if wanted is not None:
+        require_choice("device", wanted, Device)
     if wanted == "cuda":
         require_cuda()
     if wanted and folder.device not in (None, wanted):

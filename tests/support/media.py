@@ -13,6 +13,9 @@ def noise(seed, width=96, height=64):
     return Image.fromarray(pixels)
 
 
+VIDEO = {"type": "video", "video": [noise(seed, 64, 64) for seed in range(3)]}
+
+
 def encoded(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()

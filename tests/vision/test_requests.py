@@ -15,12 +15,11 @@ from ortgdn.vision.tower import Tower
 from support.checkpoints import copy_of
 from support.drafters import drafts_of
 from support.engines import assert_no_leak, finish, forcing
-from support.media import encoded, noise
+from support.media import VIDEO, encoded, noise
 from support.vision import IMAGE_PAD, answered, ask, assert_same, engine_on, user
 
 LONG = "Some words that fill more than a block of the cache, and so are worth a checkpoint. "
 SHOWN = "<|vision_start|><|image_pad|><|vision_end|>"
-VIDEO = {"type": "video", "video": [noise(seed, 64, 64) for seed in range(3)]}
 CHATS = [
     [user(noise(0, 256, 192), "What?")],
     [user("Only text")],

@@ -24,7 +24,7 @@ from support.checkpoints import SMALL, copy_of, edit_json
 from support.drafters import add_tensors, drafts_of
 from support.engines import finish
 from support.genai import needs_genai
-from support.media import encoded, noise
+from support.media import VIDEO, encoded, noise
 from support.memory import needs_proc
 from support.qwen4 import EXPERTS, SIZES
 from support.vision import (
@@ -44,7 +44,6 @@ from support.vision import (
     user,
 )
 
-VIDEO = {"type": "video", "video": [noise(seed, 64, 64) for seed in range(3)]}
 CHAT = [user("See ", noise(0, 160, 96), " and ", VIDEO, noise(1, 32, 160), "?")]
 _MOE = {key: value for key, value in EXPERTS.items() if "ngram" not in key}
 FAMILIES = {
