@@ -20,6 +20,7 @@ from ortgdn.fusions.products.matrices import (
     quantised_matrix,
     rows_shape,
 )
+from ortgdn.fusions.products.moe_nodes import SWIGLU
 from ortgdn.fusions.products.rewrite import Decline, ProductPass, Site
 from ortgdn.fusions.products.stock_moe import (
     layout_of,
@@ -44,8 +45,7 @@ from ortgdn.runtime import Device
 
 _MOST_EXPERTS, _MOST_ACTIVE = 1024, schemas.ops()[EXPERTS].most("k")
 _PLAIN = {
-    "activation_type": "swiglu",
-    "swiglu_fusion": 1,
+    **SWIGLU,
     "activation_alpha": 1.0,
     "activation_beta": 0.0,
     "swiglu_limit": math.inf,
@@ -53,7 +53,7 @@ _PLAIN = {
     "use_sparse_mixer": 0,
     "quant_type": "int",
 }
-"""The values with which a node computes what `Experts` does. All but the first two are defaults."""
+"""The values with which a node computes what `Experts` does. All but `SWIGLU`'s are defaults."""
 _READ = {
     "k",
     "normalize_routing_weights",

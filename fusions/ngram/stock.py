@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortgdn.graph.builder import END, Builder
 from ortgdn.graph.dtypes import FLOAT, INT32, INT64
-from ortgdn.graph.streamed import Array
+from ortgdn.reference.elementwise import Array
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 EMBEDDING, MIXER = "NGramEmbedding", "NGramMixer"

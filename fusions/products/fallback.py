@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ortgdn import schemas
 from ortgdn.fusions.products.fused import FIRST_MATRIX, GAIN, PROJECTION, Signature, signature_of
 from ortgdn.fusions.products.matrices import Form
+from ortgdn.fusions.products.moe_nodes import chosen_share, moe, quantised_moe
 from ortgdn.graph import fp8
 from ortgdn.graph.dtypes import FLOAT
 from ortgdn.graph.flow import nested
@@ -94,7 +95,9 @@ class Body(Fallback):
         logits = self.product(x, router)
         output = self._routed(x, self.reshape(logits, [-1, router.form.rows]), gate_up, down)
         if down.form.bits and not self._attributes["normalize_routing_weights"]:
-            output = self.op("Mul", output, self._chosen_share(logits))
+            output = self.op(
+                "Mul", output, chosen_share(self, logits, self._attributes["k"], self._dtype)
+            )
         if shared:
             shared_router, shared_down, *shared_gate_up = shared
             weight = self.op("Sigmoid", self.product(x, shared_router))
@@ -137,37 +140,17 @@ class Body(Fallback):
         gate, up = products
         return self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up)
 
-    def _chosen_share(self, logits: ir.Value) -> ir.Value:
-        """The sum of the chosen experts' probabilities."""
-        shares = self.op("Softmax", self.cast(logits, self._dtype, FLOAT))
-        k = self.constant([self._attributes["k"]])
-        chosen = self.node("TopK", shares, k, outputs=2).outputs[0]
-        return self.cast(self.op("ReduceSum", chosen, self.constant([-1])), FLOAT, self._dtype)
-
     def _routed(self, x: ir.Value, logits: ir.Value, gate_up: Stored, down: Stored) -> ir.Value:
-        routing = {
-            "k": self._attributes["k"],
-            "activation_type": "swiglu",
-            "swiglu_fusion": 1,
-            "domain": CONTRIB_DOMAIN,
-        }
+        k, normalise = self._attributes["k"], self._attributes["normalize_routing_weights"]
         first, second = self._floats(gate_up), self._floats(down)
         if not down.form.bits:
-            normalise = self._attributes["normalize_routing_weights"]
-            inputs = x, logits, first, None, second
-            return self.op("MoE", *inputs, **routing, normalize_routing_weights=normalise)
-        return self.op(
-            "QMoE",
-            *(x, logits, gate_up.weight, first, None, down.weight, second),
-            *[None] * 4,  # a bias, and a third matrix
-            *(gate_up.zero_points, down.zero_points),
-            **routing,
-            normalize_routing_weights=1,  # which the CPU kernel does whatever it is told
-            expert_weight_bits=down.form.bits,
-            block_size=down.form.block_size,
-            weights_prepacked=0,
-            **self._accuracy,
+            return moe(self, x, logits, (first, second), k, normalise)
+        weights = (
+            (gate_up.weight, first, gate_up.zero_points),
+            (down.weight, second, down.zero_points),
         )
+        sizes = {"bits": down.form.bits, "block_size": down.form.block_size}
+        return quantised_moe(self, x, logits, weights, k, True, **sizes, **self._accuracy)
 
 
 def fallback(call: Call, opset: int) -> ir.Function:

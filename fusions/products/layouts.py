@@ -13,7 +13,8 @@ from ortgdn.graph.builder import weight_named
 from ortgdn.graph.editing import add_weight, redirect
 from ortgdn.graph.matching import is_op, literal
 from ortgdn.graph.products import flips
-from ortgdn.graph.streamed import Array, StreamedTensor, read
+from ortgdn.graph.streamed import StreamedTensor, read
+from ortgdn.reference.elementwise import Array
 
 _ROWS_A_BLOCK = 256
 """Few enough that a block's columns stay in the cache."""

@@ -25,7 +25,7 @@ from ortgdn.graph.matching import (
     operand,
     scalar,
 )
-from ortgdn.graph.streamed import Array
+from ortgdn.reference.elementwise import Array
 
 
 def ends_a_gate(node: ir.Node) -> bool:

@@ -17,7 +17,7 @@ from ortgdn.export.quantize.rounding import Scheme
 from ortgdn.export.rotary import Rotary
 from ortgdn.folder import ROTARY_TABLES
 from ortgdn.graph import fp8
-from ortgdn.graph.builder import Builder, Dim, typed
+from ortgdn.graph.builder import Builder, Dim, typed, weight_named
 from ortgdn.graph.dtypes import FLOAT
 from ortgdn.schemas import CONTRIB_DOMAIN
 
@@ -90,7 +90,7 @@ class Graph(Builder):
 
     def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         tensor.name = name
-        value = typed(ir.Value(name=name, const_value=tensor), tensor.dtype, tensor.shape.numpy())
+        value = weight_named(name, tensor)
         self.model.graph.register_initializer(value)
         return value
 

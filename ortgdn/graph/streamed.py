@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
-Array = npt.NDArray[Any]
+from ortgdn.reference.elementwise import Array
 
 
 def read(tensor: ir.TensorProtocol) -> Array:

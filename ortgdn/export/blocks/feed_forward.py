@@ -9,6 +9,7 @@ from ortgdn.export.graph import Graph, Quantised
 from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.quantize.recipe import Shapes
 from ortgdn.export.quantize.rounding import Scheme
+from ortgdn.fusions.products.moe_nodes import chosen_share, moe, quantised_moe
 from ortgdn.graph.dtypes import FLOAT
 
 
@@ -48,12 +49,6 @@ def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
         f"{name}.experts.gate_up_proj": experts.gate_up.take(rows.swapaxes(1, 2)),
         f"{name}.experts.down_proj": experts.down,
     }
-    routing = {
-        "k": experts.active,
-        "normalize_routing_weights": int(experts.normalise),
-        "activation_type": "swiglu",
-        "swiglu_fusion": 1,  # gate and up rows alternate
-    }
     quantised = _released_integers(graph, matrices, count)
     in_fp8 = [] if quantised else graph.in_fp8("experts", matrices, count)
     if in_fp8 or not (quantised := quantised or _rounded(graph, name, matrices, count)):
@@ -61,27 +56,23 @@ def mixture(graph: Graph, name: str, x: ir.Value, experts: Experts) -> ir.Value:
             graph.widened(graph.dense(part, matrix, (count, matrix.rows // count, matrix.columns)))
             for part, matrix in matrices.items()
         )
-        return graph.contrib("MoE", x, scores, first, None, second, **routing)
-    up, down = quantised
+        return moe(graph, x, scores, (first, second), experts.active, experts.normalise)
     # The CPU's QMoE, the only one for float, always normalises: the chosen share is applied after.
     shares_apart = not experts.normalise and (graph.options.device == "cpu" or graph.dtype == FLOAT)
-    routing["normalize_routing_weights"] = int(experts.normalise or shares_apart)
-    mixed = graph.contrib(
-        "QMoE",
-        *(x, scores, up.codes, up.scales, None, down.codes, down.scales),
-        *[None] * 4,
-        *(up.zero_points, down.zero_points),
-        **routing,
-        expert_weight_bits=up.scheme.bits,
-        block_size=up.scheme.block,
-        weights_prepacked=0,
+    mixed = quantised_moe(
+        graph,
+        x,
+        scores,
+        [(matrix.codes, matrix.scales, matrix.zero_points) for matrix in quantised],
+        experts.active,
+        experts.normalise or shares_apart,
+        bits=quantised[0].scheme.bits,
+        block_size=quantised[0].scheme.block,
         accuracy_level=graph.accuracy_level,
     )
     if not shares_apart:
         return mixed
-    shares, active = graph.op("Softmax", logits), graph.constant([experts.active])
-    chosen = graph.node("TopK", shares, active, outputs=2).outputs[0]
-    return graph.op("Mul", mixed, graph.op("ReduceSum", chosen, graph.constant([-1])))
+    return graph.op("Mul", mixed, chosen_share(graph, logits, experts.active, graph.dtype))
 
 
 def _released_integers(

@@ -5,6 +5,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from ortgdn import schemas
 from ortgdn.export.blocks.attention import AttentionWeights
 from ortgdn.export.blocks.indexed_attention import IndexerWeights
 from ortgdn.export.blocks.mixing import Mixing
@@ -17,6 +18,7 @@ from ortgdn.export.families.qwen import DEFAULTS, Reads, Routing
 from ortgdn.export.families.qwen4_ngrams import NGrams
 from ortgdn.export.graph import Graph
 from ortgdn.export.rotary import Rotary
+from ortgdn.fusions.attention.layer import INDEXER
 from ortgdn.fusions.indexer.layer import Indexer
 from ortgdn.jsonfile import Settings
 
@@ -103,11 +105,12 @@ class Moe(Experimental):
 
 
 def _read_indexer(text: Settings, rotary: Rotary) -> Indexer:
+    op = schemas.ops()[INDEXER]
     layer = Indexer(
-        num_heads=text.integer("indexer_n_heads", most=64),
-        head_size=text.integer("indexer_head_dim", most=256),
-        compress_ratio=text.integer("indexer_compress_ratio", most=64),
-        token_budget=text.integer("indexer_budget", most=2**20),
+        num_heads=text.integer("indexer_n_heads", most=op.most("num_heads")),
+        head_size=text.integer("indexer_head_dim", most=op.most("head_size")),
+        compress_ratio=text.integer("indexer_compress_ratio", most=op.most("compress_ratio")),
+        token_budget=text.integer("indexer_budget", most=op.most("token_budget")),
         epsilon=text.number("rms_norm_eps"),
         sections=rotary.sections,
     )
