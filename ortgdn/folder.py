@@ -116,11 +116,7 @@ class ModelFolder:
             file_named(part, "filename") if "filename" in part else None
             for part in map(model.section, parts)
         )
-        providers = decoder.section("session_options").values.get("provider_options") or []
-        if not isinstance(providers, list) or not all(isinstance(p, dict) for p in providers):
-            raise decoder.section("session_options").invalid(
-                "provider_options", "a list of objects"
-            )
+        providers = providers_of(decoder.section("session_options"))
         folder = cls(
             path=path,
             model=file,
@@ -171,3 +167,11 @@ def file_named(section: Settings, key: str, default: str | None = None) -> Path:
     if name.anchor or ".." in name.parts:
         raise section.invalid(key, "the name of a file in the folder")
     return section.file.parent / name
+
+
+def providers_of(session: Settings) -> list[dict[str, Any]]:
+    """The entries of a model's `session_options`, each of which names a provider."""
+    providers = session.values.get("provider_options") or []
+    if not isinstance(providers, list) or not all(isinstance(each, dict) for each in providers):
+        raise session.invalid("provider_options", "a list of objects")
+    return providers

@@ -6,6 +6,7 @@ from pathlib import Path
 from ortgdn.atomic import publish, staging_for
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import DIGESTS, GENAI_CONFIG, LIBRARY_OPTION, MANIFEST, digest
+from ortgdn.fusing.sidecars import is_our_library
 from ortgdn.jsonfile import Settings, write_json
 from ortgdn.library import library_path
 
@@ -31,7 +32,7 @@ def _config_with(library: Path, folder: Path) -> Settings:
         options
         for part in parts
         if isinstance(options := part.get("session_options"), dict)
-        and Path(str(options.get(LIBRARY_OPTION))).stem == library.stem
+        and is_our_library(str(options.get(LIBRARY_OPTION)))
     ]
     if not ours:
         raise OrtgdnError(f"{config.file} does not load ortgdn's library: run `ortgdn fuse` first")

@@ -88,6 +88,17 @@ def test_another_models_folder_is_refused(folder, name):
     assert contents(out) == {Path("extra"): True, Path(name): b"theirs"}
 
 
+@pytest.mark.parametrize("decoder", [None, {"session_options": {"log_id": None}}])
+def test_nulls_in_the_config_are_kept(folder, decoder):
+    (folder / "text.onnx").rename(folder / "model.onnx")
+    config = {"model": {"decoder": decoder}, "search": None}
+    (folder / "genai_config.json").write_text(json.dumps(config))
+    ortgdn.fuse(folder, folder)
+    assert read(folder / "genai_config.json")["search"] is None
+    assert session_options(folder)["custom_ops_library"] == FILE_NAME
+    assert ("log_id" in session_options(folder)) == bool(decoder)
+
+
 def test_config_of_another_provider_is_left_alone(folder):
     decoder = {"filename": "text.onnx", "session_options": {"provider_options": [{"webgpu": {}}]}}
     (folder / "genai_config.json").write_text(json.dumps({"model": {"decoder": decoder}}))
