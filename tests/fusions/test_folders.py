@@ -3,8 +3,6 @@
 import json
 import runpy
 import shutil
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,14 +13,13 @@ import pytest
 
 import ortgdn
 from ortgdn import OrtgdnError, compare, modelfile
-from ortgdn.atomic import staging_for
 from ortgdn.library import FILE_NAME
 from support.checkpoints import random_checkpoint
 from support.folders import contents
 from support.fusing import without_layers
 from support.genai import needs_genai
 from support.source_graphs import Source
-from support.systems import HAS_LINKS, WINDOWS, needs_links
+from support.systems import HAS_LINKS, needs_links
 
 
 def read(file):
@@ -151,20 +148,6 @@ def test_lone_file_replaces_only_its_own_models_decoder(folder):
     with pytest.raises(OrtgdnError, match="another model's tokenizer"):
         ortgdn.fuse(folder / "text.onnx", other / "text.onnx")
     assert contents(other) == before
-
-
-def test_staging_of_a_killed_run_goes_with_the_next(tmp_path):
-    script = (
-        "import os, pathlib, sys; from ortgdn.atomic import staging_for\n"
-        "with staging_for(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
-    )
-    with staging_for(tmp_path) as living:
-        done = subprocess.run([sys.executable, "-c", script, tmp_path], check=False)
-        assert done.returncode == (9 if WINDOWS else -signal.SIGKILL)
-        assert len(list(tmp_path.iterdir())) == 2
-        modelfile.save(Source().model(), tmp_path / "model.onnx")
-        assert living.is_dir()
-    assert list(tmp_path.iterdir()) == [tmp_path / "model.onnx"]
 
 
 def test_own_export_gains_capture_in_place(tmp_path):

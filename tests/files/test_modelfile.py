@@ -2,6 +2,9 @@
 
 import errno
 import os
+import signal
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -11,11 +14,12 @@ import onnx_ir as ir
 import pytest
 
 from ortgdn import OrtgdnError, modelfile
+from ortgdn.atomic import staging_for
 from ortgdn.graph import limits
 from ortgdn.modelfile.reading import locate
 from support.folders import contents, into_hub_cache
 from support.source_graphs import Source
-from support.systems import HAS_LINKS, needs_links
+from support.systems import HAS_LINKS, WINDOWS, needs_links
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
@@ -252,3 +256,17 @@ def test_failure_leaves_the_earlier_output_intact(tmp_path, monkeypatch, error, 
     with pytest.raises((KeyboardInterrupt, OrtgdnError)):
         modelfile.save(model, target, progress=lambda _: fail_at("write"))
     assert contents(tmp_path) == before
+
+
+def test_staging_of_a_killed_run_goes_with_the_next(tmp_path):
+    script = (
+        "import os, pathlib, sys; from ortgdn.atomic import staging_for\n"
+        "with staging_for(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
+    )
+    with staging_for(tmp_path) as living:
+        done = subprocess.run([sys.executable, "-c", script, tmp_path], check=False)
+        assert done.returncode == (9 if WINDOWS else -signal.SIGKILL)
+        assert len(list(tmp_path.iterdir())) == 2
+        modelfile.save(Source().model(), tmp_path / "model.onnx")
+        assert living.is_dir()
+    assert list(tmp_path.iterdir()) == [tmp_path / "model.onnx"]
