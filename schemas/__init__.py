@@ -17,6 +17,8 @@ CONTRIB_DOMAIN = "com.microsoft"
 DOMAIN = "ai.ortgdn"
 MOST_CAPTURED = 8
 """The largest `state_update_capacity`."""
+MOST_ALTERNATIVES = 20
+"""How many tokens `Sample` can list beside the chosen one."""
 Ops = Literal["mixer", "contrib"]
 """How a graph holds a layer: as one `GatedDeltaMixer`, or as `com.microsoft` ops."""
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ortgdn.schemas import MOST_ALTERNATIVES
+
 Dim = int | str | None
 """A size, a symbol, or nothing known."""
 Shape = list[Dim]
@@ -191,8 +193,8 @@ def _sample(inputs: Inputs, attributes: Attributes) -> Outputs:
     return {
         "tokens": [inputs["logits"][-2]],
         "accepted": inputs.get("first_rows", [0]),
-        "logprobs": [described, 21],
-        "alternatives": [described, 20],
+        "logprobs": [described, 1 + MOST_ALTERNATIVES],
+        "alternatives": [described, MOST_ALTERNATIVES],
     }
 
 

@@ -9,7 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "errors version arguments installation windows machine scratch atomic untrusted jsonfile stops",
+    "errors version arguments arrays installation windows machine scratch atomic untrusted "
+    "jsonfile stops",
     "schemas library runtime reference graph modelfile folder generation_settings tokenizer",
     "fusions passes plain vision",
     "generate engine export fusing verify",

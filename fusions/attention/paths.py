@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.attention.layer import Heads, Rotation
 from ortgdn.fusions.attention.rotation import Rotations
 from ortgdn.fusions.attention.tensors import RESHAPES, ROTARIES, Tensors
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.graph.matching import RMS_NORMS, input_at, is_op, literal, made_by, operand, transposes
-from ortgdn.reference.elementwise import Array
 
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 

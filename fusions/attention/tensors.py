@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.graph import products
 from ortgdn.graph.dims import reshape_target, static_dims
 from ortgdn.graph.flow import Flow
 from ortgdn.graph.matching import RMS_NORMS, input_at, literal, made_by, operand
-from ortgdn.reference.elementwise import Array
 
 Shape = tuple[int, ...]
 PADDED, PACKED = (1_000_003, 1_000_033), (1_000_003,)

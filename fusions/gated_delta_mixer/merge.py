@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.gated_delta_mixer.region import LayerInput, Region
 from ortgdn.graph.builder import Builder, Dim, typed
 from ortgdn.graph.matching import attribute_values, input_at, literal
 from ortgdn.graph.products import StoredWeight, matrix
 from ortgdn.graph.streamed import read
-from ortgdn.reference.elementwise import Array
 
 ALIGNMENT = 8
 """Rows of a multiple of this many channels let the kernels load whole vectors."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.graph.builder import END, Builder
 from ortgdn.graph.dtypes import FLOAT, INT32, INT64
-from ortgdn.reference.elementwise import Array
 from ortgdn.schemas import CONTRIB_DOMAIN
 
 EMBEDDING, MIXER = "NGramEmbedding", "NGramMixer"

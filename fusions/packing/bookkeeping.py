@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.packing.layout import Layout
 from ortgdn.graph.dims import reshape_target, static_dims
 from ortgdn.graph.flow import SHAPE_OPS
 from ortgdn.graph.matching import attribute_values, literal
-from ortgdn.reference.elementwise import Array
 
 _LONGEST_CALL = 2**20
 

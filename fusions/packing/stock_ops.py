@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.packing.bookkeeping import Bookkeeping, slices
 from ortgdn.fusions.packing.layout import MIXES, Layout, Tokens, broadcast, reshaped
 from ortgdn.graph.dims import reshape_target
 from ortgdn.graph.matching import input_at
-from ortgdn.reference.elementwise import Array
 
 
 @dataclass

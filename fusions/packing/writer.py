@@ -18,7 +18,8 @@ from ortgdn.graph.builder import Builder, dtype_of
 from ortgdn.graph.dtypes import FLOAT, INT32
 from ortgdn.graph.flow import Flow
 from ortgdn.graph.matching import LOOKUPS, attribute_values
-from ortgdn.reference.sampling import MOST_ALTERNATIVES, OPTIONS, SETTINGS
+from ortgdn.reference.sampling import OPTIONS, SETTINGS
+from ortgdn.schemas import MOST_ALTERNATIVES
 from ortgdn.schemas.step import PoolKind
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.matrices import KernelMatrix, Layout
 from ortgdn.fusions.products.prepacked import raw_codes
@@ -14,7 +15,6 @@ from ortgdn.graph.editing import add_weight, redirect
 from ortgdn.graph.matching import is_op, literal
 from ortgdn.graph.products import flips
 from ortgdn.graph.streamed import StreamedTensor, read
-from ortgdn.reference.elementwise import Array
 
 _ROWS_A_BLOCK = 256
 """Few enough that a block's columns stay in the cache."""

@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.graph.streamed import StreamedTensor, read
-from ortgdn.reference.elementwise import Array
 
 _TILE_COLUMNS = 64
 # Where each raw byte of 16 lies. For 4 bits, that is once each byte holds both values of `c`.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.products.matrices import constant
 from ortgdn.fusions.products.norms import in_type, over_its_rms, uncast
@@ -25,7 +26,6 @@ from ortgdn.graph.matching import (
     operand,
     scalar,
 )
-from ortgdn.reference.elementwise import Array
 
 
 def ends_a_gate(node: ir.Node) -> bool:

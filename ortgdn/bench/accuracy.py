@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 from onnx import helper
 
 from ortgdn import reference
+from ortgdn.arrays import Array
 from ortgdn.bench import peers
 from ortgdn.bench.ops import OURS
 from ortgdn.bench.workloads import FLOAT, HEAD_SIZE, KEY_HEADS, Size
@@ -16,7 +15,6 @@ from ortgdn.reference.elementwise import l2_normalize, sigmoid, softplus
 from ortgdn.runtime import Device, create_session
 from ortgdn.schemas import CONTRIB_DOMAIN
 
-Array = npt.NDArray[Any]
 _INPUTS = ("q", "k", "v", "decay", "beta", "state")
 _OUTPUTS = ("output", "final_state")
 

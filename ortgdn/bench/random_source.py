@@ -12,13 +12,14 @@ import onnx_ir as ir
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ortgdn.arrays import Array
 from ortgdn.bench.geometries import config_of
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.checkpoint.shards import CONFIG_FILE, SINGLE_FILE
 from ortgdn.export.checkpoint.tables import Table
 from ortgdn.export.families import read_family
 from ortgdn.export.families.family import Family
-from ortgdn.export.matrix import Array, Integers, LazyMatrix, computed, filled
+from ortgdn.export.matrix import Integers, LazyMatrix, computed, filled
 from ortgdn.export.source import CheckpointFolders
 from ortgdn.export.synthetic import (
     POOL_SIZE,

@@ -3,13 +3,12 @@
 import functools
 from collections.abc import Callable
 from math import prod
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import onnx
 from onnx import helper
 
+from ortgdn.arrays import Array
 from ortgdn.bench.timing import Step
 from ortgdn.bench.workloads import Tensor, Workload
 from ortgdn.engine.execution.device import Memory as DeviceMemory
@@ -19,12 +18,12 @@ from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 
 
 @functools.cache
-def _noise(like: Tensor) -> npt.NDArray[Any]:
+def _noise(like: Tensor) -> Array:
     values = np.random.default_rng(0).normal(like.mean, like.spread, 1_000_003)
     return values.astype(like.dtype.numpy())
 
 
-def _values(tensor: Tensor, seed: int) -> npt.NDArray[Any]:
+def _values(tensor: Tensor, seed: int) -> Array:
     """The tensor's first values. Those of a large one repeat."""
     noise = _noise(Tensor((), tensor.dtype, tensor.mean, tensor.spread))
     return noise[seed * 7919 % (len(noise) // 2) :][: prod(tensor.shape)]

@@ -5,12 +5,12 @@ import codecs
 import llguidance
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.chat.prompt import any_of, plain_tokenizer
 from ortgdn.chat.schemas import unenforceable
 from ortgdn.engine.request import FixedMask, TokenMask
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import ModelFolder
-from ortgdn.reference.elementwise import Array
 from ortgdn.tokenizer import Tokenizer
 
 THINK_END = "\n</think>\n\n"

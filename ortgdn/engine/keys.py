@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortgdn.reference.elementwise import Array
+from ortgdn.arrays import Array
 from ortgdn.vision.pictures import Picture
 
 Key = bytes

@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.engine.keys import ENTRY, Key, PromptKey, key_of
 from ortgdn.engine.reply_text import ReplyText
 from ortgdn.generate.sampling import Sampling
-from ortgdn.reference.elementwise import Array
 from ortgdn.vision.pictures import Picture
 
 FinishReason = Literal["stop", "length", "abort", "error"]

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ortgdn.arguments import require_integer, require_type, token_ids
+from ortgdn.arrays import Array
 from ortgdn.engine.keys import PromptKey, digest, key_of, key_with_digests
 from ortgdn.engine.reply_text import ReplyText
 from ortgdn.engine.request import FixedMask, Request, TokenMask
@@ -16,8 +17,7 @@ from ortgdn.engine.seeing.sight import Sight
 from ortgdn.errors import ContextFull, OrtgdnError
 from ortgdn.folder import ModelFolder
 from ortgdn.generate.sampling import Sampling
-from ortgdn.reference.elementwise import Array
-from ortgdn.reference.sampling import MOST_ALTERNATIVES
+from ortgdn.schemas import MOST_ALTERNATIVES
 from ortgdn.stops import stop_strings
 from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
 from ortgdn.vision.layout import Layout, rotary_positions

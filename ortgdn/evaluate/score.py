@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.engine.engine import Engine
 from ortgdn.errors import OrtgdnError
 from ortgdn.evaluate.decoder import ScoringDecoder
 from ortgdn.evaluate.windows import TextWindows
 from ortgdn.folder import ModelFolder
-from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, default_device
 
 DEFAULT_CONTEXT = 2048

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import ModelFolder
-from ortgdn.reference.elementwise import Array
 from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
 from ortgdn.tokenizer.pieces import pieces_in
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.export.config import ModelConfig
-from ortgdn.export.matrix import Array, Integers, LazyMatrix, TransposedTensor, stack
+from ortgdn.export.matrix import Integers, LazyMatrix, TransposedTensor, stack
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.fp8 import Fp8Matrix
 from ortgdn.export.quantize.packing import QuantisedMatrix

@@ -5,16 +5,16 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.graph.streamed import StreamedTensor
 from ortgdn.machine import processors
 
-Array = npt.NDArray[Any]
 _Piece = TypeVar("_Piece")
 _PIECE_ELEMENTS = 500_000
 """No power of two, which would make a piece's columns collide in the cache when it is turned."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ortgdn.export.matrix import Array, LazyMatrix
+from ortgdn.arrays import Array
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.folder import SPARE_POSITIONS
 from ortgdn.fusions.attention.layer import MOST_IN_A_SECTION, Sections
 from ortgdn.jsonfile import Settings

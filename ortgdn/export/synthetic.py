@@ -11,10 +11,10 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
+from ortgdn.arrays import Array
 from ortgdn.export.checkpoint.shards import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from ortgdn.export.families import read_family
 from ortgdn.export.families.family import Family
-from ortgdn.export.matrix import Array
 from ortgdn.tokenizer.files import TOKENIZER_CONFIG, TOKENIZER_FILE
 
 Shapes = dict[str, tuple[int, ...]]

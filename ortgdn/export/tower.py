@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.families.family import Family
 from ortgdn.export.graph import FLOAT_TYPES, Graph
-from ortgdn.export.matrix import Array, LazyMatrix, computed
+from ortgdn.export.matrix import LazyMatrix, computed
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.recipe import Recipe
 from ortgdn.export.rotary import read_frequencies

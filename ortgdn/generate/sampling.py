@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ortgdn.arguments import require_integer, require_number, require_type
-from ortgdn.reference.elementwise import Array
-from ortgdn.reference.sampling import MOST_ALTERNATIVES
+from ortgdn.arrays import Array
+from ortgdn.schemas import MOST_ALTERNATIVES
 
 _LARGEST = 1e30
 """Leaves float32 room."""

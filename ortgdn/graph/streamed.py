@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.reference.elementwise import Array
+from ortgdn.arrays import Array
 
 
 def read(tensor: ir.TensorProtocol) -> Array:

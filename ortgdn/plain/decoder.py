@@ -11,11 +11,11 @@ import numpy.typing as npt
 import onnxruntime as ort
 
 from ortgdn import modelfile
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS, ModelFolder
 from ortgdn.plain.interface import TOKEN_INPUTS, Interface, StepSizes
 from ortgdn.plain.values import Feed, to_array, to_value
-from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, RuntimeFailure, create_session, failing_as
 from ortgdn.schemas import CONTRIB_DOMAIN, DOMAIN
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.graph.dims import static_dims
 from ortgdn.plain.values import Feed
-from ortgdn.reference.elementwise import Array
 
 TOKEN_INPUTS = ("input_ids", "inputs_embeds")
 _VOCABULARY = 100

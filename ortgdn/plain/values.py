@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ortgdn.reference.elementwise import Array
+from ortgdn.arrays import Array
 
 Feed = dict[str, Array]
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.cache import Requests
-from ortgdn.reference.elementwise import Array, Float64, sigmoid, widen
+from ortgdn.reference.elementwise import Float64, sigmoid, widen
 from ortgdn.reference.norm import rms_norm
 from ortgdn.reference.rotary import angles, rotate
 

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from ortgdn.reference.elementwise import Array
+from ortgdn.arrays import Array
 
 
 def request_spans(tokens: int, batch: int, offsets: Array | None) -> list[slice]:

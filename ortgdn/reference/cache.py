@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.batch import request_spans
-from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.reference.elementwise import Float64, widen
 
 
 @dataclass(frozen=True)

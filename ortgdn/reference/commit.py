@@ -1,9 +1,10 @@
 """Committing accepted draft tokens to the states of every layer."""
 
+from ortgdn.arrays import Array
 from ortgdn.reference.batch import state_row
 from ortgdn.reference.conv import replay_conv_update
 from ortgdn.reference.delta import replay_capsule
-from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.reference.elementwise import Float64, widen
 from ortgdn.reference.mixer import value_major
 
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.batch import captured, request_spans
-from ortgdn.reference.elementwise import Array, Float64, activate, widen
+from ortgdn.reference.elementwise import Float64, activate, widen
 
 
 def causal_conv_with_state(

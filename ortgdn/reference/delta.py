@@ -4,16 +4,9 @@ import math
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.batch import captured, request_spans
-from ortgdn.reference.elementwise import (
-    Array,
-    Float64,
-    activate,
-    l2_normalize,
-    sigmoid,
-    softplus,
-    widen,
-)
+from ortgdn.reference.elementwise import Float64, activate, l2_normalize, sigmoid, softplus, widen
 
 
 def gated_delta_net(

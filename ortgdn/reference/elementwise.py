@@ -1,11 +1,10 @@
-"""Array types and the scalar functions that the ops share."""
-
-from typing import Any
+"""Widening to float64, and the scalar functions that the ops share."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from ortgdn.arrays import Array
+
 Float64 = NDArray[np.float64]
 
 

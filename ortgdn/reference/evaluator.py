@@ -9,11 +9,11 @@ from onnx import TensorProto, helper
 from onnx.reference.op_run import OpRun
 
 from ortgdn import schemas
+from ortgdn.arrays import Array
 from ortgdn.reference.attention import gated_attention, group_query_attention
 from ortgdn.reference.commit import state_commit
 from ortgdn.reference.conv import causal_conv_with_state, varlen_causal_conv_with_state
 from ortgdn.reference.delta import gated_delta_net
-from ortgdn.reference.elementwise import Array
 from ortgdn.reference.fallbacks import let_fallbacks_load
 from ortgdn.reference.indexer import block_indexer
 from ortgdn.reference.logged import logged_delta_mixer

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.cache import Requests
-from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.reference.elementwise import Float64, widen
 from ortgdn.reference.norm import rms_norm
 from ortgdn.reference.rotary import angles, rotate
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.batch import request_spans, state_row
 from ortgdn.reference.delta import split_capsule
-from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.reference.elementwise import Float64, widen
 from ortgdn.reference.mixer import gated_delta_mixer
 from ortgdn.schemas import MOST_CAPTURED
 

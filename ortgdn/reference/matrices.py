@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortgdn.reference.elementwise import Array, Float64, activate, widen
+from ortgdn.arrays import Array
+from ortgdn.reference.elementwise import Float64, activate, widen
 
 FP8_TILE = 128
 

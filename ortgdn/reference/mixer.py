@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.batch import captured, request_spans, state_row, unpadded
 from ortgdn.reference.conv import causal_conv_with_state
 from ortgdn.reference.delta import gated_delta_net, split_qkv
-from ortgdn.reference.elementwise import Array, Float64, l2_normalize, widen
+from ortgdn.reference.elementwise import Float64, l2_normalize, widen
 from ortgdn.reference.norm import gated_rms_norm
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.batch import request_spans, state_row, unpadded
-from ortgdn.reference.elementwise import Array, Float64, activate, sigmoid, widen
+from ortgdn.reference.elementwise import Float64, activate, sigmoid, widen
 from ortgdn.reference.norm import rms_norm
 
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ortgdn.reference.elementwise import Array, Float64, activate, widen
+from ortgdn.arrays import Array
+from ortgdn.reference.elementwise import Float64, activate, widen
 
 
 def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Float64:

@@ -1,6 +1,7 @@
 """The projection op."""
 
-from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.arrays import Array
+from ortgdn.reference.elementwise import Float64, widen
 from ortgdn.reference.matrices import matrices_of, swiglu
 from ortgdn.reference.norm import rms_norm
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.arrays import Array
+from ortgdn.reference.elementwise import Float64, widen
 
 
 def mrope_axes(pairs: int, mrope_layout: str, mrope_height: int, mrope_width: int) -> Array:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.arrays import Array
+from ortgdn.reference.elementwise import Float64, widen
+from ortgdn.schemas import MOST_ALTERNATIVES
 
-MOST_ALTERNATIVES = 20
 SETTINGS, OPTIONS = 6, 8
 """The widths of the inputs of these names."""
 

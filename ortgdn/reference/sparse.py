@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.reference.attention import gated_attention
-from ortgdn.reference.elementwise import Array, Float64, widen
+from ortgdn.reference.elementwise import Float64, widen
 from ortgdn.reference.indexer import best_blocks
 from ortgdn.reference.norm import rms_norm
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.layer.mixer import is_mixer
 from ortgdn.graph.matching import behind
-from ortgdn.reference.elementwise import Array
 
 
 @dataclass(frozen=True)

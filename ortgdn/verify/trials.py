@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.graph.flow import nested
 from ortgdn.graph.matching import literal
 from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.plain.interface import TOKEN_INPUTS, Interface
 from ortgdn.plain.values import Feed
-from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import RuntimeFailure
 
 _ROWS = 3

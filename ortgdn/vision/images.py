@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
-from ortgdn.reference.elementwise import Array
 from ortgdn.vision.pictures import Visual, key_of_files
 from ortgdn.vision.settings import VisionSettings
 from ortgdn.vision.sizes import MOST_SOURCE_PIXELS, Size, fitted, require_decodable

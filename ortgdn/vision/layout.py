@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
-from ortgdn.reference.elementwise import Array
 from ortgdn.tokenizer import Tokenizer
 from ortgdn.vision.pictures import Picture, Visual
 from ortgdn.vision.settings import END_TOKEN, IMAGE_TOKEN, START_TOKEN, VIDEO_TOKEN

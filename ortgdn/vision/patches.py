@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from ortgdn.arrays import Array
 from ortgdn.graph.builder import Builder, typed
-from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, create_session, quiet_options
 from ortgdn.vision.settings import COLOURS, VisionSettings
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ortgdn.reference.elementwise import Array
+from ortgdn.arrays import Array
 
 
 class Picture:

@@ -7,12 +7,12 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ortgdn import modelfile
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import TOWER_INPUTS, TOWER_OUTPUT
 from ortgdn.graph.builder import dtype_of
 from ortgdn.modelfile.in_use import WeightsInUse
 from ortgdn.plain.values import to_array, to_value
-from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import Device, create_session, failing_as, quiet_options, spare_memory
 from ortgdn.vision.patches import Patches
 from ortgdn.vision.settings import VisionSettings

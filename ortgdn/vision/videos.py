@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
-from ortgdn.reference.elementwise import Array
 from ortgdn.vision.images import Frame, scaled
 from ortgdn.vision.pictures import Visual, key_of_files
 from ortgdn.vision.settings import VisionSettings

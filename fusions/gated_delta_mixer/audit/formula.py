@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit.trace import Trace, Watch, describe
 from ortgdn.fusions.gated_delta_mixer.identify.candidates import REARRANGEMENTS
@@ -19,7 +20,6 @@ from ortgdn.fusions.gated_delta_mixer.region import RAGGED_CONV
 from ortgdn.fusions.layer import STOCK_QK_EPSILON
 from ortgdn.graph.flow import subgraphs
 from ortgdn.graph.matching import RMS_NORMS, input_at, literal
-from ortgdn.reference.elementwise import Array
 
 Use = Literal[
     "fill",

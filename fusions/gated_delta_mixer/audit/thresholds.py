@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.audit.formula import MOVEMENTS
 from ortgdn.fusions.gated_delta_mixer.audit.trace import Trace, Watch, describe
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import LONGEST_PAST, Size
 from ortgdn.graph.flow import SHAPE_OPS
 from ortgdn.graph.matching import input_at, literal
-from ortgdn.reference.elementwise import Array
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _REGULAR = {

@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.cutout import Cutout
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results, RunError, Runner
 from ortgdn.graph.flow import Kind, nested, proto_subgraphs, subgraphs
 from ortgdn.graph.matching import literal
-from ortgdn.reference.elementwise import Array
 
 _DOUBLE = onnx.TensorProto.DOUBLE
 

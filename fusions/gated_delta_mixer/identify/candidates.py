@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Channels, Hypothesis
 from ortgdn.fusions.gated_delta_mixer.region import RAGGED_CONV, Region
 from ortgdn.fusions.layer import STOCK_QK_EPSILON, Formula, Geometry, StateLayout
 from ortgdn.graph.flow import Flow, Kind, nested
 from ortgdn.graph.matching import literal
-from ortgdn.reference.elementwise import Array
 
 REARRANGEMENTS = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.runner import Results
 from ortgdn.fusions.gated_delta_mixer.identify.trials import Trial
 from ortgdn.fusions.layer.replace import Exit
-from ortgdn.reference.elementwise import Array
 
 
 def errors(

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import onnx
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.gated_delta_mixer.identify.cutout import walk
 from ortgdn.graph.dtypes import FLOAT
-from ortgdn.reference.elementwise import Array
 
 
 def fingerprint(model: onnx.ModelProto) -> tuple[bytes, list[Array]]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.gated_delta_mixer.region import CAPTURE_SWITCH
 from ortgdn.fusions.layer import OUTPUTS, Formula
 from ortgdn.reference import gated_delta_mixer
-from ortgdn.reference.elementwise import Array
 
 _ROUNDING = 1e-6
 _VAST = 1e30

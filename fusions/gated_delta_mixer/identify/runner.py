@@ -7,10 +7,10 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.cutout import walk
-from ortgdn.reference.elementwise import Array
 from ortgdn.runtime import create_session
 
 Results = dict[ir.Value, Array]

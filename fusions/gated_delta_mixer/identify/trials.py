@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.fusions.base import DeclinedError
 from ortgdn.fusions.gated_delta_mixer.identify.hypothesis import Hypothesis
 from ortgdn.fusions.gated_delta_mixer.identify.sizes import Size
 from ortgdn.fusions.gated_delta_mixer.region import CAPTURE_SWITCH, Region
-from ortgdn.reference.elementwise import Array
 
 _LARGEST = 2**28
 """Elements in one input of a trial."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.engine.execution.device import Cpu, Memory, Tensor
 from ortgdn.engine.execution.session import Session
 from ortgdn.engine.execution.step_inputs import StepInputs
@@ -19,7 +20,6 @@ from ortgdn.folder import MOST_DRAFT_TOKENS
 from ortgdn.fusions.packing.spec import Form
 from ortgdn.generate.drafters import DraftedRequest
 from ortgdn.generate.sampling import Draft
-from ortgdn.reference.elementwise import Array
 from ortgdn.reference.sampling import OPTIONS, SETTINGS
 
 _SHARED = ("block_table", "table_starts", "adjustments", "biases")

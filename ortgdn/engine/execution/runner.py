@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.engine.execution.device import Cpu, Tensor, Work
 from ortgdn.engine.execution.pool_memory import PoolMemory
 from ortgdn.engine.execution.session import Session
@@ -19,7 +20,6 @@ from ortgdn.engine.execution.words import Mailbox, WordBuffer, Words
 from ortgdn.engine.request import Logprob
 from ortgdn.engine.scheduling.batch import UNSEEN, Batch, Piece, Seat
 from ortgdn.fusions.packing.spec import StepSpec
-from ortgdn.reference.elementwise import Array
 
 _MOST_PLANS = 256
 _ROUNDED = {"block_table": 1 << 10, "biases": 1 << 10, "adjustments": 1 << 11}

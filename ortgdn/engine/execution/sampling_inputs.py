@@ -9,11 +9,11 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.engine.execution.words import Words
 from ortgdn.engine.request import FixedMask, Request
 from ortgdn.engine.scheduling.batch import UNSEEN, Piece
 from ortgdn.errors import OrtgdnError
-from ortgdn.reference.elementwise import Array
 
 NO_SAMPLING: dict[str, Words] = dict.fromkeys(
     ("settings", "options", "positions", "latest", "adjustments", "biases", "masks", "proposals"),

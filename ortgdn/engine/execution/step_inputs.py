@@ -6,10 +6,10 @@ from itertools import accumulate, chain, compress
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.engine.execution.sampling_inputs import NO_SAMPLING, SamplingInputs
 from ortgdn.engine.execution.words import Words, fill
 from ortgdn.engine.scheduling.batch import Piece
-from ortgdn.reference.elementwise import Array
 from ortgdn.schemas import MOST_CAPTURED
 
 _MOST_PADDED = 4096

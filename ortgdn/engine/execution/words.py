@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.engine.execution.device import Cpu
-from ortgdn.reference.elementwise import Array
 
 Words = Any
 """A list, an `array` or a NumPy array. Floats are given by their bits."""

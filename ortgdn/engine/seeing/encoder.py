@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnxruntime as ort
 
+from ortgdn.arrays import Array
 from ortgdn.engine.execution.device import Cpu
 from ortgdn.engine.seeing.sight import Sight
 from ortgdn.errors import OrtgdnError
-from ortgdn.reference.elementwise import Array
 from ortgdn.vision.pictures import Picture
 from ortgdn.vision.tower import Tower
 

@@ -6,9 +6,10 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.graph import BATCH, SEQUENCE, Graph
-from ortgdn.export.matrix import Array, LazyMatrix, filled
+from ortgdn.export.matrix import LazyMatrix, filled
 from ortgdn.export.quantize.recipe import Role
 from ortgdn.folder import PAST_NAMES, PRESENT_NAMES, UPDATE_NAMES
 from ortgdn.fusions.layer import Layer, LayerOutputs

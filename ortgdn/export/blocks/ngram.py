@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.export.blocks.norm import Norm
 from ortgdn.export.blocks.padding import Tokens
 from ortgdn.export.checkpoint.tables import Table
 from ortgdn.export.graph import BATCH, SEQUENCE, Graph
-from ortgdn.export.matrix import Array, LazyMatrix
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.quantize.packing import two_a_byte
 from ortgdn.export.quantize.rounding import Scheme, quantise
 from ortgdn.fusions.ngram.stock import Lookup, Mixer, integer_codebook

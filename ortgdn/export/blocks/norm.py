@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import Array
 from ortgdn.graph.builder import Builder
 from ortgdn.schemas import CONTRIB_DOMAIN
 

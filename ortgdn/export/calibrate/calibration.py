@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.calibrate import budget
 from ortgdn.export.calibrate.candidates import Candidates, Seen, round_all
@@ -23,7 +24,7 @@ from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.decoder import write_graph, write_with_spent_bits
 from ortgdn.export.families.family import Family
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import Array, LazyMatrix, computed
+from ortgdn.export.matrix import LazyMatrix, computed
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.recipe import Calibrated
 from ortgdn.export.quantize.rounding import Scheme, dequantise, quantise

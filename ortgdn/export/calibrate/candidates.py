@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from ortgdn.arrays import Array
 from ortgdn.export.calibrate.products import blas_threads
-from ortgdn.export.matrix import Array, LazyMatrix, computed
+from ortgdn.export.matrix import LazyMatrix, computed
 from ortgdn.export.quantize.compensation import Compensation, is_singular
 from ortgdn.export.quantize.packing import one_a_byte, two_a_byte
 from ortgdn.export.quantize.rounding import Scheme, dequantise, quantise

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.export.calibrate.products import Multiply
 from ortgdn.export.calibrate.sections import Section, WeightFile, cut
 from ortgdn.export.calibrate.units import Unit
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import Array, LazyMatrix
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.plain.interface import Interface, StepSizes
 from ortgdn.plain.values import Feed
 

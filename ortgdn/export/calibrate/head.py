@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.export.calibrate.products import on_the_host, softmax
-from ortgdn.export.matrix import Array, LazyMatrix
+from ortgdn.export.matrix import LazyMatrix
 
 _LIKELIEST_TOKENS = 4096
 _POSITIONS_A_PASS = 128

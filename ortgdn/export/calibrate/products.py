@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 import threadpoolctl
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.matrix import Array
 from ortgdn.graph.builder import Builder, typed
 from ortgdn.machine import processors
 from ortgdn.runtime import Device, create_session, failing_as

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ortgdn.export.matrix import Array
+from ortgdn.arrays import Array
 from ortgdn.graph.flow import nested
 from ortgdn.plain.values import Feed, to_array, to_value
 from ortgdn.runtime import create_session, failing_as, quiet_options

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.matrix import Array
 from ortgdn.tokenizer import Tokenizer, require_in_vocabulary
 from ortgdn.tokenizer.pieces import pieces_in
 

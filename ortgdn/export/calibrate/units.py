@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.export.calibrate.candidates import Candidates, Seen, round_all
 from ortgdn.export.calibrate.products import Multiply, gram_of, softmax
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import Array, LazyMatrix
+from ortgdn.export.matrix import LazyMatrix
 
 _FEWEST_TOKENS = 32
 """That an expert must have seen."""

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.calibrate.sections import WeightFile, cut
 from ortgdn.export.graph import Graph
-from ortgdn.export.matrix import Array
 from ortgdn.export.turns import after_reply, around_question
 from ortgdn.fusions.pipeline import before_packing, product_passes
 from ortgdn.plain.interface import Interface, StepSizes

@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint import floats, integers
 from ortgdn.export.checkpoint.lora import Adapter
 from ortgdn.export.checkpoint.quantization import read_quantization
 from ortgdn.export.checkpoint.shards import FP8_TYPES, SINGLE_FILE, overshadowed_shard, read_shards
 from ortgdn.export.checkpoint.tables import Table, read_table
-from ortgdn.export.matrix import Array, LazyMatrix
+from ortgdn.export.matrix import LazyMatrix
 
 _ACTIVATION_SCALES = (
     r".*([._](input|output|activation|[qkv])_(global_)?(scale|zero_point)|_proj\.[kv]_bias)$"

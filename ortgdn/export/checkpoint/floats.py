@@ -6,10 +6,11 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.quantization import Quantization
 from ortgdn.export.checkpoint.shards import FLOAT_TYPES, FP8_TYPES, Stored, Tensors
-from ortgdn.export.matrix import Array, Fp8, LazyMatrix, computed, filled
+from ortgdn.export.matrix import Fp8, LazyMatrix, computed, filled
 from ortgdn.graph.fp8 import TILE
 
 _SCALE_TYPES = (*FLOAT_TYPES, *FP8_TYPES, "F8_E8M0", "U8")

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import ONNX_TYPES, Stored, Tensors
-from ortgdn.export.matrix import Array, Integers, LazyMatrix, columns_of, computed, filled
+from ortgdn.export.matrix import Integers, LazyMatrix, columns_of, computed, filled
 from ortgdn.export.quantize.packing import one_a_byte
 
 _SCALE_TYPES = tuple(ONNX_TYPES)

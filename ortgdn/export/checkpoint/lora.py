@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.shards import (
     Stored,
@@ -15,7 +16,7 @@ from ortgdn.export.checkpoint.shards import (
     read_header,
     refuse_other_formats,
 )
-from ortgdn.export.matrix import Array, LazyMatrix, computed
+from ortgdn.export.matrix import LazyMatrix, computed
 from ortgdn.jsonfile import Settings
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -14,8 +14,9 @@ import numpy.typing as npt
 import onnx_ir as ir
 import safetensors
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.matrix import Array, LazyMatrix, computed
+from ortgdn.export.matrix import LazyMatrix, computed
 from ortgdn.jsonfile import Settings
 from ortgdn.modelfile.origin import Version, require_version, version_of
 from ortgdn.untrusted import IS_GGUF, belongs_to, refuse_lfs_pointer

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ortgdn.arrays import Array
 from ortgdn.export.checkpoint.floats import fp8_codes, fp8_values
 from ortgdn.export.checkpoint.shards import FP8_TYPES, ONNX_TYPES, Tensors
-from ortgdn.export.matrix import Array, LazyMatrix, stack
+from ortgdn.export.matrix import LazyMatrix, stack
 
 
 @dataclass(frozen=True)

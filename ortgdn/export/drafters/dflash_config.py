@@ -9,7 +9,7 @@ from ortgdn.export.config import ModelConfig
 from ortgdn.export.rotary import Rotary, read_rotary
 from ortgdn.folder import SPARE_POSITIONS
 from ortgdn.jsonfile import Settings
-from ortgdn.reference.sampling import MOST_ALTERNATIVES
+from ortgdn.schemas import MOST_ALTERNATIVES
 
 _FIRST, _SECOND = "DFlashDraftModel", "DFlash2DraftModel"
 _SLIDING, _FULL = "sliding_attention", "full_attention"

@@ -8,7 +8,7 @@ term is made small by one weight's rounding, in turn. This is GPTQ's step, witho
 import numpy as np
 import numpy.typing as npt
 
-from ortgdn.export.matrix import Array
+from ortgdn.arrays import Array
 from ortgdn.export.quantize.rounding import Scheme, dequantise, quantise_block
 
 _LEAST_DAMPING, _DAMPING_FOR_A_TOKEN_A_COLUMN = 0.01, 0.5

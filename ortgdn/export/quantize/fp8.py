@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.matrix import Array, LazyMatrix
+from ortgdn.export.matrix import LazyMatrix
 from ortgdn.export.quantize.packing import streamed_together
 from ortgdn.export.quantize.rounding import round_to_fp8
 from ortgdn.graph.dtypes import FLOAT

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.export.matrix import Array, Integers, LazyMatrix
+from ortgdn.arrays import Array
+from ortgdn.export.matrix import Integers, LazyMatrix
 from ortgdn.export.quantize.rounding import Scheme, quantise
 from ortgdn.graph.streamed import StreamedTensor
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.matrix import Array
 from ortgdn.export.options import BLOCK_SIZES, ExportOptions
 from ortgdn.export.quantize.rounding import Scheme
 

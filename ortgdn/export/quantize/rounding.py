@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from ortgdn.export.matrix import Array
+from ortgdn.arrays import Array
 from ortgdn.library import library_path
 
 

@@ -11,7 +11,7 @@ from ortgdn.chat.parser import Delta
 from ortgdn.chat.reply import Reply
 from ortgdn.chat.schemas import Schema
 from ortgdn.engine.request import Logprob
-from ortgdn.reference.sampling import MOST_ALTERNATIVES
+from ortgdn.schemas import MOST_ALTERNATIVES
 from ortgdn.serve.dialects.body import GeneratingBody, Json, Object, Stops
 from ortgdn.serve.dialects.dialect import Dialect, Site, new_id
 from ortgdn.serve.errors import ApiError
