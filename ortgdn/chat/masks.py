@@ -8,7 +8,7 @@ import numpy as np
 from ortgdn.arrays import Array
 from ortgdn.chat.prompt import any_of, plain_tokenizer
 from ortgdn.chat.schemas import unenforceable
-from ortgdn.engine.request import FixedMask, TokenMask
+from ortgdn.engine.request import FixedMask, TokenMask, mask_words
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import ModelFolder
 from ortgdn.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class Guide:
 
     def __init__(self, tokenizer: Tokenizer, folder: ModelFolder) -> None:
         backend, self._stops = tokenizer.backend, list(folder.stop_tokens)
-        self.words = -(-folder.vocab_size // 32)
+        self.words = mask_words(folder.vocab_size)
         """In a mask."""
         added = backend.get_added_tokens_decoder()
         self.eos_token_id = next(iter(self._stops), 0)

@@ -10,6 +10,7 @@ import ortgdn
 from ortgdn.cli import options
 from ortgdn.cli.output import JsonFlag, print_json, printable, remark
 from ortgdn.cli.source import model_folder
+from ortgdn.engine.request_options import NEW_TOKENS
 
 if TYPE_CHECKING:
     from ortgdn.generator import Generation, Generator
@@ -29,7 +30,9 @@ def command(
     image: options.Images = None,
     video: options.Videos = None,
     max_pixels: options.MaxPixels = None,
-    max_new_tokens: Annotated[int, typer.Option(help="The most tokens for each prompt.")] = 256,
+    max_new_tokens: Annotated[
+        int, typer.Option(help="The most tokens for each prompt.")
+    ] = NEW_TOKENS,
     draft: options.Draft = None,
     draft_tokens: options.DraftTokens = None,
     fixed_drafts: options.FixedDrafts = False,

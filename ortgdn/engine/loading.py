@@ -11,7 +11,7 @@ from ortgdn import modelfile
 from ortgdn.arguments import require_choice
 from ortgdn.engine.drafting.head_graphs import HeadGraphs
 from ortgdn.engine.drafting.heads import Head
-from ortgdn.engine.execution.device import Cpu
+from ortgdn.engine.execution.device import Backend
 from ortgdn.engine.execution.session import Session
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import GENAI_CONFIG, ModelFolder
@@ -47,7 +47,7 @@ class LoadedModel:
 
 
 def load(
-    folder: ModelFolder, device: Cpu, *, head: str | None, threads: int | None, **packing: Any
+    folder: ModelFolder, device: Backend, *, head: str | None, threads: int | None, **packing: Any
 ) -> LoadedModel:
     """`head` is a key of `HEAD_FILES`, and `packing` has the options of `PackingPass`."""
     model = modelfile.load(folder.model)  # refuses damaged files and escaping paths

@@ -18,6 +18,10 @@ TokenMask = Callable[[list[int]], Array]
 """From the reply so far to int32 words, in which bit `t % 32` of word `t // 32` allows token t."""
 
 
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
 @dataclass(frozen=True, eq=False)
 class FixedMask:
     """A `TokenMask` that does not depend on the reply, so that no step has to wait for it."""

@@ -1,6 +1,6 @@
 """How many lanes, state slots and KV blocks fit in a device's memory."""
 
-from ortgdn.engine.execution.device import Cpu
+from ortgdn.engine.execution.device import Backend
 from ortgdn.fusions.packing.spec import StepSpec
 
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -12,7 +12,7 @@ _MOST_CHOSEN_LANES = {"cpu": 32, "cuda": 256}
 _TOKENS_A_LANE = 2048
 
 
-def lanes_that_fit(spec: StepSpec, device: Cpu) -> int:
+def lanes_that_fit(spec: StepSpec, device: Backend) -> int:
     """As many as can have a state and `_TOKENS_A_LANE` of the KV cache from `pool_sizes`. A third
     of the states is left for checkpoints."""
     room, slot_bytes, block_bytes = _room(spec, device)
@@ -23,7 +23,7 @@ def lanes_that_fit(spec: StepSpec, device: Cpu) -> int:
 
 def pool_sizes(
     spec: StepSpec,
-    device: Cpu,
+    device: Backend,
     *,
     lanes: int,
     context: int,
@@ -41,7 +41,7 @@ def pool_sizes(
     return max(min(useful, (room - slots * slot_bytes) // block_bytes), 1), slots
 
 
-def _room(spec: StepSpec, device: Cpu) -> tuple[int, int, int]:
+def _room(spec: StepSpec, device: Backend) -> tuple[int, int, int]:
     """The bytes for all pools, of a slot and of a block."""
     slot_bytes, block_bytes = (max(spec.row_bytes(kind), 1) for kind in ("slots", "blocks"))
     return int(device.free_bytes() * _SHARE_OF_FREE_MEMORY), slot_bytes, block_bytes

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortgdn import modelfile
 from ortgdn.engine.drafting.heads import DFlash, Head, Mtp
-from ortgdn.engine.execution.device import Cpu, Memory, Tensor
+from ortgdn.engine.execution.device import Backend, Memory, Tensor
 from ortgdn.engine.execution.session import Session
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import BLOCK_TOKENS, CACHE_NAME, HEAD_FILES, LAYER_OUTPUT, ModelFolder
@@ -24,7 +24,7 @@ _REMEDIES = {
 
 
 class HeadGraphs:
-    def __init__(self, folder: ModelFolder, kind: str, target: ir.Model, device: Cpu) -> None:
+    def __init__(self, folder: ModelFolder, kind: str, target: ir.Model, device: Backend) -> None:
         """`target` is the decoder as its file has it."""
         self._kind, self._device, self._models = kind, device, []
         held = {name: value.const_value for name, value in target.graph.initializers.items()}

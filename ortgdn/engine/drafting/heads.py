@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ortgdn.arrays import Array
-from ortgdn.engine.execution.device import Cpu, Memory, Tensor
+from ortgdn.engine.execution.device import Backend, Memory, Tensor
 from ortgdn.engine.execution.session import Session
 from ortgdn.engine.execution.step_inputs import StepInputs
 from ortgdn.engine.execution.words import Words
@@ -58,7 +58,7 @@ class Head(abc.ABC):
             if own and piece.chooses and min(own) >= 0:
                 self._guesses[piece.seat.request] = own
 
-    def reserve(self, tokens: int, device: Cpu) -> bool:
+    def reserve(self, tokens: int, device: Backend) -> bool:
         if tokens <= self._rows:
             return False
         rows = 1 << (tokens - 1).bit_length()

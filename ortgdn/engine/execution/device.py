@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
+from typing import Protocol
 
 import onnx_ir as ir
 
@@ -67,15 +68,41 @@ class _CudaEvent(Event):
         cudart.call("cudaEventSynchronize", self._event)
 
 
-class Cpu:
-    name: Device = "cpu"
-    queues = False
+class Backend(Protocol):
+    name: Device
+    queues: bool
     """Whether work runs beside the host, so that overlapping steps and `record` pay."""
+    quiet: threading.Lock
+    """Held to `record`, and by a session that loads or runs on another thread. The runtime may
+    then wait for the whole device, which would break a recording and that session too."""
+
+    def provider_options(self) -> dict[str, str]: ...
+
+    def free_bytes(self) -> int: ...
+
+    def zeros(self, size: int) -> Memory: ...
+
+    def host_memory(self, size: int) -> Memory:
+        """Memory that the host can use, and that `copy` reaches without waiting."""
+
+    def event(self) -> Event: ...
+
+    def copy(self, to: int, source: int, size: int, count: int = 1, pitch: int = 0) -> None:
+        """`count` runs of `size` bytes that lie `pitch` apart."""
+
+    def wait(self) -> None:
+        """Until all that was queued is done."""
+
+    def record(self, work: Work) -> Work | None:
+        """A quick way to queue the same work again, on the same addresses, if there is one."""
+
+
+class Cpu(Backend):
+    name = "cpu"
+    queues = False
 
     def __init__(self) -> None:
         self.quiet = threading.Lock()
-        """Held to `record`, and by a session that loads or runs on another thread. The runtime may
-        then wait for the whole device, which would break a recording and that session too."""
 
     def provider_options(self) -> dict[str, str]:
         return {}
@@ -94,26 +121,23 @@ class Cpu:
         return Memory(ctypes.addressof(ctypes.c_char.from_buffer(pages)), pages.close)
 
     def host_memory(self, size: int) -> Memory:
-        """Memory that the host can use, and that `copy` reaches without waiting."""
         return self.zeros(size)
 
     def event(self) -> Event:
         return Event()
 
     def copy(self, to: int, source: int, size: int, count: int = 1, pitch: int = 0) -> None:
-        """`count` runs of `size` bytes that lie `pitch` apart."""
         for run in range(count if to != source else 0):
             ctypes.memmove(to + run * pitch, source + run * pitch, size)
 
     def wait(self) -> None:
-        """Until all that was queued is done."""
+        """Nothing is queued."""
 
     def record(self, work: Work) -> Work | None:
-        """A quick way to queue the same work again, on the same addresses, if there is one."""
         return None
 
 
-class Cuda(Cpu):
+class Cuda(Backend):
     """The sessions run on this object's stream, so one CUDA graph can hold several, and any thread
     can replay it. The provider's own graphs allow neither."""
 
@@ -211,7 +235,7 @@ class Cuda(Cpu):
         return Memory(address.value or 0, functools.partial(getattr(runtime, free), address))
 
 
-def open_device(name: Device) -> Cpu:
+def open_device(name: Device) -> Backend:
     return Cuda() if name == "cuda" else Cpu()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ortgdn.engine.execution.device import Cpu, Tensor
+from ortgdn.engine.execution.device import Backend, Tensor
 from ortgdn.graph.editing import weight_to_input
 from ortgdn.modelfile.in_use import QueuedReads, open_weights
 
@@ -15,7 +15,7 @@ from ortgdn.modelfile.in_use import QueuedReads, open_weights
 class HostWeights:
     """Makes them inputs of `model`, so that the runtime has no say in where they lie."""
 
-    def __init__(self, model: ir.Model, names: Collection[str], device: Cpu) -> None:
+    def __init__(self, model: ir.Model, names: Collection[str], device: Backend) -> None:
         graph = model.graph
         stored = {
             name: tensor

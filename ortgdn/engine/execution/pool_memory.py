@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from ortgdn.engine.execution.device import Cpu, Memory, Tensor
+from ortgdn.engine.execution.device import Backend, Memory, Tensor
 from ortgdn.fusions.packing.spec import StepSpec
 from ortgdn.schemas.step import PoolKind
 
@@ -19,7 +19,7 @@ class _Group(NamedTuple):
 
 
 class PoolMemory:
-    def __init__(self, spec: StepSpec, device: Cpu, **rows: int) -> None:
+    def __init__(self, spec: StepSpec, device: Backend, **rows: int) -> None:
         """`rows` has the number of each kind. All start as zeros."""
         self._device = device
         self._groups: list[_Group] = []

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgdn.arrays import Array
-from ortgdn.engine.execution.device import Cpu, Tensor, Work
+from ortgdn.engine.execution.device import Backend, Tensor, Work
 from ortgdn.engine.execution.pool_memory import PoolMemory
 from ortgdn.engine.execution.session import Session
 from ortgdn.engine.execution.step_inputs import InputWriter, StepInputs
@@ -39,7 +39,7 @@ class Sequel(Protocol):
     def guess_count(self, requests: int) -> int:
         """The words that it will give."""
 
-    def reserve(self, tokens: int, device: Cpu) -> bool:
+    def reserve(self, tokens: int, device: Backend) -> bool:
         """Make room for the taps of so many tokens. True if they have moved."""
 
     def taps(self, tokens: int) -> dict[str, Tensor]:
@@ -89,7 +89,7 @@ class Outcome:
 
 class ModelRunner:
     def __init__(
-        self, session: Session, spec: StepSpec, device: Cpu, sequel: Sequel | None, **rows: int
+        self, session: Session, spec: StepSpec, device: Backend, sequel: Sequel | None, **rows: int
     ) -> None:
         """`rows` has the number of blocks and of slots."""
         self._session, self._spec, self._device, self._sequel = session, spec, device, sequel

@@ -11,7 +11,7 @@ import numpy as np
 
 from ortgdn.arrays import Array
 from ortgdn.engine.execution.words import Words
-from ortgdn.engine.request import FixedMask, Request
+from ortgdn.engine.request import FixedMask, Request, mask_words
 from ortgdn.engine.scheduling.batch import UNSEEN, Piece
 from ortgdn.errors import OrtgdnError
 
@@ -71,7 +71,7 @@ class SamplingInputs:
             return request.token_mask.words
         if request.token_mask is None:
             return None
-        size = -(-self._vocab_size // 32)
+        size = mask_words(self._vocab_size)
         try:
             mask = np.asarray(request.token_mask(request.new_tokens)).ravel()
             if mask.dtype not in (np.int32, np.uint32) or len(mask) != size:

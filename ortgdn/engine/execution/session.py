@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ortgdn.engine.execution.device import Cpu, Tensor
+from ortgdn.engine.execution.device import Backend, Tensor
 from ortgdn.engine.execution.host_weights import HostWeights
 from ortgdn.engine.execution.weight_files import lend_rewritten, place_weights
 from ortgdn.modelfile.in_use import WeightsInUse
@@ -19,7 +19,7 @@ class Session:
     """`run` only queues work: the device's `wait` finishes it."""
 
     def __init__(
-        self, model: ir.Model, device: Cpu, threads: int | None, on_host: Collection[str] = ()
+        self, model: ir.Model, device: Backend, threads: int | None, on_host: Collection[str] = ()
     ) -> None:
         """The weights that `on_host` names stay in their files. See `host_weights.guard`."""
         options = options_for_turns(threads)

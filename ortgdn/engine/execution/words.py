@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ortgdn.arrays import Array
-from ortgdn.engine.execution.device import Cpu
+from ortgdn.engine.execution.device import Backend
 
 Words = Any
 """A list, an `array` or a NumPy array. Floats are given by their bits."""
@@ -21,14 +21,14 @@ _FIRST_SIZE = 1 << 15
 class Mailbox:
     """The host's words for one step. Two take turns: one is free while the other travels."""
 
-    def __init__(self, device: Cpu, size: int) -> None:
+    def __init__(self, device: Backend, size: int) -> None:
         self.memory, self.arrived = device.host_memory(size * WORD), device.event()
         words = (ctypes.c_int32 * size).from_address(self.memory.address)
         self.words: Array = np.ctypeslib.as_array(words)
 
 
 class WordBuffer:
-    def __init__(self, device: Cpu) -> None:
+    def __init__(self, device: Backend) -> None:
         self._device = device
         self._allocate(_FIRST_SIZE, 2 * _FIRST_SIZE)
 

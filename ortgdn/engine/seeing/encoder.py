@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ortgdn.arrays import Array
-from ortgdn.engine.execution.device import Cpu
+from ortgdn.engine.execution.device import Backend
 from ortgdn.engine.seeing.sight import Sight
 from ortgdn.errors import OrtgdnError
 from ortgdn.vision.pictures import Picture
@@ -23,7 +23,7 @@ _encoders: "weakref.WeakSet[Encoder]" = weakref.WeakSet()
 class Encoder:
     """It gives pictures their rows, one at a time. The tower loads for the first."""
 
-    def __init__(self, sight: Sight, device: Cpu, threads: int | None) -> None:
+    def __init__(self, sight: Sight, device: Backend, threads: int | None) -> None:
         self._sight, self._device, self._threads = sight, device, threads
         self.tower: Tower | None = None
         self._changed = threading.Condition()
