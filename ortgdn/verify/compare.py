@@ -17,7 +17,6 @@ from ortgdn.errors import OrtgdnError
 from ortgdn.folder import VERIFY_LOGITS
 from ortgdn.fusing.folders import find_decoder
 from ortgdn.graph.dims import static_dims
-from ortgdn.graph.fp8 import FP8
 from ortgdn.modelfile.reading import from_proto, locate
 from ortgdn.plain.decoder import PlainDecoder
 from ortgdn.plain.interface import Interface
@@ -78,7 +77,7 @@ def compare(
 
     A model is a file, a folder, a `ModelProto` or an `onnx_ir.Model`. With `feeds`, its steps are
     run instead, and only inputs that it lacks are made up. The default tolerance is looser if
-    either model is quantised or in half precision.
+    either model has integer or half-precision weights.
     """
     require_integer("batch", batch, 1)
     require_integer("tokens", tokens, 1)
@@ -250,7 +249,7 @@ def _judge(
 
 def _is_reduced(graph: ir.Graph) -> bool:
     halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    codes = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4, FP8)
+    codes = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4)
     return any(
         value.dtype in halves or (value.dtype in codes and len(value.shape or ()) > 1)
         for value in graph.initializers.values()

@@ -91,10 +91,10 @@ def test_bad_feeds(tmp_path, array, message):
         compare(PLAIN, PLAIN, feeds=tmp_path / "feeds.npz")
 
 
-def test_fp8_weights_count_as_quantised():
+def test_fp8_weights_keep_the_tight_tolerance():
     model, codes = ir.from_proto(PLAIN), ir.tensor(np.zeros((2, 2), FP8.numpy()))
     model.graph.register_initializer(weight_named("codes", codes))
-    assert [compare(PLAIN, other).tolerance for other in (PLAIN, model)] == [1e-4, 3e-2]
+    assert compare(PLAIN, model).tolerance == 1e-4  # the kernels multiply them in float
 
 
 def test_last_token_against_all_logits():
