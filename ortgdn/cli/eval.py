@@ -7,6 +7,7 @@ import typer
 
 from ortgdn.cli.output import JsonFlag, print_json, say
 from ortgdn.cli.progress import tokens_bar
+from ortgdn.evaluate.score import DEFAULT_CONTEXT, evaluate
 from ortgdn.runtime import Device
 
 
@@ -16,7 +17,9 @@ def command(
     against: Annotated[
         Path | None, typer.Option(help="Another export of the model, such as an unquantised one.")
     ] = None,
-    context: Annotated[int, typer.Option(help="The tokens in each window of the text.")] = 2048,
+    context: Annotated[
+        int, typer.Option(help="The tokens in each window of the text.")
+    ] = DEFAULT_CONTEXT,
     device: Annotated[
         Device | None,
         typer.Option(help="Where another builder's model runs.", show_default="cuda if usable"),
@@ -24,8 +27,6 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a model's perplexity on a text, and what it loses against another."""
-    from ortgdn.evaluate import evaluate
-
     with tokens_bar() as progress:
         result = evaluate(folder, text, against, context=context, device=device, progress=progress)
     if as_json:

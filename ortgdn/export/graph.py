@@ -27,7 +27,6 @@ BATCH: Dim = ir.SymbolicDim("batch_size")
 SEQUENCE: Dim = ir.SymbolicDim("sequence_length")
 PAST: Dim = ir.SymbolicDim("past_sequence_length")
 TOTAL: Dim = ir.SymbolicDim("total_sequence_length")
-FLOAT_TYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _LARGEST_FOLDED_BYTES = 2**30
 """The runtime widens a larger constant on every run, not once at load."""
 _INT8_ARITHMETIC = 4
@@ -47,7 +46,7 @@ class Graph(Builder):
     def __init__(self, config: ModelConfig, options: ExportOptions, recipe: Recipe) -> None:
         super().__init__("model")
         self.config, self.options, self.recipe = config, options, recipe
-        self.stored_type = FLOAT_TYPES[options.dtype]
+        self.stored_type = options.element_type
         # The CPU provider has no matrix product in half precision.
         self.dtype = self.stored_type if options.device == "cuda" else FLOAT
         if recipe.searches and options.device == "cpu" and self.stored_type == FLOAT:

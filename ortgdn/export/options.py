@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+import onnx_ir as ir
+
 from ortgdn.errors import OrtgdnError
 from ortgdn.folder import MOST_DRAFT_TOKENS
 from ortgdn.runtime import Device, default_device
@@ -15,6 +17,11 @@ Quantize = Literal["int4", "int8", "fp8"]
 Logits = Literal["last", "all"]
 RecipeName = Literal["searched", "calibrated", "plain"]
 BLOCK_SIZES = (32, 64, 128)
+_ELEMENT_TYPES = {
+    "fp32": ir.DataType.FLOAT,
+    "fp16": ir.DataType.FLOAT16,
+    "bf16": ir.DataType.BFLOAT16,
+}
 
 
 class ExportChoices(TypedDict, total=False):
@@ -70,6 +77,10 @@ class ExportOptions:
             raise OrtgdnError("block_size applies to quantisation: give --quantize too")
         if self.recipe == "calibrated" and self.quantize != "int4":
             raise OrtgdnError("the calibrated recipe rounds to 4 bits: give --quantize int4")
+
+    @property
+    def element_type(self) -> ir.DataType:
+        return _ELEMENT_TYPES[self.dtype]
 
     @classmethod
     def resolve(cls, choices: ExportChoices, cuda_dtype: Dtype = "bf16") -> "ExportOptions":

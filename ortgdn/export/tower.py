@@ -11,7 +11,7 @@ from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint import Checkpoint
 from ortgdn.export.families.family import Family
-from ortgdn.export.graph import FLOAT_TYPES, Graph
+from ortgdn.export.graph import Graph
 from ortgdn.export.matrix import LazyMatrix, computed
 from ortgdn.export.options import ExportOptions
 from ortgdn.export.quantize.recipe import Recipe
@@ -85,7 +85,7 @@ class TowerGraph(Graph):
         settings: VisionSettings,
     ) -> None:
         super().__init__(family.config, options, Recipe(options))
-        self.stored_type = FLOAT_TYPES[options.dtype]
+        self.stored_type = options.element_type
         if options.quantize and options.device == "cpu" and options.dtype == "fp32":
             self.stored_type = ir.DataType.BFLOAT16  # as published, and half the file
         if self.dtype == ir.DataType.FLOAT16:

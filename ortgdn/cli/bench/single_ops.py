@@ -10,8 +10,7 @@ from ortgdn.bench.workloads import KEY_HEADS, Size
 from ortgdn.cli.bench.records import print_records
 from ortgdn.cli.output import err, out, print_json
 from ortgdn.errors import OrtgdnError
-from ortgdn.export.graph import FLOAT_TYPES
-from ortgdn.export.options import Dtype
+from ortgdn.export.options import Dtype, ExportOptions
 from ortgdn.runtime import Device
 
 
@@ -31,7 +30,7 @@ def bench_ops(
         )
     if device == "cpu" and dtype not in (None, "fp32"):
         raise OrtgdnError("stock ONNX Runtime's CPU kernels need --dtype fp32")
-    element = FLOAT_TYPES[dtype or ("bf16" if device == "cuda" else "fp32")]
+    element = ExportOptions.resolve({"device": device, "dtype": dtype}).element_type
     shapes = [_shape(text) for text in shape or ()]
     if errors:
         if len(shapes) > 1:

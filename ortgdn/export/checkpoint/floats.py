@@ -9,11 +9,11 @@ import numpy as np
 from ortgdn.arrays import Array
 from ortgdn.errors import OrtgdnError
 from ortgdn.export.checkpoint.quantization import Quantization
-from ortgdn.export.checkpoint.shards import FLOAT_TYPES, FP8_TYPES, Stored, Tensors
+from ortgdn.export.checkpoint.shards import FP8_TYPES, PLAIN_TYPES, Stored, Tensors
 from ortgdn.export.matrix import Fp8, LazyMatrix, computed, filled
 from ortgdn.graph.fp8 import TILE
 
-_SCALE_TYPES = (*FLOAT_TYPES, *FP8_TYPES, "F8_E8M0", "U8")
+_SCALE_TYPES = (*PLAIN_TYPES, *FP8_TYPES, "F8_E8M0", "U8")
 _FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _FP4_PAIRS = np.stack([np.tile(_FP4, 16), _FP4.repeat(16)], axis=1)
 """The two values in each byte; the low half comes first."""

@@ -24,7 +24,7 @@ from ortgdn.untrusted import IS_GGUF, belongs_to, refuse_lfs_pointer
 CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = f"{SINGLE_FILE}.index.json"
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
 FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 ONNX_TYPES = {"F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16, "F32": ir.DataType.FLOAT}
 _TYPES: dict[str, npt.DTypeLike] = {
@@ -100,7 +100,7 @@ class Tensors:
         return self._stored[name]
 
     def use(
-        self, name: str, shape: tuple[int, ...] | None = None, types: Iterable[str] = FLOAT_TYPES
+        self, name: str, shape: tuple[int, ...] | None = None, types: Iterable[str] = PLAIN_TYPES
     ) -> Stored:
         """Check a tensor, and count it as read."""
         stored = self[name]
