@@ -27,45 +27,78 @@ ORTGDN_DEVICE void AwaitProducts() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
+// A warpgroup changes its threads' number of registers. It can take only what others have yielded.
+template <int kRegisters>
+ORTGDN_DEVICE void TakeRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+ORTGDN_DEVICE void YieldRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 // clang-format off
+#define ORTGDN_NAMES16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define ORTGDN_NAMES32 ORTGDN_NAMES16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define ORTGDN_NAMES48 ORTGDN_NAMES32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define ORTGDN_NAMES64 ORTGDN_NAMES48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define ORTGDN_NAMES80 ORTGDN_NAMES64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define ORTGDN_NAMES96 ORTGDN_NAMES80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define ORTGDN_NAMES112 ORTGDN_NAMES96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define ORTGDN_NAMES128 ORTGDN_NAMES112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define ORTGDN_NAMES192 ORTGDN_NAMES128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define ORTGDN_NAMES256 ORTGDN_NAMES192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define ORTGDN_SUM8(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), \
                        "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
+#define ORTGDN_SUMS16 ORTGDN_SUM8(0)
+#define ORTGDN_SUMS32 ORTGDN_SUMS16, ORTGDN_SUM8(8)
+#define ORTGDN_SUMS48 ORTGDN_SUMS32, ORTGDN_SUM8(16)
+#define ORTGDN_SUMS64 ORTGDN_SUMS48, ORTGDN_SUM8(24)
+#define ORTGDN_SUMS80 ORTGDN_SUMS64, ORTGDN_SUM8(32)
+#define ORTGDN_SUMS96 ORTGDN_SUMS80, ORTGDN_SUM8(40)
+#define ORTGDN_SUMS112 ORTGDN_SUMS96, ORTGDN_SUM8(48)
+#define ORTGDN_SUMS128 ORTGDN_SUMS112, ORTGDN_SUM8(56)
 #define ORTGDN_SUM32(i) ORTGDN_SUM8(i), ORTGDN_SUM8(i + 8), ORTGDN_SUM8(i + 16), ORTGDN_SUM8(i + 24)
-#define ORTGDN_OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{add}), "n"(int{kByRows})
-#define ORTGDN_FIRST32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
-  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define ORTGDN_NEXT32 \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define ORTGDN_WGMMA(type)                                                                  \
-  if constexpr (N == 32) {                                                                  \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0;"                               \
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                \
-                 " {" ORTGDN_FIRST32 "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }"      \
-                 : ORTGDN_SUM32(0) : ORTGDN_OPERANDS);                                      \
-  } else {                                                                                  \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0;"                               \
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type               \
-                 " {" ORTGDN_FIRST32 ", " ORTGDN_NEXT32 "}, {%64, %65, %66, %67}, %68,"     \
-                 " add, 1, 1, %70; }"                                                       \
-                 : ORTGDN_SUM32(0), ORTGDN_SUM32(32) : ORTGDN_OPERANDS);                    \
-  }
+#define ORTGDN_SUMS192 ORTGDN_SUMS128, ORTGDN_SUM32(64)
+#define ORTGDN_SUMS256 ORTGDN_SUMS192, ORTGDN_SUM32(96)
+#define ORTGDN_WGMMA(type, n, operands, flag, by_rows)                                   \
+  if constexpr (kWidth == n)                                                             \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                       \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type         \
+                 " {" ORTGDN_NAMES##n "}, " operands ", add, 1, 1, " by_rows "; }"       \
+                 : ORTGDN_SUMS##n                                                        \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{add}), "n"(int{kByRows}))
+#define ORTGDN_WGMMAS(type) \
+  ORTGDN_WGMMA(type, 16, "{%8, %9, %10, %11}, %12", "%13", "%14"); \
+  ORTGDN_WGMMA(type, 32, "{%16, %17, %18, %19}, %20", "%21", "%22"); \
+  ORTGDN_WGMMA(type, 48, "{%24, %25, %26, %27}, %28", "%29", "%30"); \
+  ORTGDN_WGMMA(type, 64, "{%32, %33, %34, %35}, %36", "%37", "%38"); \
+  ORTGDN_WGMMA(type, 80, "{%40, %41, %42, %43}, %44", "%45", "%46"); \
+  ORTGDN_WGMMA(type, 96, "{%48, %49, %50, %51}, %52", "%53", "%54"); \
+  ORTGDN_WGMMA(type, 112, "{%56, %57, %58, %59}, %60", "%61", "%62"); \
+  ORTGDN_WGMMA(type, 128, "{%64, %65, %66, %67}, %68", "%69", "%70"); \
+  ORTGDN_WGMMA(type, 192, "{%96, %97, %98, %99}, %100", "%101", "%102"); \
+  ORTGDN_WGMMA(type, 256, "{%128, %129, %130, %131}, %132", "%133", "%134")
 #define ORTGDN_WGMMA_SHARED(type)                                            \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;"                  \
                "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type   \
-               " {" ORTGDN_FIRST32 "}, %32, %33, add, 1, 1, 0, 0; }"         \
-               : ORTGDN_SUM32(0) : "l"(a), "l"(b), "r"(int{add}));
+               " {" ORTGDN_NAMES64 "}, %32, %33, add, 1, 1, 0, 0; }"         \
+               : ORTGDN_SUMS64 : "l"(a), "l"(b), "r"(int{add}))
 // clang-format on
 
-// Starts sum = a b, plus the old sum if `add`. With kByRows, b's rows run along the output axis.
-template <DType T, bool kByRows, int N>
+// Starts sum = a b, plus the old sum if `add`. The output is kWidth wide: any multiple of 16 up to
+// 128, 192 or 256. It leaves further sums alone. With kByRows, b's rows run along the output axis.
+template <DType T, int kWidth, bool kByRows = false, int N>
 ORTGDN_DEVICE void Wgmma(float (&sum)[N], const uint4& a, uint64_t b, bool add) {
-  static_assert(N == 32 || N == 64);
+  static_assert(kWidth <= 2 * N && kWidth % (kWidth <= 128 ? 16 : 64) == 0);
   if constexpr (T == DType::kFloat16) {
-    ORTGDN_WGMMA("f16")
+    ORTGDN_WGMMAS("f16");
   } else {
-    ORTGDN_WGMMA("bf16")
+    ORTGDN_WGMMAS("bf16");
   }
 }
 
@@ -73,19 +106,47 @@ ORTGDN_DEVICE void Wgmma(float (&sum)[N], const uint4& a, uint64_t b, bool add) 
 template <DType T>
 ORTGDN_DEVICE void Wgmma(float (&sum)[32], uint64_t a, uint64_t b, bool add) {
   if constexpr (T == DType::kFloat16) {
-    ORTGDN_WGMMA_SHARED("f16")
+    ORTGDN_WGMMA_SHARED("f16");
   } else {
-    ORTGDN_WGMMA_SHARED("bf16")
+    ORTGDN_WGMMA_SHARED("bf16");
   }
 }
 
-#undef ORTGDN_WGMMA_SHARED
+// The same in FP8, which sums over 32 columns.
+ORTGDN_DEVICE void WgmmaFp8(float (&sum)[64], uint64_t a, uint64_t b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %66, 0;"
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+      " {" ORTGDN_NAMES128 "}, %64, %65, add, 1, 1; }"
+      : ORTGDN_SUMS128
+      : "l"(a), "l"(b), "r"(int{add}));
+}
+
+#undef ORTGDN_NAMES16
+#undef ORTGDN_NAMES32
+#undef ORTGDN_NAMES48
+#undef ORTGDN_NAMES64
+#undef ORTGDN_NAMES80
+#undef ORTGDN_NAMES96
+#undef ORTGDN_NAMES112
+#undef ORTGDN_NAMES128
+#undef ORTGDN_NAMES192
+#undef ORTGDN_NAMES256
 #undef ORTGDN_SUM8
 #undef ORTGDN_SUM32
-#undef ORTGDN_OPERANDS
-#undef ORTGDN_FIRST32
-#undef ORTGDN_NEXT32
+#undef ORTGDN_SUMS16
+#undef ORTGDN_SUMS32
+#undef ORTGDN_SUMS48
+#undef ORTGDN_SUMS64
+#undef ORTGDN_SUMS80
+#undef ORTGDN_SUMS96
+#undef ORTGDN_SUMS112
+#undef ORTGDN_SUMS128
+#undef ORTGDN_SUMS192
+#undef ORTGDN_SUMS256
 #undef ORTGDN_WGMMA
+#undef ORTGDN_WGMMAS
+#undef ORTGDN_WGMMA_SHARED
 
 // WarpProducts (see tile.cuh) for four warps at once.
 template <DType T>
@@ -114,7 +175,7 @@ struct WarpgroupProducts {
 
   static ORTGDN_DEVICE void Across(float (&sum)[32], const uint4& a, const TokenTile& tile, int k,
                                    bool add, int, int) {
-    Wgmma<T, false>(sum, a, Channels(tile, k), add);
+    Wgmma<T, 64>(sum, a, Channels(tile, k), add);
   }
 
   static ORTGDN_DEVICE void Across(float (&sum)[32], const TokenTile& rows, const TokenTile& tile,
@@ -125,7 +186,7 @@ struct WarpgroupProducts {
   static ORTGDN_DEVICE void Along(float (&sum)[32], const uint4& a, const TokenTile& tile, int k,
                                   int half, bool add, bool) {
     const uint64_t base = Describe(&tile, kEightTokens, kEightTokens, true);
-    Wgmma<T, true>(sum, a, base + half * TokenTile::kHalf + k * 2 * kEightTokens / 16, add);
+    Wgmma<T, 64, true>(sum, a, base + half * TokenTile::kHalf + k * 2 * kEightTokens / 16, add);
   }
 
   // To shared memory.

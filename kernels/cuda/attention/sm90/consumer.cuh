@@ -1,8 +1,8 @@
 // A team that takes 64 rows of each item. For sm_90a only.
 #pragma once
 
+#include "cuda/attention/sm90/operand.cuh"
 #include "cuda/attention/sm90/pipeline.cuh"
-#include "cuda/attention/sm90/products.cuh"
 #include "cuda/attention/softmax.cuh"
 
 namespace ortgdn::cuda {
@@ -163,7 +163,7 @@ class Consumer {
     for (int k = 0; k < kSteps; ++k) {
       const int offset = k / 4 * TokenTile::kHalf + k % 4 * 2;
       if (k < kHeld) {
-        Wgmma<T, false>(scores, held[k], keys + offset, k > 0);
+        Wgmma<T, 64>(scores, held[k], keys + offset, k > 0);
       } else {
         Wgmma<T>(scores, rows_ + offset, keys + offset, k > 0);
       }
@@ -174,7 +174,8 @@ class Consumer {
   ORTGDN_DEVICE void Add(Sums& sums, const uint4 (&weights)[4], const Operand& values) const {
     BeginProducts();
 #pragma unroll
-    for (int k = 0; k < 4; ++k) AddValues<T>(sums[0], weights[k], values + k * 16 * 8);
+    for (int k = 0; k < 4; ++k)
+      Wgmma<T, kSize, true>(sums[0], weights[k], values + k * 16 * 8, true);
     CommitProducts();
   }
 

@@ -27,10 +27,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   if (Warp() < kConsumerWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    TakeRegisters<240>();
     Consumer<T, kHalves, kMasked>(p, plan, shared).Run(queries);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    YieldRegisters<24>();
     if (Warp() == kConsumerWarps) Producer<kHalves>(p, maps, shared).Run(schedule);
   }
 #endif

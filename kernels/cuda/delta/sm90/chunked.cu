@@ -26,9 +26,9 @@ constexpr int kEvenRegisters = 65536 / kThreads, kIdleRegisters = 24;
 template <int kRegisters>
 ORTGDN_DEVICE void SetRegisters() {
   if constexpr (kRegisters > kEvenRegisters) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+    TakeRegisters<kRegisters>();
   } else if constexpr (kRegisters < kEvenRegisters) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+    YieldRegisters<kRegisters>();
   }
 }
 

@@ -16,7 +16,7 @@ ORTGDN_DEVICE void Spread(float (&sum)[N], const uint4 (&residual)[kSubChunks],
   BeginProducts();
 #pragma unroll
   for (int k = 0; k < kSubChunks; ++k) {
-    Wgmma<T, true>(sum, residual[k], base + k * sizeof(SubChunk) / 16, true);
+    Wgmma<T, 2 * N, true>(sum, residual[k], base + k * sizeof(SubChunk) / 16, true);
   }
   CommitProducts();
 }

@@ -32,10 +32,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (g.lists) AwaitPredecessor();
   ReleaseSuccessor();
   if (Warp() < kMultiplyWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    TakeRegisters<224>();
     GroupedMultiplier<T>(g, barriers, base + kRingAt).Run();
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    YieldRegisters<56>();
     GroupedFetcher(g, barriers, base + kRingAt).Run();
   }
 #endif

@@ -1,7 +1,7 @@
 // The grouped product's two warpgroups that dequantise, multiply and store. For sm_90a only.
 #pragma once
 
-#include "cuda/common/token_wgmma.cuh"
+#include "cuda/common/wgmma.cuh"
 #include "cuda/experts/block_codes.cuh"
 #include "cuda/experts/sm90/tiles.cuh"
 #include "cuda/projection/scalar.cuh"
@@ -61,8 +61,8 @@ class GroupedMultiplier {
                               Dequantise(blocks[1], stage, 1, j)};
         const uint64_t b = tokens + j / 2 * 64 + j % 2 * 4;
         BeginProducts();
-        for (int i = 0; i < 2; ++i) TokenProduct<T, kTokens>(sums_[i], w[i].first, b, j || chunk);
-        for (int i = 0; i < 2; ++i) TokenProduct<T, kTokens>(sums_[i], w[i].second, b + 2, true);
+        for (int i = 0; i < 2; ++i) Wgmma<T, kTokens>(sums_[i], w[i].first, b, j || chunk);
+        for (int i = 0; i < 2; ++i) Wgmma<T, kTokens>(sums_[i], w[i].second, b + 2, true);
         CommitProducts();
         j < 3 ? AwaitProducts<1>() : AwaitProducts<0>();
       }

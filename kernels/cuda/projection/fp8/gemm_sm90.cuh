@@ -12,29 +12,6 @@
 
 namespace ortgdn::cuda {
 
-// clang-format off
-#define ORTGDN_SUM8(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), \
-                       "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
-#define ORTGDN_SUM32(i) ORTGDN_SUM8(i), ORTGDN_SUM8(i + 8), ORTGDN_SUM8(i + 16), ORTGDN_SUM8(i + 24)
-#define ORTGDN_WGMMA                                                                         \
-  "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {"                                  \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "    \
-  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "    \
-  "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "    \
-  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-// clang-format on
-
-// Starts sum = a b over 32 columns, plus the old sum if `add`.
-ORTGDN_DEVICE void Fp8Product(float (&sum)[64], uint64_t a, uint64_t b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;" ORTGDN_WGMMA "%64, %65, add, 1, 1; }"
-               : ORTGDN_SUM32(0), ORTGDN_SUM32(32)
-               : "l"(a), "l"(b), "r"(int{add}));
-}
-
-#undef ORTGDN_SUM8
-#undef ORTGDN_SUM32
-#undef ORTGDN_WGMMA
-
 template <DType T, int kHalves>
 class Fp8Block {
  public:
@@ -52,10 +29,10 @@ class Fp8Block {
     ClusterSync();
     TakeTurn();
     if (Warp() < kFp8Warps) {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      TakeRegisters<232>();
       ForEachTile([&](const Tile& tile) { Multiply(tile); });
     } else {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      YieldRegisters<40>();
       if (Warp() == kFp8Warps) {
         ForEachTile([&](const Tile& tile) { Copy(tile); });
         // The other block's warps arrive on this one's barriers, so it must outlast them.
@@ -199,7 +176,7 @@ class Fp8Block {
         for (int i = 0; i < 4; ++i) {
           const uint64_t weights =
               at(offsetof(Stage, weights) + half * kFp8Tile * kFp8Tile + 32 * i);
-          Fp8Product(part, at(group * 64 * kFp8Tile + 32 * i), weights, i);
+          WgmmaFp8(part, at(group * 64 * kFp8Tile + 32 * i), weights, i);
         }
         CommitProducts();
         const float scale = half ? weight_scales.y : weight_scales.x;

@@ -26,11 +26,11 @@ __global__ void __launch_bounds__((MostGroups(kTokens) + 1) * kGroupThreads, 1)
   block.InitBarriers(warp);
   ReleaseSuccessor();
   if (warp < block.Multipliers()) {
-    if (kTaken) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters + kTaken));
+    if (kTaken) TakeRegisters<kRegisters + kTaken>();
     GemmMultiplier<T, kTokens>(block).Run(warp);
   } else {
     constexpr int kLeft = kRegisters - kGroups * kTaken;
-    if (kTaken) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLeft));
+    if (kTaken) YieldRegisters<kLeft>();
     GemmCopier<T, kTokens>(block).Run(warp - block.Multipliers());
   }
 #endif

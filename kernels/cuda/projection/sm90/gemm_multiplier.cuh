@@ -2,7 +2,7 @@
 // left operand. Instructions limit it up to 128 tokens: about 22 for each wgmma.
 #pragma once
 
-#include "cuda/common/token_wgmma.cuh"
+#include "cuda/common/wgmma.cuh"
 #include "cuda/projection/sm90/pair_outputs.cuh"
 #include "cuda/projection/sm90/weight_reader.cuh"
 
@@ -67,7 +67,7 @@ class GemmMultiplier : GemmBlock<T, kTokens> {
         BeginProducts();
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          TokenProduct<T, kTokens>(sums, weights[i], tokens);
+          Wgmma<T, kTokens>(sums, weights[i], tokens, true);
           // To the next 16 columns, in units of 16 bytes.
           tokens = Held(tokens + (run % 2 && i ? kTokens * 8 - 6 : 2));
         }

@@ -6,7 +6,7 @@
 #include "cuda/projection/scalar.cuh"
 #include "cuda/projection/weight_tile.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "cuda/common/token_wgmma.cuh"
+#include "cuda/common/wgmma.cuh"
 #endif
 
 namespace ortgdn::cuda {
@@ -126,8 +126,8 @@ class RoutedBlock {
     BeginProducts();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      TokenProduct<T, kTokens>(sums, i % 2 ? w[i / 2].second : w[i / 2].first,
-                               tokens + i * 2 * kCorePitch / 16);
+      Wgmma<T, kTokens>(sums, i % 2 ? w[i / 2].second : w[i / 2].first,
+                        tokens + i * 2 * kCorePitch / 16, true);
     }
     CommitProducts();
     AwaitProducts<0>();
