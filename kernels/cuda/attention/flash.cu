@@ -7,6 +7,7 @@
 #include "cuda/attention/plan.cuh"
 #include "cuda/attention/routes.h"
 #include "cuda/attention/softmax.cuh"
+#include "cuda/common/copies.cuh"
 #include "cuda/common/launch.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "cuda/common/wgmma.cuh"
@@ -43,7 +44,7 @@ class Block {
     for (int step = 0; step < kStages; ++step) Fetch(step);
     AwaitPredecessor();
     FetchQueries(queries);
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    AwaitAllCopies();
 
     const int all_see_from = p_.First(Position(work_.rows - 1)), all_see_to = Last(0);
     for (int n = 0; n < count_; ++n) {
@@ -174,7 +175,7 @@ class Block {
 
   // After this, the block has its step, and each team is done with its last.
   ORTGDN_DEVICE const TokenTile* Arrived(int step) const {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    AwaitCopyGroups(kStages - 2);
     Products::Publish();
     __syncthreads();
     return m_.ring[step % kStages];

@@ -26,6 +26,11 @@ struct Barrier {
     ORTGDN_SM90_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(this)),
                     "r"(bytes) : "memory");
   }
+  // Arrives when this thread's copies so far have landed (see copies.cuh).
+  ORTGDN_DEVICE void ArriveAfterCopies() {
+    ORTGDN_SM90_ASM(
+        "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
   ORTGDN_DEVICE void Wait(unsigned phase) {
     ORTGDN_SM90_ASM(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
@@ -72,13 +77,24 @@ ORTGDN_DEVICE uint32_t AddressIn(unsigned rank, const void* data) {
   return address;
 }
 
-// Stores to `slot` in this block's twin, whose rank differs in the last bit, and counts the bytes
-// on its `barrier`.
-ORTGDN_DEVICE void SendToTwin(float& slot, float value, Barrier& barrier) {
-  [[maybe_unused]] const unsigned twin = Rank() ^ 1;
+// Arrives on the Barrier at an AddressIn, unless `wanted` is 0.
+ORTGDN_DEVICE void ArriveAtIf(uint32_t wanted, uint32_t address) {
+  ORTGDN_SM90_ASM(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0;"
+      "@wanted mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(address),
+      "r"(wanted) : "memory");
+}
+
+// Stores to `slot` in another block of the cluster, and counts the bytes on its `barrier`.
+ORTGDN_DEVICE void SendToBlock(unsigned rank, float& slot, float value, Barrier& barrier) {
   ORTGDN_SM90_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
-                      AddressIn(twin, &slot)),
-                  "r"(AddressIn(twin, &barrier)), "f"(value) : "memory");
+                      AddressIn(rank, &slot)),
+                  "r"(AddressIn(rank, &barrier)), "f"(value) : "memory");
+}
+
+// A block's twin is the one whose rank differs in the last bit.
+ORTGDN_DEVICE void SendToTwin(float& slot, float value, Barrier& barrier) {
+  SendToBlock(Rank() ^ 1, slot, value, barrier);
 }
 
 }  // namespace ortgdn::cuda

@@ -1,4 +1,4 @@
-// Warp-level matrix instructions, and the copies that feed them.
+// Warp-level matrix instructions, and the loads and stores of their operands.
 //
 // A 16 x 16 accumulator is 8 floats a lane: pair i lies in row Lane() / 4 + 8 * (i % 2), from
 // column 2 * (Lane() % 4) + 8 * (i / 2). Wider ones continue the pattern, and wgmma's do too.
@@ -27,48 +27,6 @@ ORTGDN_DEVICE void Pin(uint4 (&x)[N]) {
   for (int i = 0; i < N; ++i) {
     asm volatile("" : "+r"(x[i].x), "+r"(x[i].y), "+r"(x[i].z), "+r"(x[i].w)::"memory");
   }
-}
-
-// Writes zeros unless `real`.
-ORTGDN_DEVICE void CopyPiece(void* to, const void* from, bool real = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),
-               "r"(real ? 16 : 0)
-               : "memory");
-}
-
-// Copies 16 bytes, or leaves them alone, without a branch. The rest of the aligned kLine bytes come
-// into L2. It takes no cache policy: ptxas 13.0 miscompiles that form.
-#define ORTGDN_COPY_IF(line)                                                                       \
-  asm volatile(                                                                                    \
-      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"                                            \
-      "@wanted cp.async.cg.shared.global.L2::" line " [%0], [%1], 16; }" ::"r"(SharedAddress(to)), \
-      "l"(from), "r"(int{wanted})                                                                  \
-      : "memory")
-template <int kLine = 128>
-ORTGDN_DEVICE void CopyPieceIf(bool wanted, void* to, const void* from) {
-  if constexpr (kLine == 256) {
-    ORTGDN_COPY_IF("256B");
-  } else {
-    ORTGDN_COPY_IF("128B");
-  }
-}
-#undef ORTGDN_COPY_IF
-
-ORTGDN_DEVICE void CopyWord(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(to)), "l"(from)
-               : "memory");
-}
-
-// Closes a group of this thread's copies.
-ORTGDN_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all groups but the last `pending`, or the last kMost if that is fewer.
-template <int kMost = 3>
-ORTGDN_DEVICE void AwaitCopyGroups(int pending) {
-  if constexpr (kMost > 0) {
-    if (pending < kMost) return AwaitCopyGroups<kMost - 1>(pending);
-  }
-  asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
 }
 
 // Two 8 x 8 quarters, whose rows the first 16 lanes name.

@@ -1,4 +1,4 @@
-// Hopper's copies of boxes of a matrix into shared memory (TMA). The device's part needs sm_90.
+// Hopper's bulk copies into shared memory (TMA). The device's part needs sm_90.
 #pragma once
 
 #include "cuda/common/barrier.cuh"
@@ -52,7 +52,17 @@ ORTGDN_DEVICE void CopyBox(void* to, const CUtensorMap& map, int row, int column
       : "memory");
 }
 
-// The same for consecutive bytes. Their number and both places are multiples of 16.
+// The same into both blocks of a cluster of two, each with its own barrier.
+ORTGDN_DEVICE void CopyBoxToTwins(void* to, const CUtensorMap& map, int row, int column,
+                                  Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(SharedAddress(&barrier)), "h"(uint16_t{3})
+      : "memory");
+}
+
+// As CopyBox, for consecutive bytes. Their number and both places are multiples of 16.
 ORTGDN_DEVICE void CopyBulk(void* to, const void* from, int bytes, uint64_t policy,
                             Barrier& barrier) {
 #if __CUDA_ARCH__ >= 900
@@ -62,6 +72,16 @@ ORTGDN_DEVICE void CopyBulk(void* to, const void* from, int bytes, uint64_t poli
       "l"(from), "r"(bytes), "r"(SharedAddress(&barrier)), "l"(policy)
       : "memory");
 #endif
+}
+
+// From this block's shared memory to another's. `to` and `barrier` stand for their places there.
+ORTGDN_DEVICE void CopyToBlock(unsigned rank, void* to, const void* from, int bytes,
+                               Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(AddressIn(rank, to)),
+      "r"(SharedAddress(from)), "r"(bytes), "r"(AddressIn(rank, &barrier))
+      : "memory");
 }
 
 // Brings a box into L2.

@@ -1,7 +1,7 @@
 // One head's log at head size 128, as a block reads and extends it.
 #pragma once
 
-#include "cuda/common/mma.cuh"
+#include "cuda/common/copies.cuh"
 #include "cuda/delta/routes.h"
 
 namespace ortgdn::cuda {

@@ -1,6 +1,7 @@
 // How a block of LoggedDeltaMixer finds its request, and makes a token's q, k, v and gates.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/common/gates.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/conv/conv.cuh"

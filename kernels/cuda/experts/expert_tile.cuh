@@ -2,6 +2,7 @@
 // token. They are two halves of eight, which alternate or come from two matrices.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/experts/block_codes.cuh"
 #include "cuda/projection/scalar.cuh"

@@ -1,5 +1,6 @@
 // The norm, the router and the shared expert's gate. Up to a few hundred tokens take one launch: a
 // block normalises some of them for itself, and multiplies them by 16 rows that it already holds.
+#include "cuda/common/copies.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/experts/routes.h"
 #include "cuda/projection/held_runs.cuh"

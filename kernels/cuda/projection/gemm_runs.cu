@@ -1,5 +1,6 @@
 // A routed product with a multiple of 32 columns, such as Flash-Next's 640. A block keeps one
 // group's tokens whole in shared memory, and its warps take weight tiles in turn.
+#include "cuda/common/copies.cuh"
 #include "cuda/projection/held_runs.cuh"
 
 namespace ortgdn::cuda {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cuda/common/barrier.cuh"
+#include "cuda/common/copies.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/projection/scalar.cuh"
 #include "cuda/projection/weight_tile.cuh"

@@ -4,6 +4,7 @@
 // to the tokens, and its division to the sums.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/projection/scalar.cuh"
 #include "cuda/projection/strip.cuh"
 

@@ -8,6 +8,7 @@
 // both sums.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/projection/gemv.h"
 #include "cuda/projection/scalar.cuh"
 #include "cuda/projection/weight_tile.cuh"

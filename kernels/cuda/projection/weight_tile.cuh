@@ -5,6 +5,7 @@
 // activations are then both read as they are stored.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/common/mma.cuh"
 #include "cuda/projection/matrix_task.h"
 
@@ -134,14 +135,6 @@ ORTGDN_DEVICE Value Held(Value value) {
     asm volatile("" : "+r"(value));
   }
   return value;
-}
-
-// Copies the aligned 16 bytes that hold `from`, and returns how many it skips before that.
-// Smaller copies would pass through L1, which has room for few at a time.
-ORTGDN_DEVICE unsigned CopyAround(bool wanted, char* to, const char* from) {
-  const unsigned skipped = reinterpret_cast<uintptr_t>(from) % 16;
-  CopyPieceIf(wanted, to, from - skipped);
-  return skipped;
 }
 
 // One step of a weight tile in shared memory. Each row has its weights or codes, then the piece

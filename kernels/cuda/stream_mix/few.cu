@@ -5,6 +5,7 @@
 // and a few tensor-core steps.
 //
 // Products go in runs of 16 rows, 32 columns and 8 tokens: see held_runs.cuh.
+#include "cuda/common/copies.cuh"
 #include "cuda/projection/held_runs.cuh"
 #include "cuda/stream_mix/routes.h"
 

@@ -4,6 +4,7 @@
 #include "cuda/attention/sm90/operand.cuh"
 #include "cuda/attention/sm90/pipeline.cuh"
 #include "cuda/attention/softmax.cuh"
+#include "cuda/common/copies.cuh"
 
 namespace ortgdn::cuda {
 
@@ -143,7 +144,7 @@ class Consumer {
       const int64_t at = __shfl_sync(kWholeWarp, places, row) + channel;
       CopyPiece(Piece(m_.rows[team_], first + row, channel), Advance(queries, T, at), row < rows);
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    AwaitAllCopies();
     FenceBeforeCopies();
     WarpgroupProducts<T>::Sync(team_);
 #pragma unroll

@@ -1,6 +1,7 @@
 // Copies of a chunk on sm_80's instructions.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/common/tile.cuh"
 #include "cuda/delta/job.cuh"
 
@@ -20,7 +21,7 @@ ORTGDN_DEVICE void CopyTile(TokenTile& tile, const Job& job, int n, int section)
 }
 
 ORTGDN_DEVICE void AwaitCopies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  AwaitAllCopies();
   __syncthreads();
 }
 

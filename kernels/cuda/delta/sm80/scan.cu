@@ -1,5 +1,6 @@
 // The scan on mma.sync, within 99 KB of shared memory. Each half of a chunk's products hides the
 // copies that the other half needs.
+#include "cuda/common/copies.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/delta/sm80/portable.cuh"
 #include "cuda/delta/writer.cuh"

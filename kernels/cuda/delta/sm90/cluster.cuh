@@ -1,8 +1,9 @@
 // What the blocks of Hopper's chunked prefill share (see chunked.cu).
 #pragma once
 
+#include "cuda/common/wgmma.cuh"
 #include "cuda/delta/record.cuh"
-#include "cuda/delta/sm90/hopper.cuh"
+#include "cuda/delta/sm90/tile_copy.cuh"
 #include "cuda/delta/writer.cuh"
 
 namespace ortgdn::cuda {
@@ -70,7 +71,7 @@ struct RoundRobin {
   }
   ORTGDN_DEVICE void SignalIf(bool wanted, const ClusterShape& cluster,
                               Barrier (&barriers)[kScratchpads]) const {
-    ArriveInBlockIf(wanted, cluster.scanners + builder, barriers[scratchpad]);
+    ArriveAtIf(wanted, AddressIn(cluster.scanners + builder, &barriers[scratchpad]));
   }
 };
 

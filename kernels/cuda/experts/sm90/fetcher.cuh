@@ -1,6 +1,7 @@
 // The warpgroup that fills the grouped product's rings: codes by TMA, their scales, and the tokens.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/experts/block_codes.cuh"
 #include "cuda/experts/sm90/tiles.cuh"
@@ -25,7 +26,7 @@ class GroupedFetcher {
       AwaitPredecessor();
       while (tiles.Any()) CopyTokens(tiles.Take());
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    AwaitAllCopies();
   }
 
  private:
@@ -48,12 +49,6 @@ class GroupedFetcher {
       fill(chunk, ring_ + turn_.stage * g.stage_bytes, barriers_.filled[turn_.stage]);
       turn_.Advance(g.stages);
     } while (++chunk < g.chunks);
-  }
-
-  static ORTGDN_DEVICE void ArriveAfterCopies(Barrier& barrier) {
-    // No proxy fence stands between these copies and wgmma: it compiles to a memory barrier.
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(&barrier))
-                 : "memory");
   }
 
   // Calls copy(row, its place in a slab) for this quad's rows of the warp's half.
@@ -120,7 +115,7 @@ class GroupedFetcher {
       }
       if (chunk == next_slab)
         FillSlab(tile, TakeSlab(g, ring_, slab_), chunk), next_slab += g.slab_chunks;
-      ArriveAfterCopies(filled);
+      filled.ArriveAfterCopies();
     });
   }
 
@@ -153,7 +148,8 @@ class GroupedFetcher {
         }
       }
       input += 2 * kChunkColumns;
-      ArriveAfterCopies(filled);
+      // No proxy fence stands between these copies and wgmma: it compiles to a memory barrier.
+      filled.ArriveAfterCopies();
     });
   }
 

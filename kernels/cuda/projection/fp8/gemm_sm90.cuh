@@ -111,13 +111,7 @@ class Fp8Block {
     const int column = step * kFp8Tile, own = Rank();
     filled.ArriveExpecting(sizeof stage + sizeof m_.scales[0]);
     if (kHalves > 1 && g_.cluster > 1) {
-      asm volatile(
-          "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(
-              SharedAddress(stage.weights[own])),
-          "l"(&MatrixOf(tile, own).map), "r"(column), "r"(RowOf(tile, own)),
-          "r"(SharedAddress(&filled)), "h"(uint16_t{3})
-          : "memory");
+      CopyBoxToTwins(stage.weights[own], MatrixOf(tile, own).map, RowOf(tile, own), column, filled);
     } else {
       for (int half = 0; half < kHalves; ++half) {
         CopyBox(stage.weights[half], MatrixOf(tile, half).map, RowOf(tile, half), column, policy,
@@ -136,11 +130,7 @@ class Fp8Block {
   // `twin` is the address of the other block's barriers in the one lane that tells it, or else 0.
   ORTGDN_DEVICE void Release(int slot, uint32_t twin) const {
     m_.emptied[slot].Arrive();  // each lane has read scales
-    asm volatile(
-        "{ .reg .pred tells; setp.ne.b32 tells, %1, 0;"
-        "@tells mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(twin + slot * 8),
-        "r"(twin)
-        : "memory");
+    ArriveAtIf(twin, twin + slot * 8);
   }
 
   // In the tile. This thread's other token is eight further on.

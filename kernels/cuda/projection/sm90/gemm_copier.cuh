@@ -2,6 +2,7 @@
 // while the kernel before still runs. The second copies tokens, and the others apply the norm.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/common/wgmma.cuh"
 #include "cuda/projection/sm90/folded_norm.cuh"
 #include "cuda/projection/sm90/gemm_block.cuh"
@@ -92,11 +93,10 @@ class GemmCopier : GemmBlock<T, kTokens> {
         scales.rows[0] += scale_step, scales.rows[1] += scale_step;
         if (has_zero_points)
           ZeroPoints(task, tile, step).Copy(pieces + half_bytes / 4, half_bytes / 8, pairs);
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(&filled))
-                     : "memory");
+        filled.ArriveAfterCopies();
       }
     });
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    AwaitAllCopies();
   }
 
   static ORTGDN_DEVICE BlockPieces ZeroPoints(const MatrixTask& task, const GemmTile& tile,
@@ -147,15 +147,6 @@ class GemmCopier : GemmBlock<T, kTokens> {
     });
   }
 
-  static ORTGDN_DEVICE void CopyBoxToTwins(void* to, const CUtensorMap& map, int row, int column,
-                                           Barrier& barrier) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(to)),
-        "l"(&map), "r"(column), "r"(row), "r"(SharedAddress(&barrier)), "h"(uint16_t{3})
-        : "memory");
-  }
-
   ORTGDN_DEVICE void PrefetchResidual(const GemmTile& tile, int count) const {
     const MatrixTask& task = g_.tasks.of[0];
     const int last_row = min(task.rows, 2 * (tile.first_pair + task.share));
@@ -194,12 +185,7 @@ class GemmCopier : GemmBlock<T, kTokens> {
     if (warp == 0 && Lane() == 0)
       sent.ArriveExpecting((g_.plan.split - 1) * sizeof header_.squares[0]);
     for (int rank = 0; rank < g_.plan.split; ++rank) {
-      if (rank == rank_) continue;
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
-              AddressIn(rank, &header_.squares[rank_][warp][Lane()])),
-          "r"(AddressIn(rank, &sent)), "f"(squares)
-          : "memory");
+      if (rank != rank_) SendToBlock(rank, header_.squares[rank_][warp][Lane()], squares, sent);
     }
   }
 };

@@ -86,12 +86,7 @@ class GemmMultiplier : GemmBlock<T, kTokens> {
   // The second lane tells the twin.
   ORTGDN_DEVICE void ReleaseTokens(int part) const {
     if (kTokens < kLeastTwinTokens) return tokens_.Release(part);
-    asm volatile(
-        "{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0;"
-        "@wanted mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(emptied_at_ +
-                                                                       8 * tokens_.Index(part)),
-        "r"(int{Lane() <= Twins()})
-        : "memory");
+    ArriveAtIf(Lane() <= Twins(), emptied_at_ + 8 * tokens_.Index(part));
   }
 
   // What multiplies the sums: those of token Lane(), where the kernel can apply a norm.

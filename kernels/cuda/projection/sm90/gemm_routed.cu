@@ -2,6 +2,7 @@
 // gather tokens into a ring in shared memory. Each of the others reads one weight tile, as the left
 // operand. A block for each multiprocessor takes tiles in turn.
 #include "cuda/common/barrier.cuh"
+#include "cuda/common/copies.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/projection/scalar.cuh"
 #include "cuda/projection/weight_tile.cuh"
@@ -69,7 +70,7 @@ class RoutedBlock {
         filled.Arrive();
       }
     });
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    AwaitAllCopies();
   }
 
   ORTGDN_DEVICE void Multiply(int warp) {
