@@ -22,8 +22,8 @@ struct Task : Item {
 // Slots that the producer fills and every consumer warp releases, in order. So many lanes of each
 // warp arrive.
 template <typename Slot, int kSlots, int kLanes>
-struct Ring {
-  // The count of slots so far, kept so that no step divides.
+struct SlotRing {
+  // As RingTurn, but with one bit for the round, which spares the consumers instructions.
   struct Cursor {
     int slot = 0, lap = 0;
 
@@ -55,8 +55,8 @@ struct Ring {
 // A head has kHalves times 128 channels.
 template <int kHalves>
 struct Pipeline {
-  using Blocks = Ring<TokenTile[kHalves], 10 / kHalves, 1>;
-  using Tasks = Ring<Task, 2, 32>;
+  using Blocks = SlotRing<TokenTile[kHalves], 10 / kHalves, 1>;
+  using Tasks = SlotRing<Task, 2, 32>;
 
   TokenTile rows[kTeams][kHalves];  // queries, and then the output
   Blocks blocks;                    // of keys and of values

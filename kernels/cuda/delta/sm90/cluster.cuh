@@ -52,8 +52,8 @@ struct ClusterShape {
   ORTGDN_ANYWHERE unsigned Scratchpads() const { return kScratchpads * builders; }
 };
 
-// A chunk's stage, and the phase of that stage's barriers.
-struct Ring {
+// A chunk's stage, and the phase of that stage's barriers. With RingTurn, the mixer spills more.
+struct StageTurn {
   unsigned at = 0, phase = 0;
 
   ORTGDN_DEVICE void Advance() {

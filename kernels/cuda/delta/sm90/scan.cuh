@@ -51,7 +51,7 @@ class Consumer {
   const ClusterShape& cluster_;
   const bool notifier_;
   ClusterMemory& m_;
-  Ring ring_;
+  StageTurn ring_;
   RoundRobin round_robin_;
 };
 

@@ -79,7 +79,7 @@ class Producer {
                         value_column, CachePolicy(true), m_.filled[at], part_);
     };
 
-    Ring ahead = ring_;
+    StageTurn ahead = ring_;
 #pragma unroll 1
     for (unsigned n = 0; n < min(kStages, chunks);
          ++n, ahead.Advance(), round_robin_.Advance(cluster_)) {
@@ -114,7 +114,7 @@ class Producer {
   ClusterMemory& m_;
   const unsigned part_, warp_;
   Exchange twin_;
-  Ring ring_;
+  StageTurn ring_;
   RoundRobin round_robin_;  // of the next chunk to be admitted
 };
 

@@ -2,24 +2,12 @@
 // lane takes which rows.
 #pragma once
 
-#include "cuda/common/barrier.cuh"
+#include "cuda/common/stage_ring.cuh"
 #include "cuda/experts/sm90/gemm_grouped.h"
 
 namespace ortgdn::cuda {
 
-struct GroupedBarriers {
-  Barrier filled[kGroupedStages], emptied[kGroupedStages];
-};
-
-// A place in the ring of stages.
-struct RingTurn {
-  int stage = 0;
-  unsigned round = 0;
-
-  ORTGDN_DEVICE void Advance(int stages) {
-    if (++stage == stages) stage = 0, ++round;
-  }
-};
+using GroupedBarriers = RingBarriers<kGroupedStages>;
 
 // The next slab.
 ORTGDN_DEVICE char* TakeSlab(const GroupedGemm& g, char* ring, int& slab) {

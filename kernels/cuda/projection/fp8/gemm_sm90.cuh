@@ -9,6 +9,7 @@
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/common/wgmma.cuh"
 #include "cuda/projection/fp8/gemm_sm90.h"
+#include "cuda/projection/tile_order.cuh"
 
 namespace ortgdn::cuda {
 
@@ -49,7 +50,6 @@ class Fp8Block {
     int matrix, first_row, first_token;
   };
 
-  // Tiles that run at once lie in a band of tokens, so that they share both operands in L2.
   template <typename Body>
   ORTGDN_DEVICE void ForEachTile(Body body) const {
     const unsigned band_tiles = kBandTokens / kFp8TileTokens / g_.cluster;
@@ -57,9 +57,8 @@ class Fp8Block {
                    count = row_tiles * g_.token_tiles;
 #pragma unroll 1
     for (unsigned i = blockIdx.x / cluster; i < count; i += gridDim.x / cluster) {
-      const unsigned band = i / (row_tiles * band_tiles) * band_tiles, rest = i - band * row_tiles;
-      const unsigned width = min(band_tiles, g_.token_tiles - band);
-      const int row_tile = rest / width, token_tile = (band + rest % width) * cluster + Rank();
+      const TilePlace place = InBands(i, row_tiles, g_.token_tiles, band_tiles);
+      const int row_tile = place.row, token_tile = place.token * cluster + Rank();
       int matrix = 0;
       for (int j = 1; j < kMaxMatrices; ++j) {
         matrix += j < g_.count && row_tile >= g_.matrices[j].first_tile;

@@ -1,35 +1,32 @@
 // What all warps of a block of Hopper's product know: its rings, its tiles and its steps.
 #pragma once
 
+#include "cuda/common/stage_ring.cuh"
 #include "cuda/projection/sm90/gemm.h"
+#include "cuda/projection/tile_order.cuh"
 
 namespace ortgdn::cuda {
 
-struct StageBarriers {
-  Barrier filled[kMostParts], emptied[kMostParts];
-};
+using StageBarriers = RingBarriers<kMostParts>;
 
-// One warp's place in a ring of stages.
+// A ring as one warp sees it. Each stage has kParts, with barriers of their own.
 template <int kParts>
 struct StageRing {
   StageBarriers& barriers;
   char* data;
   int stages, stage_bytes;
-  int stage = 0;
-  unsigned round = 0;
+  RingTurn turn{};
 
-  ORTGDN_DEVICE char* Stage() const { return data + stage * stage_bytes; }
-  ORTGDN_DEVICE int Index(int part) const { return stage * kParts + part; }
+  ORTGDN_DEVICE char* Stage() const { return data + turn.stage * stage_bytes; }
+  ORTGDN_DEVICE int Index(int part) const { return turn.stage * kParts + part; }
   ORTGDN_DEVICE Barrier& Filled(int part = 0) const { return barriers.filled[Index(part)]; }
   ORTGDN_DEVICE Barrier& Emptied(int part = 0) const { return barriers.emptied[Index(part)]; }
-  ORTGDN_DEVICE void AwaitFilled(int part = 0) const { Filled(part).Wait(round); }
-  ORTGDN_DEVICE void AwaitEmptied(int part = 0) const { Emptied(part).Wait(round + 1); }
+  ORTGDN_DEVICE void AwaitFilled(int part = 0) const { Filled(part).Wait(turn.round); }
+  ORTGDN_DEVICE void AwaitEmptied(int part = 0) const { Emptied(part).Wait(turn.round + 1); }
   ORTGDN_DEVICE void Release(int part = 0) const {
     if (Lane() == 0) Emptied(part).Arrive();
   }
-  ORTGDN_DEVICE void Advance() {
-    if (++stage == stages) stage = 0, ++round;
-  }
+  ORTGDN_DEVICE void Advance() { turn.Advance(stages); }
 };
 
 inline constexpr int kGainWarps = 2;  // see folded_norm.cuh
@@ -89,7 +86,6 @@ class GemmBlock {
   ORTGDN_DEVICE bool Folds() const { return kCanFold && g_.norm.gain; }
 
  protected:
-  // Tiles are numbered in bands of tokens, which stay in L2 while all rows pass.
   template <typename Body>
   ORTGDN_DEVICE void ForEachTile(Body body) const {
     constexpr unsigned kBandTiles = 1024 / kTokens;
@@ -98,19 +94,14 @@ class GemmBlock {
     asm("mov.b32 %0, %%clusterid.x;" : "=r"(tile));
 #pragma unroll 1
     for (; tile < row_tiles * g_.token_tiles; tile += gridDim.x >> twins) {
-      unsigned row_tile = tile, token_tile = 0;
-      if (g_.token_tiles > 1) {
-        const unsigned band = tile / (row_tiles * kBandTiles) * kBandTiles;
-        const unsigned width = min(kBandTiles, g_.token_tiles - band);
-        const unsigned rest = tile - band * row_tiles;
-        row_tile = rest / width, token_tile = band + rest % width;
-      }
+      TilePlace place{tile, 0};
+      if (g_.token_tiles > 1) place = InBands(tile, row_tiles, g_.token_tiles, kBandTiles);
       // The last twin may lie beyond the rows. It then copies tokens, and writes nothing.
-      row_tile = row_tile << twins | (blockIdx.x & twins);
+      const unsigned row_tile = place.row << twins | (blockIdx.x & twins);
       const int index = Uniform(g_.tasks.IndexOfBlock(row_tile));
       const MatrixTask& task = g_.tasks.of[index];
       body(GemmTile{index, static_cast<int>(row_tile - task.first_block) * task.share,
-                    static_cast<int>(token_tile) * kTokens});
+                    static_cast<int>(place.token) * kTokens});
     }
   }
 

@@ -127,7 +127,7 @@ class GemmCopier : GemmBlock<T, kTokens> {
         for (int part = 0; part < kParts; ++part) {
           tokens_.AwaitEmptied(part);
           if (!Elected()) continue;
-          Barrier& barrier = Folds() ? header_.copied[tokens_.stage] : tokens_.Filled(part);
+          Barrier& barrier = Folds() ? header_.copied[tokens_.turn.stage] : tokens_.Filled(part);
           barrier.ArriveExpecting(kPartLines * count * kLineBytes + gain_bytes);
           if (count <= skipped) continue;
 #pragma unroll
@@ -167,7 +167,7 @@ class GemmCopier : GemmBlock<T, kTokens> {
         GainWarp<kTokens> gain(warp, g_.tokens, g_.norm.gain_type);
 #pragma unroll 1
         for (int step = first_step_; step < last_step_; ++step, tokens_.Advance()) {
-          header_.copied[tokens_.stage].Wait(tokens_.round);
+          header_.copied[tokens_.turn.stage].Wait(tokens_.turn.round);
           gain.Apply(tokens_.Stage());
           if (first && step == last_step_ - 1)
             header_.squares[rank_][warp][Lane()] = squares = gain.Squares();

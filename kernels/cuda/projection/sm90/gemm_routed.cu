@@ -1,9 +1,9 @@
 // Groups of tokens times their experts' dense matrices, on wgmma. Four warps copy weights and
 // gather tokens into a ring in shared memory. Each of the others reads one weight tile, as the left
 // operand. A block for each multiprocessor takes tiles in turn.
-#include "cuda/common/barrier.cuh"
 #include "cuda/common/copies.cuh"
 #include "cuda/common/launch.cuh"
+#include "cuda/common/stage_ring.cuh"
 #include "cuda/projection/scalar.cuh"
 #include "cuda/projection/weight_tile.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -30,9 +30,7 @@ ORTGDN_ANYWHERE int RowTiles(const MatrixTask& task) {
 }
 
 // The stages follow these in shared memory.
-struct alignas(128) RingBarriers {
-  Barrier filled[kStages], emptied[kStages];
-};
+struct alignas(128) Barriers : RingBarriers<kStages> {};
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 template <DType T, int kTokens>
@@ -41,8 +39,8 @@ class RoutedBlock {
   ORTGDN_DEVICE RoutedBlock(const TensorCoreProduct& p, char* shared)
       : p_(p),
         task_(p.tasks.of[0]),
-        barriers_(*reinterpret_cast<RingBarriers*>(shared)),
-        ring_(shared + sizeof(RingBarriers)) {}
+        barriers_(*reinterpret_cast<Barriers*>(shared)),
+        ring_(shared + sizeof(Barriers)) {}
 
   ORTGDN_DEVICE void Copy(int warp) {
     constexpr int kEach = kWarps / kCopyWarps;
@@ -55,8 +53,8 @@ class RoutedBlock {
       unsigned row = group.first + warp + kCopyWarps * Lane();
       if (Lane() < count) row = p_.routing.order[row] / p_.routing.fan_out;
 #pragma unroll 1
-      for (int step = 0; step < p_.columns / kColumns; ++step, Advance()) {
-        barriers_.emptied[stage_].Wait(round_ + 1);
+      for (int step = 0; step < p_.columns / kColumns; ++step, turn_.Advance(kStages)) {
+        barriers_.emptied[turn_.stage].Wait(turn_.round + 1);
 #pragma unroll
         for (int i = 0; i < kEach; ++i) {
           source.Copy(Stage() + (kEach * warp + i) * kTileBytes,
@@ -64,7 +62,7 @@ class RoutedBlock {
                       task_.rows - first - i * outputs, step);
         }
         CopyTokens(Stage() + kWarps * kTileBytes + 16 * warp, row, count, step);
-        Barrier& filled = barriers_.filled[stage_];
+        Barrier& filled = barriers_.filled[turn_.stage];
         asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(SharedAddress(&filled))
                      : "memory");
         filled.Arrive();
@@ -79,10 +77,10 @@ class RoutedBlock {
       const bool works = (first_tile + warp / 4 * 4) * outputs < task_.rows;
       float sums[kTokens / 2] = {};
 #pragma unroll 1
-      for (int step = 0; step < p_.columns / kColumns; ++step, Advance()) {
-        barriers_.filled[stage_].Wait(round_);
+      for (int step = 0; step < p_.columns / kColumns; ++step, turn_.Advance(kStages)) {
+        barriers_.filled[turn_.stage].Wait(turn_.round);
         if (works) MultiplyStep(sums, Tile(Stage() + warp * kTileBytes, 0, step));
-        if (Lane() == 0) barriers_.emptied[stage_].Arrive();
+        if (Lane() == 0) barriers_.emptied[turn_.stage].Arrive();
       }
       Pin(sums);
       Store(sums, group, (first_tile + warp) * outputs + Lane() / 4);
@@ -93,10 +91,7 @@ class RoutedBlock {
   using Tile = WeightTile<T, 0, false, kColumns>;
   static constexpr int kCorePitch = CorePitch(kTokens);
 
-  ORTGDN_DEVICE char* Stage() const { return ring_ + stage_ * StageBytes(kTokens); }
-  ORTGDN_DEVICE void Advance() {
-    if (++stage_ == kStages) stage_ = 0, ++round_;
-  }
+  ORTGDN_DEVICE char* Stage() const { return ring_ + turn_.stage * StageBytes(kTokens); }
 
   // Calls body(group, first weight tile).
   template <typename Body>
@@ -157,10 +152,9 @@ class RoutedBlock {
 
   const TensorCoreProduct& p_;
   const MatrixTask& task_;
-  RingBarriers& barriers_;
+  Barriers& barriers_;
   char* const ring_;
-  int stage_ = 0;
-  unsigned round_ = 0;
+  RingTurn turn_;
 };
 #endif
 
@@ -171,7 +165,7 @@ __global__ void __maxnreg__(kTokens > 32 ? 96 : 80)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(128) char shared[];
   if (threadIdx.x < kStages) {
-    RingBarriers& barriers = *reinterpret_cast<RingBarriers*>(shared);
+    Barriers& barriers = *reinterpret_cast<Barriers*>(shared);
     barriers.filled[threadIdx.x].Init(32 * kCopyWarps);
     barriers.emptied[threadIdx.x].Init(kWarps);
   }
@@ -190,7 +184,7 @@ void RunRoutedSm90(const Product& p, const MatrixTasks& tasks, const Queue& queu
   const int tokens = std::max(p.routing.group_size, 16);
   const int64_t tiles = int64_t{RowTiles(tasks.of[0])} * p.routing.group_count;
   const Grid grid{std::min<int64_t>(tiles, queue.multiprocessors), 32 * (kWarps + kCopyWarps),
-                  sizeof(RingBarriers) + kStages * StageBytes(tokens)};
+                  sizeof(Barriers) + kStages * StageBytes(tokens)};
   WithHalfType(p.type, [&](auto type) {
     Launch(tokens == 16   ? RoutedKernel<type(), 16>
            : tokens == 32 ? RoutedKernel<type(), 32>
