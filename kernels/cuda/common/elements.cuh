@@ -108,6 +108,14 @@ ORTGDN_DEVICE uint32_t Multiply(uint32_t a, uint32_t b) {
   return reinterpret_cast<const uint32_t&>(product);
 }
 
+template <DType T>
+ORTGDN_DEVICE uint32_t MultiplyAdd(uint32_t a, uint32_t b, uint32_t c) {
+  using Pair = std::conditional_t<T == DType::kFloat16, __half2, __nv_bfloat162>;
+  const Pair result = __hfma2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b),
+                              reinterpret_cast<const Pair&>(c));
+  return reinterpret_cast<const uint32_t&>(result);
+}
+
 // Four consecutive elements, moved in one aligned access.
 template <DType T>
 struct alignas(8) Quad {

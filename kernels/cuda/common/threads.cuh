@@ -15,6 +15,17 @@ ORTGDN_DEVICE int Uniform(int value) { return __shfl_sync(kWholeWarp, value, 0);
 // Makes the compiler keep a value, where it would read it again from slow special registers.
 ORTGDN_DEVICE int Kept(int value) { return __shfl_sync(kWholeWarp, value, Lane()); }
 
+// Keeps a value in a register, where the compiler would compute it again in every round of a loop.
+template <typename Value>
+ORTGDN_DEVICE Value Held(Value value) {
+  if constexpr (sizeof(Value) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 ORTGDN_DEVICE int Warp() { return Uniform(threadIdx.x / 32); }
 
 ORTGDN_DEVICE int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

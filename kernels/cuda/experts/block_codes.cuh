@@ -20,11 +20,8 @@ enum class Decoding {
   // As in Codes.
   kInt4,
   kInt8,
-  // For bfloat16 without zero points, in one instruction: code * scale - 8 * scale. As a code's
-  // bits mean code * 2^-133, that is done at 2^-32 of the weights' size. It holds for scales below
-  // 2^27.
-  kSymmetricInt4,
-  kFp8,  // as in Fp8Codes
+  kSymmetricInt4,  // as in SymmetricCodes
+  kFp8,            // as in Fp8Codes
 };
 
 template <DType T, Decoding kDecoding>
@@ -38,7 +35,9 @@ class BlockCodes {
   static constexpr uint32_t kMiddle = 1 << (kBits - 1);
   using Code = Codes<T, kBits>;
   static constexpr int kScaleBytes = kFp8 ? 4 : 2;
-  static constexpr float kSumScale = kDense ? 1 : kOneStep ? 0x1p32f : Code::kSumScale;
+  static constexpr float kSumScale = kDense     ? 1
+                                     : kOneStep ? SymmetricCodes::kSumScale
+                                                : Code::kSumScale;
 
   // From the byte that holds it.
   static ORTGDN_DEVICE uint32_t ZeroPoint(uint8_t byte, unsigned block) {
@@ -50,8 +49,8 @@ class BlockCodes {
       scale_ = Fp8Codes<T>::Factor(*reinterpret_cast<const float*>(scale));
     } else if constexpr (!kDense) {
       const uint32_t both = Twice(*reinterpret_cast<const uint16_t*>(scale));
-      scale_ = kOneStep ? Multiply<T>(both, 0x70007200) : both;
-      offset_ = kOneStep ? Multiply<T>(both, 0xb100b100) : Code::Offset(zero);
+      scale_ = kOneStep ? SymmetricCodes::Factors(both) : both;
+      offset_ = kOneStep ? SymmetricCodes::Offsets(both) : Code::Offset(zero);
     }
   }
 
@@ -79,11 +78,11 @@ class BlockCodes {
         // An odd code stays in the high half of its byte, where it counts 16 times.
         const uint32_t word = words_[first] >> i / 2 * 8, mask = i % 2 ? 0x00f000f0 : 0x000f000f;
         if constexpr (kOneStep) {
-          pairs[i] = MultiplyAdd<T>(word & mask, Spread(scale_, i % 2), offset_);
+          pairs[i] = MultiplyAdd<T>(word & mask, Both(scale_, i % 2), offset_);
         } else if constexpr (Code::kHalf) {
           const uint32_t codes = MaskAndSet(word, mask, i % 2 ? 0x54005400 : 0x64006400);
           pairs[i] =
-              Multiply<T>(MultiplyAdd<T>(codes, Code::kFactor, Spread(offset_, i % 2)), scale_);
+              Multiply<T>(MultiplyAdd<T>(codes, Code::kFactor, Both(offset_, i % 2)), scale_);
         } else {
           const uint32_t factor = i % 2 ? 0x7d007d00 : Code::kFactor;
           pairs[i] = Multiply<T>(MultiplyAdd<T>(word & mask, factor, offset_), scale_);
@@ -94,12 +93,6 @@ class BlockCodes {
   }
 
  private:
-  static ORTGDN_DEVICE uint32_t Spread(uint32_t word, int half) {
-    uint16_t halves[2];
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
-    return Twice(halves[half]);
-  }
-
   uint32_t words_[4], scale_, offset_ = 0;
 };
 

@@ -3,93 +3,15 @@
 #include <algorithm>
 
 #include "cuda/common/launch.cuh"
+#include "cuda/common/mma.cuh"
 #include "cuda/projection/cublaslt_api.h"
 #include "cuda/projection/scalar.cuh"
-#include "cuda/projection/weight_tile.cuh"
 
 namespace ortgdn::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kEach = 4;                       // pieces of eight weights, a thread of ExpandKernel
 constexpr int64_t kExpandedBytes = 192 << 20;  // at a time
-
-// A warp takes 256 * kEach columns of one row.
-template <DType T, int kBits>
-__global__ void __launch_bounds__(kThreads)
-    ExpandKernel(const __grid_constant__ WeightMatrix w, uint4* output) {
-  using Format = Codes<T, kBits>;
-  const unsigned pieces = w.columns / 8, warps_a_row = CeilDiv(pieces, 32 * kEach);
-  const unsigned warp = GlobalThread() / 32, row = warp / warps_a_row;
-  const unsigned first = warp % warps_a_row * 32 * kEach + Lane();
-  TakeTurn();
-  if (row >= w.rows) return;
-  uint2 codes[kEach];
-  uint32_t zeros[kEach], scales[kEach];
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int piece = min(first + 32 * i, pieces - 1), block = BlockOf(w, 8 * piece);
-    codes[i] = kBits == 8 ? static_cast<const uint2*>(w.Data(row))[piece]
-                          : uint2{static_cast<const uint32_t*>(w.Data(row))[piece], 0};
-    zeros[i] = ZeroPoint(w, row, block);
-    scales[i] = LoadBits(w.Scales(row), T, block);
-  }
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const float scale = Decode(scales[i], T) * Format::kSumScale;
-    if (first + 32 * i >= pieces) break;
-    output[int64_t{row} * pieces + first + 32 * i] =
-        Format::Weights(codes[i].x, codes[i].y, Format::Offset(zeros[i]), Pack<T>(scale, scale));
-  }
-}
-
-// The same for FP8, whose scales stay in float.
-template <DType T>
-__global__ void __launch_bounds__(kThreads)
-    ExpandFp8Kernel(const __grid_constant__ WeightMatrix w, uint4* output) {
-  const unsigned pieces = w.columns / 8, warps_a_row = CeilDiv(pieces, 32 * kEach);
-  const unsigned warp = GlobalThread() / 32, row = warp / warps_a_row;
-  const unsigned first = warp % warps_a_row * 32 * kEach + Lane();
-  TakeTurn();
-  if (row >= w.rows) return;
-  uint2 codes[kEach];
-  float scales[kEach];
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int piece = min(first + 32 * i, pieces - 1);
-    codes[i] = static_cast<const uint2*>(w.Data(row))[piece];
-    scales[i] = w.Fp8Scale(row, 8 * piece);
-  }
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    using Format = Fp8Codes<DType::kFloat16>;
-    float x[8];
-    UnpackBlock<DType::kFloat16>(Format::Pairs(codes[i].x, codes[i].y), x);
-    for (float& value : x) value *= scales[i] * (1 << Format::kExponent);
-    if (first + 32 * i < pieces) output[int64_t{row} * pieces + first + 32 * i] = PackBlock<T>(x);
-  }
-}
-
-__global__ void __launch_bounds__(kThreads)
-    GenericExpandKernel(const __grid_constant__ WeightMatrix w, DType type, void* output) {
-  TakeTurn();
-  for (int c = threadIdx.x; c < w.columns; c += kThreads) {
-    Store(output, type, int64_t{blockIdx.x} * w.columns + c, Weight(w, blockIdx.x, c));
-  }
-}
-
-void Expand(const WeightMatrix& w, DType type, void* output, const Queue& queue) {
-  if (!w.bits || w.columns % 8 || type == DType::kFloat32 || !Aligned(w.data, 8)) {
-    return Launch(GenericExpandKernel, {w.rows, kThreads}, queue, w, type, output);
-  }
-  const Grid grid{CeilDiv(w.rows * CeilDiv(w.columns, 256 * kEach), kThreads / 32), kThreads};
-  WithHalfType(type, [&](auto t) {
-    Launch(w.IsFp8()     ? ExpandFp8Kernel<t()>
-           : w.bits == 4 ? ExpandKernel<t(), 4>
-                         : ExpandKernel<t(), 8>,
-           grid, queue, w, static_cast<uint4*>(output));
-  });
-}
 
 // A block takes up to 8 * kThreads outputs of one token, whose products are `rows` of the gate and
 // then `rows` of the other matrix.

@@ -109,9 +109,8 @@ class Block {
       }
       if (works) {
         const char* const stage = Stage(slot);
-        const Kind weight_tiles[2] = {
-            {stage + 2 * row_team * Kind::kBytes, source.shift(), step},
-            {stage + (2 * row_team + 1) * Kind::kBytes, source.shift(), step}};
+        const Kind weight_tiles[2] = {{stage + 2 * row_team * Kind::kBytes, source.shift()},
+                                      {stage + (2 * row_team + 1) * Kind::kBytes, source.shift()}};
         const char* const tokens = stage + t_.tokens_at + Lane() / 4 * kPitch + Lane() % 4 * 16;
 #pragma unroll
         for (int run = 0; run < Kind::kRuns; run += 2) {

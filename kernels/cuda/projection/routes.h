@@ -67,4 +67,7 @@ bool TryRoundedFp8(const Product& p, const Queue& queue);
 // As RunGeneric, by cuBLASLt, without routing.
 void RunCublasLt(const Product& p, const Queue& queue);
 
+// Writes the weights as a dense [rows, columns] of `type`.
+void Expand(const WeightMatrix& w, DType type, void* output, const Queue& queue);
+
 }  // namespace ortgdn::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/gates.cuh"
+#include "cuda/projection/codes.cuh"
 #include "cuda/projection/routes.h"
 
 namespace ortgdn::cuda {
@@ -19,15 +20,15 @@ ORTGDN_DEVICE int BlockOf(const WeightMatrix& w, int column) {
   return column >> (__ffs(w.block_size) - 1);
 }
 
-// An FP8 code's bits, moved into place, are a float16 of 1 / 256 of its value.
-ORTGDN_DEVICE float DecodeFp8(int8_t code) {
-  return Decode(static_cast<uint32_t>(code) << 7 & 0xbf80, DType::kFloat16) * 256;
+ORTGDN_DEVICE float DecodeFp8(uint8_t code) {
+  using Format = Fp8Codes<DType::kFloat16>;
+  return Decode(Format::Pair(code, 0x9180), DType::kFloat16) * (1 << Format::kExponent);
 }
 
 ORTGDN_DEVICE float Weight(const WeightMatrix& w, int64_t row, int column) {
   if (!w.bits) return Load(w.Data(row), w.type, column);
   if (w.IsFp8()) {
-    return DecodeFp8(static_cast<const int8_t*>(w.Data(row))[column]) * w.Fp8Scale(row, column);
+    return DecodeFp8(static_cast<const uint8_t*>(w.Data(row))[column]) * w.Fp8Scale(row, column);
   }
   const int block = BlockOf(w, column);
   return (Code(w.Data(row), w.bits, column) - ZeroPoint(w, row, block)) *

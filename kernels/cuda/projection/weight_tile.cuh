@@ -7,6 +7,7 @@
 
 #include "cuda/common/copies.cuh"
 #include "cuda/common/mma.cuh"
+#include "cuda/projection/codes.cuh"
 #include "cuda/projection/matrix_task.h"
 
 namespace ortgdn::cuda {
@@ -26,120 +27,15 @@ struct Operands {
   }
 };
 
-template <DType T>
-ORTGDN_DEVICE uint32_t MultiplyAdd(uint32_t a, uint32_t b, uint32_t c) {
-  using Pair = std::conditional_t<T == DType::kFloat16, __half2, __nv_bfloat162>;
-  const Pair result = __hfma2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b),
-                              reinterpret_cast<const Pair&>(c));
-  return reinterpret_cast<const uint32_t&>(result);
-}
-
-ORTGDN_DEVICE uint32_t Twice(uint16_t half) {
-  uint32_t word;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(half));
-  return word;
-}
-
-// Unlike __byte_perm, a selector's top bit fills the byte with its sign.
-ORTGDN_DEVICE uint32_t Permute(uint32_t a, uint32_t b, uint32_t selectors) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selectors));
-  return a;
-}
-
-ORTGDN_DEVICE uint32_t MaskAndSet(uint32_t x, uint32_t mask, uint32_t set) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(set));
-  return x;
-}
-
-// Turns codes into 16-bit floats without a conversion instruction. Taking off the zero point is
-// exact, so a weight is rounded once, when it is scaled.
-//
-// float16: a code in the low bits of 1024, or a high nibble in those of 64, adds itself to that.
-// bfloat16: the bits of a code, as they are, mean code * 2^-133. Times 2^127 that is code / 64, and
-// kSumScale restores the sums.
-template <DType T, int kBits>
-struct Codes {
-  static constexpr bool kHalf = T == DType::kFloat16;
-  static constexpr float kSumScale = kHalf ? 1 : 64;
-  static constexpr uint32_t kBase = kBits == 4 ? 0x54006400 : 0x64006400;
-  static constexpr uint32_t kSigns = 0x80008000;
-  static constexpr uint32_t kFactor = kHalf ? 0x3c003c00 : 0x7f007f00;
-
-  // What Weights adds to take off a zero point.
-  static ORTGDN_DEVICE uint32_t Offset(uint32_t zero) {
-    if (kHalf) return zero * (kBits == 4 ? 0x00100001 : 0x00010001) + (kBase | kSigns);
-    return Multiply<T>(Twice(zero), kFactor | kSigns);
-  }
-  static ORTGDN_DEVICE uint32_t MiddleOffset() {
-    if (kHalf) return Offset(1 << (kBits - 1));
-    return kBits == 4 ? 0xbe00be00 : 0xc000c000;
-  }
-
-  // Eight codes, in `low` alone if they have four bits.
-  static ORTGDN_DEVICE uint4 Weights(uint32_t low, uint32_t high, uint32_t offset, uint32_t scale) {
-    uint32_t pairs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (kBits == 8) {
-        pairs[i] = Permute(i < 2 ? low : high, kHalf ? kBase : 0, i % 2 ? 0x5352 : 0x5150);
-      } else if (kHalf) {
-        pairs[i] = MaskAndSet(Permute(low, 0, 0x1111 * i), 0x00f0000f, kBase);
-      } else {
-        pairs[i] = Permute(low & 0x0f0f0f0f, low >> 4 & 0x0f0f0f0f, 0x8480 + 0x0101 * i);
-      }
-      pairs[i] = Multiply<T>(MultiplyAdd<T>(pairs[i], kFactor, offset), scale);
-    }
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
-  }
-};
-
-// The same for FP8. A code's bits, moved into place, are a 16-bit float of its value over
-// 2^kExponent. Its scale makes up for that, and is rounded to T.
-template <DType T>
-struct Fp8Codes {
-  static constexpr bool kHalf = T == DType::kFloat16;
-  static constexpr int kExponent = kHalf ? 8 : 120;
-  static constexpr float kSumScale = Codes<T, 8>::kSumScale;
-
-  static ORTGDN_DEVICE uint32_t Pair(uint32_t word, uint32_t selectors) {
-    return Permute(word, 0, selectors) << (kHalf ? 7 : 4) & (kHalf ? 0xbf80bf80 : 0x87f087f0);
-  }
-  static ORTGDN_DEVICE uint4 Pairs(uint32_t low, uint32_t high) {
-    return {Pair(low, 0x9180), Pair(low, 0xb3a2), Pair(high, 0x9180), Pair(high, 0xb3a2)};
-  }
-
-  // What Weights takes for a scale.
-  static ORTGDN_DEVICE uint32_t Factor(float scale) {
-    scale *= (kHalf ? 0x1p8f : 0x1p120f) / kSumScale;
-    return Pack<T>(scale, scale);
-  }
-  static ORTGDN_DEVICE uint4 Weights(uint32_t low, uint32_t high, uint32_t factor) {
-    const uint4 x = Pairs(low, high);
-    return {Multiply<T>(x.x, factor), Multiply<T>(x.y, factor), Multiply<T>(x.z, factor),
-            Multiply<T>(x.w, factor)};
-  }
-};
-
 // The row of scales that belongs to a row of FP8 codes. Few matrices need the slow division.
 ORTGDN_DEVICE unsigned TileOfRow(unsigned row, unsigned tile_rows) {
   if (tile_rows == kFp8Tile) return row / kFp8Tile;
   return tile_rows == 1 ? row : row / tile_rows;
 }
 
-// Keeps a value in a register, where the compiler would compute it again in every round of a loop.
-template <typename Value>
-ORTGDN_DEVICE Value Held(Value value) {
-  if constexpr (sizeof(Value) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-  return value;
-}
-
 // One step of a weight tile in shared memory. Each row has its weights or codes, then the piece
-// with the scales of the kStepColumns that they lie in. After the rows come the pieces with those
-// columns' zero points, and the bytes skipped in each piece (see CopyAround).
+// with their scales. After the rows come the pieces with their zero points, and the bytes skipped
+// in each piece (see CopyAround).
 template <DType T, int kCodeBits, bool kZeros, int kStep, bool kFp8 = false>
 class WeightTile {
  public:
@@ -199,8 +95,7 @@ class WeightTile {
       } else if constexpr (kBits != 0) {
         char* const piece =
             to + (Lane() < 16 ? Lane() * kPitch + kDataBytes : kZerosAt + Lane() % 16 * 16);
-        const char* const from =
-            blocks_ + uint64_t{row} * block_stride_ + step / kParts * block_step_;
+        const char* const from = blocks_ + uint64_t{row} * block_stride_ + step * block_step_;
         if (kZeroPoints || shift_) {
           to[kSkippedAt + Lane()] = CopyAround(own_row_ < count, piece, from);
         } else {
@@ -217,7 +112,7 @@ class WeightTile {
 
   // A weight tile whose copies are done. It spreads its blocks' scales and zero points over the
   // runs.
-  ORTGDN_DEVICE WeightTile(const char* data, int shift, int step) : data_(data) {
+  ORTGDN_DEVICE WeightTile(const char* data, int shift) : data_(data) {
     if constexpr (kFp8) {
 #pragma unroll
       for (int i = 0; i < kRuns / 2; ++i) {
@@ -225,36 +120,26 @@ class WeightTile {
         scales_[i % 2].pairs[i / 2] = Fp8Codes<T>::Factor(row[i / 2]);
       }
     } else if constexpr (kBits != 0) {
-      const int first = step % kParts * kRuns;
       if (shift == 0) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          scales_[half] = reinterpret_cast<const Scales*>(Row(half) + kDataBytes)[step % kParts];
+          scales_[half] = *reinterpret_cast<const Scales*>(Row(half) + kDataBytes);
         }
       } else {
 #pragma unroll
         for (int i = 0; i < kRuns; ++i) {
           const uint16_t* row =
               reinterpret_cast<const uint16_t*>(Row(i % 2) + kDataBytes + Skipped(8 * (i % 2)));
-          scales_[i % 2].pairs[i / 2] = Twice(row[(first + i / 2 * 2) >> shift]);
+          scales_[i % 2].pairs[i / 2] = Twice(row[i / 2 * 2 >> shift]);
         }
       }
-      if constexpr (kZeroPoints)
-        SpreadZeroPoints(0, shift, first), SpreadZeroPoints(1, shift, first);
+      if constexpr (kZeroPoints) SpreadZeroPoints(0, shift), SpreadZeroPoints(1, shift);
     }
   }
 
-  // These give what belongs to this lane's row in one half. `run` must be a constant.
-  ORTGDN_DEVICE uint16_t Scale(int half, int run) const {
-    uint16_t halves[2];
-    asm("mov.b32 {%0, %1}, %2;"
-        : "=h"(halves[0]), "=h"(halves[1])
-        : "r"(scales_[half].pairs[run / 2]));
-    return halves[run % 2];
-  }
-  // In the low byte of `fill`.
-  ORTGDN_DEVICE uint32_t ZeroPoint(int half, int run, uint32_t fill) const {
-    return Permute(zeros_[half][kBits == 4 ? run % 2 : run / 4], fill,
+  // Of this lane's row in one half. `run` must be a constant.
+  ORTGDN_DEVICE uint32_t ZeroPoint(int half, int run) const {
+    return Permute(zeros_[half][kBits == 4 ? run % 2 : run / 4], 0,
                    0x7650 + (kBits == 4 ? run / 2 : run % 4));
   }
 
@@ -292,9 +177,9 @@ class WeightTile {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint32_t offset =
-            kZeroPoints ? Code::Offset(ZeroPoint(half, run, 0)) : Code::MiddleOffset();
-        w.halves[half] =
-            Code::Weights(w.halves[half].x, w.halves[half].y, offset, Twice(Scale(half, run)));
+            kZeroPoints ? Code::Offset(ZeroPoint(half, run)) : Code::MiddleOffset();
+        w.halves[half] = Code::Weights(w.halves[half].x, w.halves[half].y, offset,
+                                       Both(scales_[half].pairs[run / 2], run % 2));
       }
     }
     return Operands::Of(w.halves[0], w.halves[1]);
@@ -304,7 +189,7 @@ class WeightTile {
   static constexpr int kPitch = WeightTilePitch(kBits, kColumns), kDataBytes = kPitch - 16;
   static constexpr int kPieces = kDataBytes / 16, kZerosAt = kWeightTileRows * kPitch,
                        kSkippedAt = kBytes - 32;
-  static constexpr unsigned kParts = kStepColumns / kColumns;
+  static_assert(kBits == 0 || kColumns == kStepColumns, "only dense tiles have shorter steps");
 
   struct alignas(2 * kRuns) Scales {
     uint32_t pairs[kRuns / 2];
@@ -317,7 +202,7 @@ class WeightTile {
   }
 
   // A byte for each run: the even runs and the odd ones for four bits, or else four runs a word.
-  ORTGDN_DEVICE void SpreadZeroPoints(int half, int shift, int first) {
+  ORTGDN_DEVICE void SpreadZeroPoints(int half, int shift) {
     const unsigned skipped = Skipped(16 + 8 * half);
     const uint32_t* words =
         reinterpret_cast<const uint32_t*>(data_ + kZerosAt + 16 * (Lane() / 4 + 8 * half)) +
@@ -330,7 +215,7 @@ class WeightTile {
     } else {
 #pragma unroll
       for (int i = 0; i < kRuns / 4; ++i) {
-        const int byte = (first + 4 * i) >> shift;
+        const int byte = 4 * i >> shift;
         const int selectors = shift == 0 ? 0x3210 : shift == 1 ? 0x1100 : 0;
         zeros_[half][i] = Permute(word, shift ? 0 : words[1], 0x1111 * byte + selectors);
       }

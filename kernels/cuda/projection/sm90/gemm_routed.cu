@@ -79,7 +79,7 @@ class RoutedBlock {
 #pragma unroll 1
       for (int step = 0; step < p_.columns / kColumns; ++step, turn_.Advance(kStages)) {
         barriers_.filled[turn_.stage].Wait(turn_.round);
-        if (works) MultiplyStep(sums, Tile(Stage() + warp * kTileBytes, 0, step));
+        if (works) MultiplyStep(sums, Tile(Stage() + warp * kTileBytes, 0));
         if (Lane() == 0) barriers_.emptied[turn_.stage].Arrive();
       }
       Pin(sums);

@@ -23,13 +23,6 @@ ORTGDN_DEVICE uint32_t SharedBits(uint32_t at) {
   return at;
 }
 
-// One half of a word, twice. It costs nothing as the operand of a product.
-ORTGDN_DEVICE uint32_t Both(uint32_t word, int which) {
-  uint16_t halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
-  return Twice(halves[which]);
-}
-
 // Of a row's scales or zero points, the bytes for each kStepColumns.
 ORTGDN_DEVICE int ScaleStep(const MatrixTask& task) { return 16 >> task.shift; }
 ORTGDN_DEVICE int ZeroStep(const MatrixTask& task) { return task.bits >> task.shift; }
@@ -134,12 +127,10 @@ class CodeReader {
   uint4 stored_[2];
 };
 
-// For symmetric 4-bit codes in blocks of 32, with bfloat16. One instruction then gives
-// code * scale - 8 * scale, which also rounds once. It works at 2^-32 of the weights' size, as a
-// code's bits mean code * 2^-133, and so holds for scales below 2^27.
+// For SymmetricCodes in blocks of 32.
 class SymmetricReader : public CodeReader<DType::kBFloat16, 4> {
  public:
-  static constexpr float kSumScale = 0x1p32f;
+  static constexpr float kSumScale = SymmetricCodes::kSumScale;
 
   ORTGDN_DEVICE SymmetricReader(const HopperGemm& g, const MatrixTask&, int pair, int, int)
       : CodeReader(g, pair) {}
@@ -153,12 +144,11 @@ class SymmetricReader : public CodeReader<DType::kBFloat16, 4> {
                    : "r"(lines_.Piece(half) + 2 * run)
                    : "memory");
     }
-    constexpr DType T = DType::kBFloat16;
-    constexpr uint32_t kFactors = 0x70007200, kZeros = 0xb100b100;  // 2^97, 2^101; -8 * 2^-32
     return Map([&](int half, uint32_t word) {
-      return MultiplyAdd<T>(Integers(word),
-                            Multiply<T>(Both(scales_[half][run / 2 % 2], run % 2), kFactors),
-                            Both(Multiply<T>(scales_[half][run / 2 % 2], kZeros), run % 2));
+      const uint32_t scales = scales_[half][run / 2 % 2];
+      return MultiplyAdd<DType::kBFloat16>(Integers(word),
+                                           SymmetricCodes::Factors(Both(scales, run % 2)),
+                                           Both(SymmetricCodes::Offsets(scales), run % 2));
     });
   }
 
