@@ -199,6 +199,25 @@ ORTGDN_DEVICE void StoreQuad(void* data, int64_t i, const float (&x)[4]) {
   *static_cast<Quad<T>*>(Advance(data, T, i)) = Quad<T>::Of(x);
 }
 
+// One element, or four that are aligned.
+template <DType T, int kWidth>
+ORTGDN_DEVICE void LoadSome(const void* data, int64_t i, float (&x)[kWidth]) {
+  if constexpr (kWidth == 4) {
+    LoadQuad<T>(data, i).To(x);
+  } else {
+    x[0] = Load(data, T, i);
+  }
+}
+
+template <DType T, int kWidth>
+ORTGDN_DEVICE void StoreSome(void* data, int64_t i, const float (&x)[kWidth]) {
+  if constexpr (kWidth == 4) {
+    StoreQuad<T>(data, i, x);
+  } else {
+    Store(data, T, i, x[0]);
+  }
+}
+
 template <DType T>
 struct TypeTag {
   static constexpr DType kType = T;

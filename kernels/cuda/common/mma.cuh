@@ -90,6 +90,21 @@ ORTGDN_DEVICE void UnpackBlock(const uint4& block, float* x) {
   }
 }
 
+// A block as the sum of two 16-bit blocks.
+struct Split {
+  uint4 high, low;
+
+  template <DType T>
+  static ORTGDN_DEVICE Split Of(const float* x) {
+    const uint4 high = PackBlock<T>(x);
+    float rest[8];
+    UnpackBlock<T>(high, rest);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) rest[i] = x[i] - rest[i];
+    return {high, PackBlock<T>(rest)};
+  }
+};
+
 #define ORTGDN_MMA(type)                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

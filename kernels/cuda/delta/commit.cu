@@ -23,24 +23,6 @@ struct Plan {
 };
 
 template <DType T, int kWidth>
-ORTGDN_DEVICE void LoadSome(const void* data, int64_t i, float (&x)[kWidth]) {
-  if constexpr (kWidth == 4) {
-    LoadQuad<T>(data, i).To(x);
-  } else {
-    x[0] = Load(data, T, i);
-  }
-}
-
-template <DType T, int kWidth>
-ORTGDN_DEVICE void StoreSome(void* data, int64_t i, const float (&x)[kWidth]) {
-  if constexpr (kWidth == 4) {
-    StoreQuad<T>(data, i, x);
-  } else {
-    Store(data, T, i, x[0]);
-  }
-}
-
-template <DType T, int kWidth>
 ORTGDN_DEVICE void Replay(const CommitParams& p, const Plan& plan, const CommitLayer& layer,
                           int request, int64_t slot, int count, int block) {
   const int head = block / plan.head_blocks;

@@ -42,10 +42,10 @@ ORTGDN_DEVICE int FirstRow() {
 
 // An operand as the sum of two in TF32.
 template <int N>
-struct Split {
+struct SplitTf32 {
   uint32_t high[N], low[N];
 
-  ORTGDN_DEVICE explicit Split(const float (&x)[N]) {
+  ORTGDN_DEVICE explicit SplitTf32(const float (&x)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       high[i] = (__float_as_uint(x[i]) + 0x1000) & 0xffffe000;
@@ -64,8 +64,8 @@ ORTGDN_DEVICE void MmaTf32(float (&sum)[4], const uint32_t (&a)[4], const uint32
 }
 
 // `large` and `small` together get a b. They may be one.
-ORTGDN_DEVICE void MmaFloat(float (&large)[4], float (&small)[4], const Split<4>& a,
-                            const Split<2>& b) {
+ORTGDN_DEVICE void MmaFloat(float (&large)[4], float (&small)[4], const SplitTf32<4>& a,
+                            const SplitTf32<2>& b) {
   MmaTf32(small, a.low, b.high);
   MmaTf32(small, a.high, b.low);
   MmaTf32(large, a.high, b.high);
@@ -96,13 +96,13 @@ class WarpTile {
     const auto late = [&](int i) { return t + 4 < log.turn.count ? entries[t + 4][i] : 0; };
     const float decay = log.Onward(0), first = log.Onward(t + 1), second = log.Onward(t + 5);
     const int delta = kHeadSize + FirstRow<kRows>() + row_;
-    const Split<4> deltas({first * early(delta), first * early(delta + 8), second * late(delta),
-                           second * late(delta + 8)});
+    const SplitTf32<4> deltas({first * early(delta), first * early(delta + 8), second * late(delta),
+                               second * late(delta + 8)});
 #pragma unroll
     for (int i = 0; i < 2 * kQuads; ++i) {
       const int key = FirstKey(i / 2) + g / 2 * 4 + i % 2 * 2 + g % 2;
       float sum[4] = {};
-      MmaFloat(sum, sum, deltas, Split<2>({early(key), late(key)}));
+      MmaFloat(sum, sum, deltas, SplitTf32<2>({early(key), late(key)}));
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         float& s = s_[j / 2][i / 2][i % 2 * 2 + j % 2];
@@ -123,12 +123,12 @@ class WarpTile {
       }
 #pragma unroll
       for (int c = 0; c < 4; c += 2) {
-        const Split<4> state(
+        const SplitTf32<4> state(
             {s_[0][quad][c], s_[1][quad][c], s_[0][quad][c + 1], s_[1][quad][c + 1]});
 #pragma unroll
         for (int section = 0; section < 2; ++section) {
           MmaFloat(large[section], small[section], state,
-                   Split<2>({probes[section][c], probes[section][c + 1]}));
+                   SplitTf32<2>({probes[section][c], probes[section][c + 1]}));
         }
       }
     }

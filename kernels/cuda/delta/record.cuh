@@ -19,21 +19,6 @@
 
 namespace ortgdn::cuda {
 
-// A block as the sum of two 16-bit blocks.
-struct Split {
-  uint4 high, low;
-
-  template <DType T>
-  static ORTGDN_DEVICE Split Of(const float* x) {
-    const uint4 high = PackBlock<T>(x);
-    float rest[8];
-    UnpackBlock<T>(high, rest);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) rest[i] = x[i] - rest[i];
-    return {high, PackBlock<T>(rest)};
-  }
-};
-
 template <DType T>
 ORTGDN_DEVICE void Mma(float* sum, const Split& a, const Split& b) {
   Mma<T>(sum, a.low, b.high);

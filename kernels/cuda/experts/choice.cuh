@@ -33,21 +33,17 @@ ORTGDN_DEVICE Logits LoadLogits(const Logits* logits) {
 // Takes a pass over the logits for each winner.
 template <bool kWaited>
 ORTGDN_DEVICE void ListOneByOne(const ExpertsParams& p, const float* logits, Shortlist& list) {
-  uint64_t last = 0;
+  Ranked last = 0;
 #pragma unroll 1
   for (int slot = 0; slot < p.active; ++slot) {
-    uint64_t best = 0;  // the logit, and then what is larger for a lower expert
+    Ranked best = 0;
 #pragma unroll 2
     for (uint32_t expert = Lane(); expert < p.experts; expert += 32) {
-      const uint64_t value =
-          uint64_t{Ordered(LoadLogits<kWaited>(logits + expert))} << 32 | ~expert;
+      const Ranked value = RankedOf(LoadLogits<kWaited>(logits + expert), expert);
       if ((slot == 0 || value < last) && value > best) best = value;
     }
-    const uint32_t high = best >> 32, top = __reduce_max_sync(kWholeWarp, high);
-    const uint32_t low =
-        __reduce_max_sync(kWholeWarp, high == top ? static_cast<uint32_t>(best) : 0);
-    last = uint64_t{top} << 32 | low;
-    if (Lane() == 0) list.of[slot] = {FromOrdered(top), static_cast<int>(~low)};
+    last = WarpBest(best);
+    if (Lane() == 0) list.of[slot] = {ScoreOf(last), IndexOf(last)};
   }
 }
 

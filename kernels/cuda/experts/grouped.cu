@@ -2,6 +2,7 @@
 // kernel takes each group with that expert's weights.
 #include <algorithm>
 
+#include "cuda/common/block_sums.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/experts/choice.cuh"
 #include "cuda/experts/routes.h"
@@ -26,17 +27,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// The sum of `value` over the earlier threads of a block of 1024.
-ORTGDN_DEVICE int SumBefore(int value) {
-  __shared__ int warp_sums[32];
-  const int sum = SumThroughLane(value);
-  __syncthreads();
-  if (Lane() == 31) warp_sums[threadIdx.x / 32] = sum;
-  __syncthreads();
-  return sum - value +
-         __reduce_add_sync(kWholeWarp, Lane() < threadIdx.x / 32 ? warp_sums[Lane()] : 0);
-}
-
 // One block, with a thread for each expert. The order within an expert varies from run to run, but
 // no pair's result depends on its place.
 __global__ void __launch_bounds__(kMaxExperts)
@@ -50,8 +40,8 @@ __global__ void __launch_bounds__(kMaxExperts)
 #pragma unroll 8
   for (int i = threadIdx.x; i < pairs; i += kMaxExperts) atomicAdd(&counts[routing.experts[i]], 1);
   __syncthreads();
-  const int count = counts[expert], first = SumBefore(count);
-  TokenGroup* group = groups + SumBefore((count + size - 1) / size);
+  const int count = counts[expert], first = SumBefore<kMaxExperts / 32>(count);
+  TokenGroup* group = groups + SumBefore<kMaxExperts / 32>((count + size - 1) / size);
   for (int i = 0; i < count; i += size) *group++ = {expert, first + i, min(size, count - i)};
   counts[expert] = first;
   if (expert == kMaxExperts - 1) *used_groups = group - groups;

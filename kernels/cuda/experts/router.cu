@@ -3,6 +3,7 @@
 #include "cuda/common/copies.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/experts/routes.h"
+#include "cuda/projection/gain.cuh"
 #include "cuda/projection/held_runs.cuh"
 
 namespace ortgdn::cuda {
@@ -54,11 +55,7 @@ ORTGDN_DEVICE void NormalizeTokens(const ExpertsParams& p, char* tokens, int cou
     for (int part = member; part < parts; part += 1 << shift) {
       const int i = 32 * part + Lane();
       float gain[8];
-      if (p.norm.gain_type == T) {
-        UnpackBlock<T>(reinterpret_cast<const uint4*>(gains)[i], gain);
-      } else {
-        for (int c = 0; c < 8; ++c) gain[c] = reinterpret_cast<const float*>(gains)[8 * i + c];
-      }
+      LoadGain<T>(gains, p.norm.gain_type, 8 * i, gain);
       UnpackBlock<T>(*piece(token, part), x);
       for (int c = 0; c < 8; ++c) x[c] *= inverse * gain[c];
       *piece(token, part) = PackBlock<T>(x);

@@ -1,7 +1,7 @@
 // A block of threads finds the lowest score that a token takes, digit by digit, and then writes the
 // chosen rows in order. Scores are neither negative nor NaN, so their bits sort as they do.
+#include "cuda/common/block_sums.cuh"
 #include "cuda/common/launch.cuh"
-#include "cuda/common/threads.cuh"
 #include "cuda/indexer/routes.h"
 
 namespace ortgdn::cuda {
@@ -14,17 +14,6 @@ struct Cut {
   uint32_t bits;
   int ties;
 };
-
-// The sum over the threads before this one.
-ORTGDN_DEVICE int SumBefore(int value) {
-  __shared__ int totals[kWarps];
-  const int through = SumThroughLane(value), warp = Warp();
-  __syncthreads();  // the last sum has been read
-  if (Lane() == 31) totals[warp] = through;
-  __syncthreads();
-  const int earlier = static_cast<int>(Lane()) < warp ? totals[Lane()] : 0;
-  return __reduce_add_sync(kWholeWarp, earlier) + through - value;
-}
 
 // The last digit overlaps the one before it, and the two agree there.
 ORTGDN_DEVICE Cut FindCut(const uint32_t* scores, int count, int wanted) {
@@ -47,7 +36,7 @@ ORTGDN_DEVICE Cut FindCut(const uint32_t* scores, int count, int wanted) {
     int own[kOwnBins], total = 0;
 #pragma unroll
     for (int i = 0; i < kOwnBins; ++i) total += own[i] = bins[top - i];
-    int missing = cut.ties - SumBefore(total);
+    int missing = cut.ties - SumBefore<kWarps>(total);
 #pragma unroll
     for (int i = 0; i < kOwnBins; missing -= own[i++]) {
       if (0 < missing && missing <= own[i])
@@ -69,7 +58,7 @@ ORTGDN_DEVICE void WriteChosen(const IndexerParams& p, const uint32_t* scores, i
   for (int i = begin + Lane(); i < end; i += 32) {
     higher += scores[i] > cut.bits, equal += scores[i] == cut.bits;
   }
-  higher = Uniform(SumBefore(higher)), equal = Uniform(SumBefore(equal));
+  higher = Uniform(SumBefore<kWarps>(higher)), equal = Uniform(SumBefore<kWarps>(equal));
   const unsigned before = (1u << Lane()) - 1;
   for (int first = begin; first < end; first += 32) {
     const int block = first + Lane();

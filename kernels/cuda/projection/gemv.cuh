@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/common/copies.cuh"
+#include "cuda/projection/gain.cuh"
 #include "cuda/projection/scalar.cuh"
 #include "cuda/projection/strip.cuh"
 
@@ -143,12 +144,7 @@ class GemvBlock {
       UnpackBlock<T>(*piece, x);
       if (g.norm.gain) {
         float gain[8], squares = 0;
-        if (g.norm.gain_type == T) {
-          UnpackBlock<T>(*reinterpret_cast<const uint4*>(shared_ + g.gain_at + 2 * column), gain);
-        } else {
-          for (int i = 0; i < 8; ++i)
-            gain[i] = reinterpret_cast<float*>(shared_ + g.gain_at)[column + i];
-        }
+        LoadGain<T>(shared_ + g.gain_at, g.norm.gain_type, column, gain);
         for (int i = 0; i < 8; ++i) squares += x[i] * x[i], x[i] *= gain[i];
         squares = LaneSum(squares);
         if (Lane() == 0) Squares()[(1 + column / 256) * kGemvTokens + token] = squares;

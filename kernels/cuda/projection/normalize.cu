@@ -1,8 +1,8 @@
 // The RMS norm before a projection, where the product's kernel does not apply it: a block a token.
 #include <algorithm>
 
+#include "cuda/common/block_sums.cuh"
 #include "cuda/common/launch.cuh"
-#include "cuda/common/threads.cuh"
 #include "cuda/projection/routes.h"
 
 namespace ortgdn::cuda {
@@ -12,11 +12,7 @@ constexpr int kHeld = 4;  // quads a thread of HeldKernel
 constexpr int kMostThreads = 1024;
 
 ORTGDN_DEVICE float InverseRms(float squares, int columns, float epsilon) {
-  __shared__ float sums[32];
-  squares = LaneSum(squares);
-  if (Lane() == 0) sums[threadIdx.x / 32] = squares;
-  __syncthreads();
-  return rsqrtf(LaneSum(Lane() < blockDim.x / 32 ? sums[Lane()] : 0) / columns + epsilon);
+  return rsqrtf(BlockSum(squares, blockDim.x / 32) / columns + epsilon);
 }
 
 // Reads the row once, into registers.

@@ -63,7 +63,7 @@ class Row {
         const int i = __ffs(kept) - 1;
         const float score = p_.Score(row_, noise, proposal, w_.Token(i), Scaled(w_.Adjusted(i)),
                                      cut_.total / kUnitWeight);
-        if (score > -INFINITY) best = max(best, Rank(score, w_.Token(i)));
+        if (score > -INFINITY) best = max(best, RankedOf(score, w_.Token(i)));
       }
       best = BlockBest(best);
     }

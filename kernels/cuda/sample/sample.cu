@@ -1,4 +1,5 @@
 // Sample's first and last kernels, which are all that greedy rows need.
+#include "cuda/common/block_sums.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/mma.cuh"
 #include "cuda/sample/slice.cuh"
@@ -20,14 +21,13 @@ ORTGDN_DEVICE Ranked* Leaders(const Workspace& w, int row) {
 // This slice's part of the softmax and of the alternatives.
 ORTGDN_DEVICE void Describe(const SampleParams& p, const Workspace& w, const Logits& x,
                             int wanted) {
-  __shared__ float warps[kSliceThreads / 32];
   Ranked leader = kNotFinite;
   float highest = 0;
   for (int n = 0; n < max(wanted, 1); ++n) {
     Ranked best = kNothing;
 #pragma unroll
     for (int i = 0; i < kSliceEach; ++i) {
-      const Ranked ranked = Rank(x[i], w.Token(i));
+      const Ranked ranked = RankedOf(x[i], w.Token(i));
       if (w.Token(i) < p.vocabulary && ranked < leader) best = max(best, ranked);
     }
     leader = BlockBest(best);
@@ -37,10 +37,7 @@ ORTGDN_DEVICE void Describe(const SampleParams& p, const Workspace& w, const Log
   float sum = 0;
 #pragma unroll
   for (const float logit : x) sum += expf(logit - highest);
-  sum = LaneSum(sum);
-  if (Lane() == 0) warps[threadIdx.x / 32] = sum;
-  __syncthreads();
-  sum = LaneSum<kSliceThreads / 32>(warps[Lane() % (kSliceThreads / 32)]);
+  sum = BlockSum<kSliceThreads / 32>(sum);
   if (threadIdx.x == 0) w.softmax[blockIdx.x] = {highest, sum};
 }
 
@@ -118,7 +115,7 @@ __global__ void __launch_bounds__(kSliceThreads)
     finite &= x[i] < INFINITY;
     if (x[i] > highest) highest = x[i], at = i;
   }
-  Ranked best = highest > -INFINITY ? Rank(highest, w.Token(at)) : kNothing;
+  Ranked best = highest > -INFINITY ? RankedOf(highest, w.Token(at)) : kNothing;
   best = BlockBest(finite ? best : kNotFinite);
   if (threadIdx.x == 0) w.best[blockIdx.x] = best;
 }
@@ -134,7 +131,7 @@ ORTGDN_DEVICE void WriteLogprobs(const SampleParams& p, const Workspace& w, int 
   const float2* parts = w.softmax + int64_t{row} * w.slices;
   float highest = -INFINITY, sum = 0;
   for (int i = Lane(); i < w.slices; i += 32) highest = fmaxf(highest, parts[i].x);
-  highest = ScoreOf(WarpBest(Rank(highest, 0)));
+  highest = ScoreOf(WarpBest(RankedOf(highest, 0)));
   for (int i = Lane(); i < w.slices; i += 32) sum += parts[i].y * expf(parts[i].x - highest);
   const float divisor = highest + logf(LaneSum(sum));
   float* logprobs = p.logprobs + row * (1 + kMostAlternatives);

@@ -9,24 +9,9 @@ namespace ortgdn::cuda {
 
 inline constexpr int kSliceThreads = 256, kSliceEach = 8, kSlice = kSliceThreads * kSliceEach;
 
-// A score and its token as one integer: the highest is the first of the highest scores.
-using Ranked = uint64_t;
 inline constexpr Ranked kNothing = 0, kNotFinite = ~kNothing;
 
-ORTGDN_DEVICE Ranked Rank(float score, int token) {
-  return uint64_t{Ordered(score)} << 32 | static_cast<uint32_t>(~token);
-}
-ORTGDN_DEVICE int TokenOf(Ranked ranked) {
-  return ranked == kNotFinite ? -1 : ~static_cast<int>(ranked);
-}
-ORTGDN_DEVICE float ScoreOf(Ranked ranked) { return FromOrdered(ranked >> 32); }
-
-ORTGDN_DEVICE Ranked WarpBest(Ranked x) {
-  const uint32_t high = __reduce_max_sync(kWholeWarp, static_cast<uint32_t>(x >> 32));
-  const uint32_t low =
-      __reduce_max_sync(kWholeWarp, x >> 32 == high ? static_cast<uint32_t>(x) : 0u);
-  return uint64_t{high} << 32 | low;
-}
+ORTGDN_DEVICE int TokenOf(Ranked ranked) { return ranked == kNotFinite ? -1 : IndexOf(ranked); }
 
 // The best of `count`, found by a warp.
 ORTGDN_DEVICE Ranked BestOf(const Ranked* all, int count, Ranked below = kNotFinite) {

@@ -1,7 +1,7 @@
 // A stream mix of any size: write and norm, two products, activation, a product, and the mix.
+#include "cuda/common/block_sums.cuh"
 #include "cuda/common/gates.cuh"
 #include "cuda/common/launch.cuh"
-#include "cuda/common/threads.cuh"
 #include "cuda/stream_mix/routes.h"
 
 namespace ortgdn::cuda {
@@ -9,56 +9,32 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// One element, or four that are aligned.
-template <DType T, int N>
-struct Elements {
-  float x[N];
-
-  ORTGDN_DEVICE Elements() : x{} {}
-  ORTGDN_DEVICE Elements(const void* data, int64_t i) {
-    if constexpr (N == 1) {
-      x[0] = Load(data, T, i);
-    } else {
-      LoadQuad<T>(data, i).To(x);
-    }
-  }
-  ORTGDN_DEVICE void Put(void* data, int64_t i) const {
-    if constexpr (N == 1) {
-      Store(data, T, i, x[0]);
-    } else {
-      StoreQuad<T>(data, i, x);
-    }
-  }
-};
-
 // A block for each stream of each token. A thread reads back only what it wrote.
 template <DType T, int N>
 __global__ void __launch_bounds__(kThreads)
     WriteKernel(const __grid_constant__ StreamMixParams p, void* normed) {
-  __shared__ float sums[kThreads / 32];
   const int64_t row = int64_t{blockIdx.x} * p.size, block = int64_t{blockIdx.x / p.count} * p.size;
   TakeTurn();
   const float gate = p.block_output ? Load(p.block_gate, T, blockIdx.x) : 0;
   float squares = 0;
 #pragma unroll 4
   for (int i = N * threadIdx.x; i < p.size; i += N * kThreads) {
-    Elements<T, N> sum(p.streams, row + i), added;
-    if (p.block_output) added = {p.block_output, block + i};
+    float sum[N], added[N] = {};
+    LoadSome<T>(p.streams, row + i, sum);
+    if (p.block_output) LoadSome<T>(p.block_output, block + i, added);
 #pragma unroll
-    for (int j = 0; j < N; ++j) sum.x[j] += gate * added.x[j], squares += sum.x[j] * sum.x[j];
-    sum.Put(p.streams_out, row + i);
+    for (int j = 0; j < N; ++j) sum[j] += gate * added[j], squares += sum[j] * sum[j];
+    StoreSome<T>(p.streams_out, row + i, sum);
   }
-  squares = LaneSum(squares);
-  if (Lane() == 0) sums[threadIdx.x / 32] = squares;
-  __syncthreads();
-  squares = LaneSum(Lane() < kThreads / 32 ? sums[Lane()] : 0);
-  const float inverse = rsqrtf(squares / p.size + p.epsilon);
+  const float inverse = rsqrtf(BlockSum<kThreads / 32>(squares) / p.size + p.epsilon);
 #pragma unroll 4
   for (int i = N * threadIdx.x; i < p.size; i += N * kThreads) {
-    Elements<T, N> sum(p.streams_out, row + i), gain(p.gain, blockIdx.x % p.count * p.size + i);
+    float sum[N], gain[N];
+    LoadSome<T>(p.streams_out, row + i, sum);
+    LoadSome<T>(p.gain, blockIdx.x % p.count * p.size + i, gain);
 #pragma unroll
-    for (int j = 0; j < N; ++j) sum.x[j] *= inverse * gain.x[j];
-    sum.Put(normed, row + i);
+    for (int j = 0; j < N; ++j) sum[j] *= inverse * gain[j];
+    StoreSome<T>(normed, row + i, sum);
   }
 }
 
@@ -83,14 +59,15 @@ __global__ void __launch_bounds__(kThreads)
   TakeTurn();
   if (token >= p.tokens) return;
   const int64_t first = at + token * (p.Width() - p.size);
-  Elements<T, N> sum;
+  float sum[N] = {};
 #pragma unroll 4
   for (int c = 0; c < p.count; ++c) {
-    const Elements<T, N> n(normed, first + c * p.size), logit(logits, first + c * p.size);
+    float n[N], logit[N];
+    LoadSome<T>(normed, first + c * p.size, n), LoadSome<T>(logits, first + c * p.size, logit);
 #pragma unroll
-    for (int j = 0; j < N; ++j) sum.x[j] += p.reduction_scale * n.x[j] * Sigmoid(logit.x[j]);
+    for (int j = 0; j < N; ++j) sum[j] += p.reduction_scale * n[j] * Sigmoid(logit[j]);
   }
-  sum.Put(p.output, at);
+  StoreSome<T>(p.output, at, sum);
 }
 
 template <DType T, int N>

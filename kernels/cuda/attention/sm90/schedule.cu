@@ -1,6 +1,7 @@
 // One block makes the schedule: a thread cuts each request, another describes each item, and a
 // counting sort orders them.
 #include "cuda/attention/sm90/schedule.cuh"
+#include "cuda/common/block_sums.cuh"
 #include "cuda/common/launch.cuh"
 
 namespace ortgdn::cuda {
@@ -60,12 +61,7 @@ ORTGDN_DEVICE Item ItemOf(const AttentionParams& p, const Plan& plan, const Entr
 
 // Gives each thread's place in `ends` the sum up to and with its value.
 ORTGDN_DEVICE void SumThroughThread(int value, int (&ends)[kThreads]) {
-  __shared__ int totals[kWarps];
-  const int through = SumThroughLane(value), warp = Warp();
-  if (Lane() == 31) totals[warp] = through;
-  __syncthreads();
-  const int earlier = static_cast<int>(Lane()) < warp ? totals[Lane()] : 0;
-  ends[threadIdx.x] = __reduce_add_sync(kWholeWarp, earlier) + through;
+  ends[threadIdx.x] = SumBefore<kWarps>(value) + value;
   __syncthreads();
 }
 

@@ -6,6 +6,7 @@
 // safe. A warpgroup then scales that part and adds it up in float, while the other one multiplies.
 #pragma once
 
+#include "cuda/common/gates.cuh"
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/common/wgmma.cuh"
 #include "cuda/projection/fp8/gemm_sm90.h"
@@ -189,17 +190,10 @@ class Fp8Block {
     if (g_.sharing == Fp8Scales::kRow) ScaleRows(tile, sums);
     if (kHalves > 1 && g_.swiglu) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) sums[0][i] = Silu(sums[0][i]) * sums[1][i];
+      for (int i = 0; i < kSums; ++i) sums[0][i] = Swish<T>(sums[0][i]) * sums[1][i];
     }
     Store(tile, 0, sums[0]);
     if (kHalves > 1 && !g_.swiglu) Store(tile, 1, sums[1]);
-  }
-
-  // In one special instruction, not two. It is good to 2^-11.
-  static ORTGDN_DEVICE float Silu(float x) {
-    float tangent;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(x / 2));
-    return fmaf(x / 2, tangent, x / 2);
   }
 
   ORTGDN_DEVICE void ScaleRows(const Tile& tile, float (&sums)[2][kSums]) const {

@@ -1,9 +1,11 @@
 // Normalises activations and rounds them to FP8, in one pass. A block holds a token in registers.
 #include <cuda_fp8.h>
 
+#include "cuda/common/block_sums.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/mma.cuh"
 #include "cuda/projection/fp8/rounded.h"
+#include "cuda/projection/gain.cuh"
 
 namespace ortgdn::cuda {
 namespace {
@@ -14,12 +16,6 @@ constexpr float kLargestFp8 = 448;
 
 ORTGDN_DEVICE uint32_t PackFp8(const float* x, float factor) {
   return __nv_fp8x4_e4m3(float4{x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor}).__x;
-}
-
-template <DType T>
-ORTGDN_DEVICE void LoadGain(const InputNorm& norm, int piece, float (&gain)[8]) {
-  if (norm.gain_type == T) return UnpackBlock<T>(static_cast<const uint4*>(norm.gain)[piece], gain);
-  for (int i = 0; i < 8; ++i) gain[i] = static_cast<const float*>(norm.gain)[8 * piece + i];
 }
 
 template <DType T>
@@ -39,12 +35,7 @@ __global__ void __launch_bounds__(kMostThreads)
       UnpackBlock<T>(held[i], x);
       for (const float value : x) squares += value * value;
     }
-    __shared__ float sums[32];
-    squares = LaneSum(squares);
-    if (Lane() == 0) sums[threadIdx.x / 32] = squares;
-    __syncthreads();
-    squares = LaneSum(Lane() < blockDim.x / 32 ? sums[Lane()] : 0);
-    inverse = rsqrtf(squares / (8 * pieces) + norm.epsilon);
+    inverse = rsqrtf(BlockSum(squares, blockDim.x / 32) / (8 * pieces) + norm.epsilon);
   }
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
@@ -52,7 +43,7 @@ __global__ void __launch_bounds__(kMostThreads)
     UnpackBlock<T>(held[i], x);
     if (norm.gain && real) {
       float gain[8];
-      LoadGain<T>(norm, piece(i), gain);
+      LoadGain<T>(norm.gain, norm.gain_type, int64_t{8} * piece(i), gain);
       for (int c = 0; c < 8; ++c) x[c] *= inverse * gain[c];
       if (out.exact) static_cast<uint4*>(out.exact)[row + piece(i)] = PackBlock<T>(x);
     }

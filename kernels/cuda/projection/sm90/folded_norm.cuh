@@ -2,8 +2,8 @@
 // last. Two warps multiply each stage of tokens by the gain, in place, and add up their squares.
 #pragma once
 
+#include "cuda/common/mma.cuh"
 #include "cuda/projection/sm90/gemm.h"
-#include "cuda/projection/weight_tile.cuh"
 
 namespace ortgdn::cuda {
 
@@ -22,8 +22,9 @@ class GainWarp {
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
       if (floats_) {
-        Split(reinterpret_cast<const float4*>(gains) + 2 * (8 * line + piece_), high[line],
-              low[line]);
+        const Split split =
+            SplitGains(reinterpret_cast<const float4*>(gains) + 2 * (8 * line + piece_));
+        high[line] = split.high, low[line] = split.low;
       } else {
         high[line] = reinterpret_cast<const uint4*>(gains)[8 * line + piece_];
       }
@@ -67,13 +68,10 @@ class GainWarp {
   static constexpr int kLines = StepLines(0);
 
   // A float gain is the sum of two.
-  static ORTGDN_DEVICE void Split(const float4* gains, uint4& high, uint4& low) {
+  static ORTGDN_DEVICE Split SplitGains(const float4* gains) {
     const float4 a = gains[0], b = gains[1];
-    float x[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, rounded[8];
-    high = PackBlock<T>(x);
-    UnpackBlock<T>(high, rounded);
-    for (int i = 0; i < 8; ++i) x[i] -= rounded[i];
-    low = PackBlock<T>(x);
+    const float x[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    return Split::Of<T>(x);
   }
 
   static ORTGDN_DEVICE uint32_t Scaled(uint32_t x, uint32_t high, uint32_t low) {
