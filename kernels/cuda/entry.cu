@@ -8,7 +8,6 @@
 namespace ortgdn::cuda {
 namespace {
 
-constexpr int kLeastSharedBytes = 99 << 10;
 constexpr int kSmallGridWaves = 8;
 
 // Its launch bound tells which code the driver chose. A Hopper GPU runs the plain PTX, which has no

@@ -62,16 +62,8 @@ struct Gates {
 
   ORTGDN_DEVICE void Load(const DeltaParams& p, int64_t row, int head, int key = 0) {
     const int at = p.per_key_decay ? head * p.heads.key_size + key : head;
-    LoadToken(p, row, head, at);
-    LoadWeights(p, head, at);
-  }
-
-  // `at` is the decay's column.
-  ORTGDN_DEVICE void LoadToken(const DeltaParams& p, int64_t row, int head, int at) {
     decay_bits = p.decay.data ? LoadBits(p.decay, p.gate_type, row, at) : 0;
     beta_bits = p.beta.data ? LoadBits(p.beta, p.gate_type, row, head) : 0;
-  }
-  ORTGDN_DEVICE void LoadWeights(const DeltaParams& p, int head, int at) {
     if (p.a_log) a_log = p.a_log[head], dt_bias = p.dt_bias[p.per_key_bias ? at : head];
   }
 

@@ -12,6 +12,9 @@
 
 namespace ortgdn::cuda {
 
+inline constexpr int kLeastSharedBytes = 99 << 10;  // that every GPU offers a block
+inline constexpr int kLargestCluster = 8;
+
 inline void Check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }

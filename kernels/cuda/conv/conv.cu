@@ -1,7 +1,6 @@
 #include "cuda/common/launch.cuh"
+#include "cuda/common/window.cuh"
 #include "cuda/conv/conv.cuh"
-#include "cuda/delta/routes.h"
-#include "cuda/delta/window.cuh"
 
 namespace ortgdn::cuda {
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/gates.cuh"
+#include "cuda/entry.h"
 
 namespace ortgdn::cuda {
 
@@ -209,5 +210,9 @@ ORTGDN_DEVICE void ConvolveRun(const ConvParams& p, const Request& r, int channe
     emit(t, y);
   }
 }
+
+// A launch that writes only the present state and the update. `beside` lets it overlap the previous
+// kernel, which must not read the past state.
+void FinishConv(const ConvParams& p, bool beside, const Queue& queue);
 
 }  // namespace ortgdn::cuda

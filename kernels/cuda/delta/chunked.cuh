@@ -20,8 +20,8 @@
 #pragma once
 
 #include "cuda/common/tile.cuh"
+#include "cuda/common/window.cuh"
 #include "cuda/delta/routes.h"
-#include "cuda/delta/window.cuh"
 
 namespace ortgdn::cuda {
 

@@ -34,7 +34,7 @@ struct SharedSplit {
 };
 
 // Free again before any SubChunk is written.
-struct Workspace {
+struct InverseWork {
   SharedSplit diagonal[kSubChunks];  // X[i][i]: left halves of rows, then right
   SharedSplit minus_kk[kSubChunks * (kSubChunks - 1) / 2];  // below the diagonal, as right operands
   float minus_bkk[kSubChunks][16][16];                      // on it, times beta
@@ -47,12 +47,12 @@ struct alignas(16) Decays {
   float to_end[kSubChunks];
 };
 
-// The shared memory of one team of four warps, which may put more in the Workspace's place.
+// The shared memory of one team of four warps, which may put more in the InverseWork's place.
 template <size_t kSpareBytes = 1, size_t kAlignment = 128>
 struct alignas(kAlignment) ScratchpadOf {
   TokenTile query, key;
   union {
-    Workspace work;
+    InverseWork work;
     char spare[kSpareBytes];
   };
   Decays decays;

@@ -1,5 +1,6 @@
 // Chooses the kernels for a recurrence or a mixer.
 #include "cuda/common/launch.cuh"
+#include "cuda/conv/conv.cuh"
 #include "cuda/delta/routes.h"
 
 namespace ortgdn::cuda {

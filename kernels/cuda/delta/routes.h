@@ -51,7 +51,4 @@ void RunLoggedVerify(const Recurrence& p, bool decoded, bool beside, const Queue
 bool FitsChunked(const Recurrence& p);
 void RunChunked(const Recurrence& p, const Share& share, bool follows_short, const Queue& queue);
 
-// `beside` lets it overlap the previous kernel, which must not read the conv's past state.
-void FinishConv(const ConvParams& p, bool beside, const Queue& queue);
-
 }  // namespace ortgdn::cuda

@@ -5,7 +5,6 @@ namespace ortgdn::cuda {
 namespace short_kernel {
 namespace {
 
-constexpr int kLargestCluster = 8;
 constexpr int64_t kMostPrefetched = 32 << 20;
 
 template <DType T, bool kMixer, int N, int kParts>

@@ -2,6 +2,7 @@
 // them.
 #pragma once
 
+#include "cuda/common/launch.cuh"
 #include "params/experts.h"
 
 namespace ortgdn::cuda {
@@ -14,9 +15,8 @@ ORTGDN_ANYWHERE constexpr int ChunkBytes(int bits) {
 
 // Where gate and up alternate, only the gate's scales and zero points need be aligned.
 inline bool FitsChunks(const WeightMatrix& w, bool follows = false) {
-  const auto aligned = [](const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; };
-  return w.columns && w.columns % kChunkColumns == 0 && aligned(w.data) &&
-         (follows || w.IsFp8() || (aligned(w.scales) && aligned(w.zero_points)));
+  return w.columns && w.columns % kChunkColumns == 0 && Aligned(w.data, 16) &&
+         (follows || w.IsFp8() || (Aligned(w.scales, 16) && Aligned(w.zero_points, 16)));
 }
 
 inline bool FitsChunks(const FeedForward& f) {

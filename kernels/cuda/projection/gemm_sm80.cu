@@ -246,7 +246,7 @@ __global__ void __launch_bounds__(32 * kWarps, BlocksAtOnce(kOctets))
 int64_t Divide(GemmSm80& t, int bytes) {
   t.tokens_at = 0;
   for (MatrixTask& task : t.tasks) {
-    const int pair_bytes = 2 * task.BytesOfWeightTile(kStepColumns);
+    const int pair_bytes = 2 * task.BytesOfWeightTile();
     const int pairs = std::clamp(bytes / pair_bytes, 1, kWarps / 2);
     task.share = 2 * pairs * task.WeightTileOutputs();
     task.blocks = CeilDiv(task.rows, task.share);
@@ -268,7 +268,7 @@ void RunGemmSm80(const Product& p, const MatrixTasks& tasks, const Queue& queue)
   for (int i = 0; i < 2 && !queue.clusters && tiles < queue.multiprocessors; ++i) {
     tiles = Divide(t, bytes /= 2);
   }
-  const int most_split = queue.clusters ? std::min(8, p.columns / kStepColumns) : 1;
+  const int most_split = queue.clusters ? std::min(kLargestCluster, p.columns / kStepColumns) : 1;
   t.split =
       std::clamp<int64_t>(BlocksAtOnce(octets) * queue.multiprocessors / tiles, 1, most_split);
   t.stage_bytes = t.tokens_at + capacity * kPitch;

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kGemvThreads, 2) GemvKernel(const __grid_const
 
 // Gives every block about the same bytes to read. Returns the bytes that its sums need.
 int64_t Divide(Gemv& g, int blocks) {
-  g.tasks.Divide(blocks, [](const MatrixTask& task) { return task.StepBytes(); });
+  g.tasks.Divide(blocks);
   int64_t most = 0;
   Gemv::Strips* strips = g.strips;
   for (MatrixTask& task : g.tasks) {
@@ -39,11 +39,12 @@ int64_t Divide(Gemv& g, int blocks) {
 
 }  // namespace
 
-bool PlanGemv(Gemv& g, int blocks, const Queue& queue) {
+bool PlanGemv(Gemv& g, const Queue& queue) {
   if (g.tokens > kGemvTokens || !Aligned(g.input, 16) || !Aligned(g.norm.gain, 16)) return false;
   for (const MatrixTask& task : g.tasks) {
     if (g.columns % StripColumns(task.bits) || task.rows > 1 << 24) return false;
   }
+  const int blocks = queue.multiprocessors;
   int64_t sum_bytes = Divide(g, blocks);
   for (int waves = 2; sum_bytes > kMostSumBytes; ++waves) sum_bytes = Divide(g, waves * blocks);
   g.blocks = g.tasks.Number();

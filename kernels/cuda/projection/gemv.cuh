@@ -32,9 +32,9 @@ class GemvBlock {
     const int steps = strips_.steps.value,
               last = min((team + 1) * strips_.quarter, strips_.count * steps);
     if (g.norm.gain) CopyGain();
-    StripStream<Kind, kTeamWarps> stream(
-        task_, {begin_, outputs_, strips_.height.value, steps}, {strip, first - strip * steps},
-        (last - first + kTeamWarps - 1) >> 2, shared_ + warp * g.slots * kStripBytes);
+    StripStream<Kind> stream(task_, {begin_, outputs_, strips_.height.value, steps},
+                             {strip, first - strip * steps}, (last - first + kTeamWarps - 1) >> 2,
+                             shared_ + warp * g.slots * kStripBytes);
     ReleaseSuccessor();
 #pragma unroll 1
     for (int i = threadIdx.x; i < (strips_.count + kGemvTeams - 1) * SumsPitch(); i += kGemvThreads)

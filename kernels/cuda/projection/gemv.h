@@ -45,9 +45,8 @@ struct Gemv {
   int tokens_at, gain_at, squares_at, sums_at, shared_bytes;
 };
 
-// Divides the rows among `blocks` blocks or a multiple. False if the kernel cannot take the
-// product.
-bool PlanGemv(Gemv& g, int blocks, const Queue& queue);
+// Divides the rows evenly among the multiprocessors. False if the kernel cannot take the product.
+bool PlanGemv(Gemv& g, const Queue& queue);
 void RunGemv(const Gemv& g, const Queue& queue);
 
 }  // namespace ortgdn::cuda

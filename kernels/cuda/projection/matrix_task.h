@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cuda/common/launch.cuh"
 #include "params/projection.h"
 
 namespace ortgdn::cuda {
@@ -44,16 +45,13 @@ struct MatrixTask {
 
   // Whether a matrix can be read so, with activations of `type`.
   static bool Fits(const WeightMatrix& w, DType type) {
-    const auto aligned = [](const void* data, int bytes) {
-      return reinterpret_cast<uintptr_t>(data) % bytes == 0;
-    };
     // So no step of a row crosses an aligned 16 bytes that it does not fill.
     const auto piece = [](int64_t row_bytes) { return std::gcd<int64_t>(row_bytes, 16); };
     return type != DType::kFloat32 && w.columns > 0 && w.columns % kStepColumns == 0 &&
            w.columns <= 1 << 20 && (w.fp8 != Fp8Scales::kTile || !w.tile_offset) &&
-           aligned(w.data, 16) &&
-           (!w.bits || (aligned(w.scales, piece(w.ScaleBytes())) &&
-                        aligned(w.zero_points, piece(w.ZeroPointBytes()))));
+           Aligned(w.data, 16) &&
+           (!w.bits || (Aligned(w.scales, piece(w.ScaleBytes())) &&
+                        Aligned(w.zero_points, piece(w.ZeroPointBytes()))));
   }
 
   // `up` is null without SwiGLU.
@@ -87,8 +85,8 @@ struct MatrixTask {
   ORTGDN_ANYWHERE int WeightTiles(int outputs) const {
     return ((outputs << swiglu) + kWeightTileRows - 1) / kWeightTileRows;
   }
-  ORTGDN_ANYWHERE int BytesOfWeightTile(int columns) const {
-    return WeightTileBytes(bits, halves[0].zero_points, columns);
+  ORTGDN_ANYWHERE int BytesOfWeightTile() const {
+    return WeightTileBytes(bits, halves[0].zero_points, kStepColumns);
   }
 
   // Its weights' bytes for each step of kStepColumns, near enough.
@@ -112,15 +110,14 @@ struct MatrixTasks {
       return a.StepBytes() < b.StepBytes();
     });
   }
-  // Divides about `blocks` blocks among the tasks in proportion to cost(task).
-  template <typename Cost>
-  void Divide(int blocks, Cost cost) {
+  // Divides about `blocks` blocks among the tasks in proportion to their bytes.
+  void Divide(int blocks) {
     int64_t total = 0;
-    for (const MatrixTask& task : *this) total += cost(task);
+    for (const MatrixTask& task : *this) total += task.StepBytes();
     MatrixTask& largest = of[&Largest() - of];
     int left = blocks;
     for (MatrixTask& task : *this) {
-      task.blocks = (cost(task) * blocks + total - 1) / total;
+      task.blocks = (task.StepBytes() * blocks + total - 1) / total;
       if (&task != &largest) left -= task.blocks;
     }
     largest.blocks = std::max(left, 1);

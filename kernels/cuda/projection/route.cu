@@ -32,7 +32,7 @@ void Run(const Product& product, const Queue& queue) {
   const bool routed = p.routing.experts;
   if (tasks.count && !routed) {
     Gemv g{p.type, p.tokens, p.columns, p.input, p.norm, p.residual, p.constant_weights, tasks};
-    if (PlanGemv(g, queue.multiprocessors, queue)) return RunGemv(g, queue);
+    if (PlanGemv(g, queue)) return RunGemv(g, queue);
   }
   if (TryGemmSm90(p, tasks, queue)) return;
   if (p.norm.gain) p.input = Normalize(p.input, p.type, p.tokens, p.columns, p.norm, queue);

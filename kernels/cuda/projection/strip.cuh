@@ -281,9 +281,9 @@ struct StripRange {
   int row, count, height, steps;
 };
 
-// Takes a warp's steps through its ring: `count` of them, each kStride-th from one on, counting on
-// from strip to strip.
-template <typename Kind, int kStride>
+// Takes a warp's steps through its ring: `count` of them, each kTeamWarps-th from one on, counting
+// on from strip to strip.
+template <typename Kind>
 class StripStream {
  public:
   struct Place {
@@ -324,7 +324,7 @@ class StripStream {
         __syncwarp();
         CopyNext(data, left_ > kStripSlots);
         data = data == ring_ ? ring_ + kStripBytes : ring_;
-        read_.step += kStride;
+        read_.step += kTeamWarps;
       } while (--left_ > 0 && read_.step < range_.steps);
       finish(read_.strip, sums[0] + sums[1]);
       Wrap(read_);
@@ -348,7 +348,7 @@ class StripStream {
     if (wanted) {
       if (copied_.step >= range_.steps) Wrap(copied_), Seek();
       skipped_ |= source_.Copy(slot, copied_.step);
-      copied_.step += kStride;
+      copied_.step += kTeamWarps;
     }
     CommitCopies();
   }

@@ -15,7 +15,7 @@ struct Shared {
   Record record;  // its scales go unused, for the pair below
   Scales scales[2][kSubChunks];
 };
-static_assert(sizeof(Shared) <= 99 << 10);
+static_assert(sizeof(Shared) <= kLeastSharedBytes);
 
 ORTGDN_DEVICE void CopyBytes(void* to, const void* from, int bytes) {
   for (int i = threadIdx.x; i < bytes / 16; i += kThreads) {

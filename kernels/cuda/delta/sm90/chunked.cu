@@ -87,7 +87,7 @@ ORTGDN_DEVICE void SetUp(ClusterMemory& m, const ClusterShape& cluster, bool sca
 template <DType T, bool kMixer>
 __global__ void __launch_bounds__(kThreads, 1)
     ChunkedKernel(const __grid_constant__ Recurrence p, const __grid_constant__ Pass pass,
-                  const __grid_constant__ Schedule schedule, const __grid_constant__ Maps maps) {
+                  const __grid_constant__ JobSchedule schedule, const __grid_constant__ Maps maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ char shared[];
   const int start = (SharedAddress(shared) + kSwizzleAlignment - 1) & ~(kSwizzleAlignment - 1);
@@ -155,7 +155,7 @@ bool SplitsHeadsSm90(int64_t jobs) { return ChooseShape(jobs).scanners > 1; }
 void PrepareAndScanSm90(const Recurrence& p, const Pass& pass, const Queue& queue) {
   const DeltaParams& d = p.delta;
   const int64_t rows = p.mixer ? pass.window.Cells(d.batch) * kChunk : d.batch.tokens;
-  const auto launch = [&](const Schedule& schedule) {
+  const auto launch = [&](const JobSchedule& schedule) {
     const ClusterShape& cluster = schedule.cluster;
     const Maps maps{{
         MapOf(ScanInput(p, pass, 0), rows, d.heads.KeyWidth(), kChunk),

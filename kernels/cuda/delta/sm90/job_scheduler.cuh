@@ -11,7 +11,7 @@ enum class Pick { kAll, kLead, kRest };
 
 inline constexpr int kStartChunks = 4;  // what starting a request costs
 
-struct Schedule {
+struct JobSchedule {
   ClusterShape cluster;
   Pick pick;
   unsigned clusters;
@@ -26,7 +26,7 @@ struct Schedule {
 // together.
 class JobScheduler {
  public:
-  ORTGDN_DEVICE JobScheduler(const Recurrence& p, const Pass& pass, const Schedule& schedule)
+  ORTGDN_DEVICE JobScheduler(const Recurrence& p, const Pass& pass, const JobSchedule& schedule)
       : p_(p), pass_(pass), schedule_(schedule), request_(pass.window.first_request) {
     if (pass.window.first > 0) request_ = pass.window.RequestOf(p.delta.batch, 0);
     end_ = request_ + pass.window.requests;
@@ -96,7 +96,7 @@ class JobScheduler {
 
   const Recurrence& p_;
   const Pass& pass_;
-  const Schedule& schedule_;
+  const JobSchedule& schedule_;
   int request_, head_, end_, lead_ = -1;
   bool awaits_;
 };

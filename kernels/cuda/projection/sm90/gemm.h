@@ -9,7 +9,7 @@ namespace ortgdn::cuda {
 inline constexpr int kTileTokens[] = {16, 32, 64, 96, 128, 192, 256};
 inline constexpr int kMostNormTokens = 32;    // of a tile, if the kernel is to apply the norm
 inline constexpr int kLeastTwinTokens = 128;  // and if it is to have a twin
-inline constexpr int kMostSplit = 8;
+inline constexpr int kMostSplit = kLargestCluster;
 inline constexpr int kMostParts = 8;  // of all stages of a ring
 // Stages of weights on their way at once. More would delay the first stages of later blocks.
 inline constexpr int kFlyingStages = 2;
