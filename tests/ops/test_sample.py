@@ -72,6 +72,14 @@ def test_penalties_by_hand(runner):
     assert check_sample(runner, later)["tokens"].tolist() == [0, 1, 0, 3]
 
 
+@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 0.1}])
+def test_a_slight_penalty_on_the_latest_token_breaks_a_tie(runner, cut):
+    x = np.array([[3, 3, 0]] * 32, BF16)
+    rows = [{"temperature": 1, "presence": (-1) ** i * 1e-5, "seed": i, **cut} for i in range(32)]
+    tokens = check_sample(runner, sample_case(x, rows, latest=[0] * 32))["tokens"]
+    assert tokens.tolist() == [1, 0] * 16
+
+
 def test_drafts_stand_up_to_the_first_wrong_one(runner):
     x = np.eye(9, dtype=F32)
     case = sample_case(x, drafts=[0, 1, -1, -1, 4, 0, 6, -1, -1], first_rows=[0, 3, 4, -1, 5])

@@ -73,7 +73,9 @@ class Row {
  private:
   // Whether the logits are still 16-bit numbers, which never differ in the last level's bits.
   ORTGDN_DEVICE bool IsNarrow() const {
-    return p_.type != DType::kFloat32 &&
+    const bool penalises =
+        settings_.presence != 0 || settings_.frequency != 0 || settings_.repetition != 1;
+    return p_.type != DType::kFloat32 && !(penalises && p_.latest && p_.latest[row_] >= 0) &&
            (p_.options[row_].adjustments <= 0 || !p_.adjustment_count) && p_.Draft(row_ - 1) < 0;
   }
   ORTGDN_DEVICE bool Runs(int pass) const {
@@ -158,7 +160,7 @@ __global__ void __launch_bounds__(kSliceThreads)
 }  // namespace
 
 void Draw(const SampleParams& p, const Workspace& w, const Queue& queue) {
-  const bool narrow = p.type != DType::kFloat32 && !p.adjustment_count && !p.drafts;
+  const bool narrow = p.type != DType::kFloat32 && !p.adjustment_count && !p.drafts && !p.latest;
   for (int pass = 0; pass <= kPasses; ++pass) {
     if (pass == 2 * kLevels && !p.proposal_count) continue;
     if (pass % kLevels == kLevels - 1 && narrow) continue;
