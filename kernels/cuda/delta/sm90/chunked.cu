@@ -43,14 +43,14 @@ ORTGDN_DEVICE void ScanJobs(const Recurrence& p, JobScheduler& scheduler,
   const int warp = Warp();
   if (warp >= kStateWarps) {
     SetRegisters<kProducerRegisters>();
-    Producer<T, kMixer, kParts> producer(cluster, part, warp - kStateWarps, maps, m);
+    TmaProducer<T, kMixer, kParts> producer(cluster, part, warp - kStateWarps, maps, m);
     if (kMixer) producer.LoadWeights(p.norm);
     scheduler.ForEach([&](const Job& job) { producer.Work(job); });
   } else if (kParts > 1 && warp / 4 != part) {
     SetRegisters<kIdleRegisters>();
   } else {
     SetRegisters<kStateRegisters>();
-    Consumer consumer(cluster, threadIdx.x == 128 * part, m);
+    ScanConsumer consumer(cluster, threadIdx.x == 128 * part, m);
     scheduler.ForEach([&](const Job& job) {
       StateRows<T> state(job, warp);
       if (T == DType::kFloat16 && !kMixer &&

@@ -22,10 +22,10 @@ ORTGDN_DEVICE void Spread(float (&sum)[N], const uint4 (&residual)[kSubChunks],
 }
 
 // A warp's place in the stream of chunks, which runs on from one job to the next.
-class Consumer {
+class ScanConsumer {
  public:
   // The `notifier` is the one thread that tells the builders of each delivery.
-  ORTGDN_DEVICE Consumer(const ClusterShape& cluster, bool notifier, ClusterMemory& m)
+  ORTGDN_DEVICE ScanConsumer(const ClusterShape& cluster, bool notifier, ClusterMemory& m)
       : cluster_(cluster), notifier_(notifier), m_(m) {}
 
   ORTGDN_DEVICE Stage& Take() {
@@ -57,7 +57,7 @@ class Consumer {
 
 // For rows that float16 products could not hold. It ignores the Records.
 template <DType T>
-ORTGDN_DEVICE void ScanInFloat(const Job& job, StateRows<T>& state, Consumer& consumer) {
+ORTGDN_DEVICE void ScanInFloat(const Job& job, StateRows<T>& state, ScanConsumer& consumer) {
 #pragma unroll 1
   for (int n = 0; n < Uniform(job.span.count); ++n) {
     Stage& stage = consumer.Take();
@@ -67,14 +67,14 @@ ORTGDN_DEVICE void ScanInFloat(const Job& job, StateRows<T>& state, Consumer& co
       gates.Load(job.p.delta, job.TokenRow(n) + t, job.head);
       state.Step(job.p.delta, gates, t, stage.query, stage.key, stage.values);
     }
-    Consumer::Leave(consumer.Advance());
+    ScanConsumer::Leave(consumer.Advance());
   }
 }
 
 // The more registers a warp has, the more of its work it does under its own products. Shared memory
 // answers late behind a queue of them, so loads go before it where they can.
 template <DType T, int kRegisters>
-ORTGDN_DEVICE void Scan(const Job& job, StateRows<T>& state, Consumer& consumer) {
+ORTGDN_DEVICE void Scan(const Job& job, StateRows<T>& state, ScanConsumer& consumer) {
   using Products = WarpgroupProducts<T>;
   constexpr bool kEager = kRegisters >= 208, kEarlyScales = kRegisters >= 232;
   uint4 operand[8];
@@ -115,7 +115,7 @@ ORTGDN_DEVICE void Scan(const Job& job, StateRows<T>& state, Consumer& consumer)
     Pin(operand);
     Products::template Await<0>(output);
     state.StageOutput(output, stage.values);
-    Consumer::Leave(consumed);
+    ScanConsumer::Leave(consumed);
   }
 }
 

@@ -36,10 +36,10 @@ class Exchange {
 // One warp's work, over all the jobs of its cluster, which has kParts scanners. With two, the warps
 // form two groups that take the chunks in turn. So each still has as much to do at a time.
 template <DType T, bool kMixer, int kParts>
-class Producer {
+class TmaProducer {
  public:
-  ORTGDN_DEVICE Producer(const ClusterShape& cluster, int part, int warp, const Maps& maps,
-                         ClusterMemory& m)
+  ORTGDN_DEVICE TmaProducer(const ClusterShape& cluster, int part, int warp, const Maps& maps,
+                            ClusterMemory& m)
       : cluster_(cluster),
         maps_(maps),
         m_(m),
