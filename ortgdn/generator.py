@@ -212,13 +212,11 @@ class Generator:
         """
         require_type("messages", messages, list | tuple, "a list of messages")
         require_type("tools", tools, Iterable | None, "a list of tools")
-        require_type("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a mapping")
         require_function("on_delta", on_delta)
         offered = [*map(Tool.of, tools or ())]
         toolbox = Toolbox.chosen(offered, tool_choice, parallel=parallel_tool_calls)
-        chat = Chat(
-            messages, toolbox, schema, chat_template_kwargs or {}, reasoning_effort, thinking_budget
-        )
+        variables = {} if chat_template_kwargs is None else chat_template_kwargs
+        chat = Chat(messages, toolbox, schema, variables, reasoning_effort, thinking_budget)
         [reply] = self._assistant.replies(chat, **options)
         request = reply.request
         with (
