@@ -78,13 +78,14 @@ class Assistant:
         return False
 
     def prompt(self, chat: Chat, *, any_length: bool = False) -> Prompt:
+        own = _checked(chat.variables)
         if self._template is None:
             raise OrtgdnError(
                 "the model has no chat template: give it plain text, as /v1/completions and "
                 "`ortgdn generate --raw` do"
             )
         effort = effort_variables(chat.effort, self._template) if chat.effort else {}
-        variables = {**self._variables, **effort, **_checked(chat.variables)}
+        variables = {**self._variables, **effort, **own}
         if chat.tools.callable:
             variables["tools"] = [
                 {"type": "function", "function": t.function} for t in chat.tools.offered

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import ortgdn
 from ortgdn import modelfile
 from ortgdn.bench.random_source import write_config
-from ortgdn.chat.prompt import Prompter
+from ortgdn.chat.effort import effort_variables
 from ortgdn.export import graph
 from ortgdn.export.families import read_family
 from ortgdn.tokenizer import Tokenizer
@@ -200,5 +200,5 @@ def test_a_tokenizer_in_tokenizer_compat_is_used_and_no_code_runs(checkpoint, tm
     assert "auto_map" not in (report.folder / "tokenizer_config.json").read_text()
     tokenizer = Tokenizer(report.folder)
     assert tokenizer.encode("Caf\u00e9<|endoftext|>") == expected
-    efforts = map(Prompter(tokenizer, 99).effort, ("none", "minimal", "high", "max"))
+    efforts = (effort_variables(x, tokenizer.template) for x in ("none", "minimal", "high", "max"))
     assert [tokenizer.render([], **each) for each in efforts] == ["off", "low", "high", "xhigh"]

@@ -13,7 +13,7 @@ import pytest
 
 import ortgdn
 from ortgdn import OrtgdnError, atomic, modelfile
-from ortgdn.engine.execution import session
+from ortgdn.engine.execution import weight_files
 from support.folders import contents
 from support.systems import needs_windows
 
@@ -151,7 +151,7 @@ def test_rewritten_weights_leave_no_temporary_file(drive, folder, temporary, mon
     expected = tokens(folder)
     if drive == "another":  # to Python and to the runtime, this spelling is a drive of its own
         monkeypatch.setattr("tempfile.tempdir", f"\\\\?\\{temporary}")
-    monkeypatch.setattr(session, "_LARGEST_INLINE_BYTES", 1024)
+    monkeypatch.setattr(weight_files, "_LARGEST_INLINE_BYTES", 1024)
     generator = ortgdn.Generator(folder, threads=1, kv_tokens=512)
     assert not list(temporary.iterdir())
     assert generator.generate("abc", max_new_tokens=8, stop_tokens=()).results[0].tokens == expected

@@ -12,7 +12,7 @@ import pytest
 
 import ortgdn
 from ortgdn import OrtgdnError, atomic, modelfile, scratch
-from ortgdn.engine.execution import session
+from ortgdn.engine.execution import weight_files
 from ortgdn.export import destination as export_destination
 from ortgdn.folder import ModelFolder
 from ortgdn.fusing import destination as fuse_destination
@@ -195,7 +195,7 @@ def test_a_model_that_another_user_left_is_pointed_out(torn, monkeypatch):
 @pytest.mark.parametrize("user", ["engine", "compare"])
 def test_the_next_run_clears_the_temporary_folder(user, export, temporary, tmp_path, monkeypatch):
     folder = export(tmp_path / "model", ops="contrib").folder
-    monkeypatch.setattr(session, "_LARGEST_INLINE_BYTES", 1024)
+    monkeypatch.setattr(weight_files, "_LARGEST_INLINE_BYTES", 1024)
     uses = {
         "engine": lambda: ortgdn.Engine(folder, threads=1),
         "compare": lambda: ortgdn.compare(Source().model(), Source().model()),
