@@ -1,6 +1,7 @@
 // Running work on the caller's pool. How work divides never depends on the number of threads.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 
